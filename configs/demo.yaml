@@ -1,0 +1,22 @@
+# A tiny model, from scratch, on generated clips of moving shapes. It downloads nothing.
+threads: 1 # Its products are too small to share; the other cores decode.
+data:
+  train: shapes
+  augment: {crop_scale: [0.9, 1.0], flip: false}
+model:
+  video: {width: 64, depth: 2, heads: 4, patch: 8, position_std: 0.5}
+  text: {width: 64, depth: 1, heads: 4}
+  embed_dim: 64
+  image_size: 32
+  num_frames: 4
+  max_tokens: 16
+loss:
+  temperature: 0.1
+train:
+  batch_size: 64
+  epochs: 8
+  lr: 3e-3
+  warmup_steps: 40
+eval:
+  batch_size: 64
+  time_order: true

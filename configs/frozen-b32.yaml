@@ -1,0 +1,11 @@
+# Frozen in Time as Graphcore's port sizes it: ViT-B/32 and DistilBERT, 4 frames. Set data.train.
+model:
+  video: google/vit-base-patch32-224-in21k
+  text: distilbert/distilbert-base-uncased
+  num_frames: 4
+  max_tokens: 36
+train:
+  batch_size: 8
+  epochs: 10
+  lr: 2e-5
+  lr_new: 2e-4

@@ -1,0 +1,16 @@
+# Pretraining frozen-b32 on a local copy of WebVid, sized for one GPU.
+# Afterwards: freezeframe train msrvtt model.init=runs/webvid
+extends: frozen-b32
+data:
+  train: data/WebVid
+  cut: 2M
+model:
+  max_tokens: 64
+train:
+  batch_size: 96
+  epochs: 25
+  samples_per_epoch: 1000000
+  lr: 3e-5
+  warmup_steps: 2000
+eval:
+  batch_size: 64

@@ -1,0 +1,1 @@
+"""Where models run. All device and process code lives here."""

@@ -1,0 +1,46 @@
+"""The settings that a back end reads."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import Field, PositiveInt, field_validator
+
+from freezeframe.core.settings import Settings
+
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+
+
+class MachineSettings(Settings):
+    backend: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes CUDA if there is a GPU."""
+    threads: PositiveInt | None = None
+    """Threads for arithmetic on the CPU. Default: torch's choice."""
+
+
+class StepSettings(Settings):
+    """What one weight update is."""
+
+    batch_size: PositiveInt = 8
+    """The micro-batch: the pairs that the loss compares with each other."""
+    accumulation: PositiveInt = 1
+    """Micro-batches averaged into one step. They add no negatives."""
+    lr: float = Field(3e-5, ge=0)
+    """AdamW's peak rate for pretrained weights."""
+    lr_new: float | None = Field(None, ge=0)
+    """The peak rate for new weights and the temperature. Default: `lr`."""
+    weight_decay: float = Field(0.05, ge=0)
+    """Not applied to norms, biases, class tokens, position tables or the temperature."""
+    betas: tuple[float, float] = (0.9, 0.98)
+    eps: float = Field(1e-6, gt=0)
+    clip_norm: float | None = Field(1.0, gt=0)
+    """The largest norm of all gradients together; `null` turns clipping off."""
+    precision: Precision = "auto"
+    """Of products; weights stay float32. `auto` takes 16 bits where the device and the model gain."""
+
+    @field_validator("betas")
+    @classmethod
+    def _below_one(cls, betas: tuple[float, float]) -> tuple[float, float]:
+        if not all(0 <= beta < 1 for beta in betas):
+            raise ValueError("each must be at least 0 and below 1")
+        return betas

@@ -1,0 +1,86 @@
+"""CPUs and CUDA GPUs."""
+
+from __future__ import annotations
+
+from contextlib import contextmanager
+from typing import ContextManager, Iterator, Mapping, Sized
+
+import torch
+from torch import Tensor, nn
+
+from freezeframe.backends.base import Arithmetic, Backend, Encoder, Learner
+from freezeframe.backends.precision import autocast, resolve
+from freezeframe.backends.settings import MachineSettings, Precision, StepSettings
+from freezeframe.backends.torch_learner import TorchLearner
+from freezeframe.core.machine import processor_name
+from freezeframe.datasets.clips import Batch, EvalClips, TrainingClips
+from freezeframe.datasets.loader import load_batches
+from freezeframe.models.dual_encoder import DualEncoder
+from freezeframe.models.layers import unit
+from freezeframe.models.losses import Objective
+
+
+class TorchEncoder(Encoder):
+    def __init__(self, network: DualEncoder, batch_size: int, precision: Precision, device: torch.device) -> None:
+        self._network, self._batch_size, self._device = network.to(device), batch_size, device
+        self.precision = resolve(precision, device, network.architecture.video.width)
+
+    def text(self, tokens: Tensor, mask: Tensor) -> Tensor:
+        return self._embed(self._network.text, tokens, mask)
+
+    def video(self, frames: Tensor) -> Tensor:
+        return torch.cat([self._embed(self._network.video, part) for part in frames.split(self._batch_size)])
+
+    def _embed(self, tower: nn.Module, *inputs: Tensor) -> Tensor:
+        if tower.training:
+            tower.eval()
+        with torch.no_grad(), autocast(self.precision, self._device):
+            vectors = tower(*(tensor.to(self._device, non_blocking=True) for tensor in inputs))
+        return unit(vectors).cpu()
+
+
+class TorchBackend(Backend):
+    def __init__(self, name: str, settings: MachineSettings) -> None:
+        self.name, self._device, self._threads = name, torch.device(name), settings.threads
+        if name == "cuda":
+            self.description = torch.cuda.get_device_name()
+        else:
+            self.description = f"{processor_name()}, {self._threads or torch.get_num_threads()} thread(s)"
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        before = torch.get_num_threads()
+        torch.set_num_threads(self._threads or before)
+        try:
+            with torch.random.fork_rng(devices=[torch.cuda.current_device()] if self.name == "cuda" else []):
+                yield
+        finally:
+            torch.set_num_threads(before)
+
+    def arithmetic(self, settings: StepSettings) -> Arithmetic:
+        return Arithmetic(settings.batch_size, settings.accumulation)
+
+    def learner(
+        self,
+        objective: Objective,
+        new: frozenset[str],
+        settings: StepSettings,
+        state: Mapping[str, Tensor] | None = None,
+    ) -> Learner:
+        learner = TorchLearner(objective, new, settings, self.arithmetic(settings), self._device)
+        if state is not None:
+            learner.load_state(state)
+        return learner
+
+    def encoder(self, network: DualEncoder, batch_size: int, precision: Precision) -> Encoder:
+        return TorchEncoder(network, batch_size, precision, self._device)
+
+    def training_batches(
+        self, clips: TrainingClips, draws: Sized, settings: StepSettings, workers: int
+    ) -> ContextManager[Iterator[Batch]]:
+        return load_batches(clips, draws, self.arithmetic(settings).rows_per_call, workers, self.name == "cuda")
+
+    def eval_batches(
+        self, clips: EvalClips, videos: Sized, batch_size: int, workers: int
+    ) -> ContextManager[Iterator[Batch]]:
+        return load_batches(clips, videos, batch_size, workers, self.name == "cuda")

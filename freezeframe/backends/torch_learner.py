@@ -1,0 +1,104 @@
+"""Weight updates in plain torch."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Mapping
+
+import torch
+from torch import Tensor
+
+from freezeframe.backends.base import INPUTS, Arithmetic, Learner
+from freezeframe.backends.parameter_groups import parameter_groups
+from freezeframe.backends.precision import autocast, resolve
+from freezeframe.backends.settings import StepSettings
+from freezeframe.datasets.clips import Batch
+from freezeframe.models.losses import Objective
+
+_MOMENTS = ("step", "exp_avg", "exp_avg_sq")
+
+
+class TorchLearner(Learner):
+    def __init__(
+        self,
+        objective: Objective,
+        new: frozenset[str],
+        settings: StepSettings,
+        arithmetic: Arithmetic,
+        device: torch.device,
+    ) -> None:
+        self._objective, self._network = objective.to(device), objective.network
+        self._settings, self._arithmetic, self._device = settings, arithmetic, device
+        self.precision = resolve(settings.precision, device, self._network.architecture.video.width)
+        groups = parameter_groups(self._network, new, settings)
+        self._peak_rates = [group["lr"] for group in groups]
+        self._parameters = [parameter for group in groups for parameter in group["params"]]
+        fused = device.type == "cuda" or torch.__version__ >= "2.4"
+        self._optimizer = torch.optim.AdamW(groups, betas=settings.betas, eps=settings.eps, fused=fused or None)
+        self._scaler = _grad_scaler(self.precision == "fp16")
+
+    def train(self, batch: Batch, seed: int, rate: float) -> float:
+        self._objective.train()
+        torch.default_generator.manual_seed(seed)
+        if self._device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        for group, peak in zip(self._optimizer.param_groups, self._peak_rates):
+            group["lr"] = peak * rate
+        inputs = [batch[name].to(self._device, non_blocking=True) for name in INPUTS]
+        steps = zip(*(tensor.split(self._arithmetic.rows_per_step) for tensor in inputs))
+        return sum(self._step(rows) for rows in steps) / self._arithmetic.steps_per_call
+
+    def _step(self, rows: tuple[Tensor, ...]) -> float:
+        micro_batches = list(zip(*(tensor.split(self._arithmetic.micro_batch) for tensor in rows)))
+        total = torch.zeros((), device=self._device)
+        for video, tokens, mask, *ids in micro_batches:
+            with autocast(self.precision, self._device):
+                texts, videos = self._network.text(tokens, mask), self._network.video(video)
+            loss = self._objective.loss(texts, videos, *ids) / len(micro_batches)
+            self._scaler.scale(loss).backward()
+            total += loss.detach()
+        self._scaler.unscale_(self._optimizer)
+        if self._settings.clip_norm is not None:
+            norm = torch.nn.utils.clip_grad_norm_(self._parameters, self._settings.clip_norm)
+            # In float16 an overflow is routine: the scaler skips that step and lowers its scale.
+            if not self._scaler.is_enabled():
+                total += 0 * norm
+        result = float(total)
+        if math.isfinite(result):
+            self._scaler.step(self._optimizer)
+            self._scaler.update()
+        self._optimizer.zero_grad(set_to_none=True)
+        return result
+
+    def pause(self) -> None:
+        """The network is the one that trains, and an encoder shares its device."""
+
+    def state(self) -> dict[str, Tensor]:
+        state = {
+            f"{moment}/{name}": self._optimizer.state[parameter][moment]
+            for name, parameter in self._network.named_parameters()
+            if self._optimizer.state.get(parameter)
+            for moment in _MOMENTS
+        }
+        scaler = self._scaler.state_dict()
+        if scaler:
+            state["loss_scale"] = torch.tensor([scaler["scale"], scaler["_growth_tracker"]], dtype=torch.float64)
+        return state
+
+    def load_state(self, state: Mapping[str, Tensor]) -> None:
+        names = {parameter: name for name, parameter in self._network.named_parameters()}
+        moments = {
+            number: {moment: state[f"{moment}/{names[parameter]}"].clone() for moment in _MOMENTS}
+            for number, parameter in enumerate(self._parameters)
+            if f"step/{names[parameter]}" in state
+        }
+        self._optimizer.load_state_dict({**self._optimizer.state_dict(), "state": moments})
+        if "loss_scale" in state and self._scaler.is_enabled():
+            scale, streak = state["loss_scale"].tolist()
+            self._scaler.load_state_dict({**self._scaler.state_dict(), "scale": scale, "_growth_tracker": int(streak)})
+
+
+def _grad_scaler(enabled: bool) -> Any:
+    if hasattr(torch.amp, "GradScaler"):
+        return torch.amp.GradScaler("cuda", enabled=enabled)
+    return torch.cuda.amp.GradScaler(enabled=enabled)

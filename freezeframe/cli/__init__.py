@@ -1,0 +1,25 @@
+"""The `freezeframe` command."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Sequence
+
+from freezeframe.core.errors import FreezeframeError
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs a command and exits. A user's mistake is one message, not a traceback."""
+    from freezeframe.cli.commands import app
+
+    try:
+        app(args=arguments, prog_name="freezeframe")
+    except BrokenPipeError:  # As under `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    except (FreezeframeError, OSError) as error:
+        from freezeframe.core.console import say
+
+        say(f"error: {error}")
+        sys.exit(1)

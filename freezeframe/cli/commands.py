@@ -1,0 +1,131 @@
+"""Arguments in, one call, output. Each command imports what it needs, so that `--help` is instant."""
+
+# ruff: noqa: FA100 - typer reads annotations at run time, on Python 3.8 too.
+from typing import List, Optional
+
+import typer
+
+from freezeframe import __version__
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+CONFIG = typer.Argument(..., metavar="CONFIG", help="A YAML file, a run folder or a recipe's name.")
+MODEL = typer.Argument(..., metavar="MODEL", help="A run or model folder, a hub name or an original checkpoint.")
+DATA = typer.Argument(..., metavar="DATA", help="A caption table, a data set's folder, shapes or synthetic.")
+OVERRIDES = typer.Argument(None, metavar="[KEY=VALUE]...", help="Settings, such as backend=cpu.")
+JSON = typer.Option(None, "--json", metavar="FILE", help="Write the result as JSON; - is standard output.")
+VIDEOS = typer.Option(None, metavar="DIR", help="The folder of the video files; the same as data.videos=DIR.")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"freezeframe {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: bool = typer.Option(False, "--version", callback=_show_version, help="Print the version."),
+) -> None:
+    """Train and evaluate text-video retrieval models. Start with: freezeframe train demo"""
+
+
+def _with_videos(overrides: Optional[List[str]], videos: Optional[str]) -> List[str]:
+    return [*(overrides or []), *([f"data.videos={videos}"] if videos else [])]
+
+
+@app.command(epilog="Example: freezeframe train own-clips data.train=clips/captions.csv output=runs/mine")
+def train(
+    config: str = CONFIG,
+    overrides: Optional[List[str]] = OVERRIDES,
+    resume: bool = typer.Option(False, "--resume", help="Carry on from the run's newest checkpoint."),
+    overwrite: bool = typer.Option(False, "--overwrite", help="Replace the run in the output folder."),
+    json_file: Optional[str] = JSON,
+) -> None:
+    """Train and validate into a run folder."""
+    from freezeframe import api
+    from freezeframe.cli import output
+    from freezeframe.core.console import say
+    from freezeframe.training.signals import Interrupted
+
+    output.require_writable(json_file)
+    try:
+        results = api.train(config, overrides or [], resume=resume, overwrite=overwrite)
+    except Interrupted as stop:
+        say(str(stop))
+        raise typer.Exit(128 + stop.number) from None
+    output.emit(results, json_file, output.describe_scores)
+
+
+@app.command("eval", epilog="Example: freezeframe eval runs/demo shapes --report scores.html")
+def evaluate(
+    model: str = MODEL,
+    data: str = DATA,
+    overrides: Optional[List[str]] = OVERRIDES,
+    videos: Optional[str] = VIDEOS,
+    export: Optional[str] = typer.Option(None, metavar="DIR", help="Write embeddings and ranks as Parquet."),
+    report: Optional[str] = typer.Option(None, metavar="FILE", help="Write a self-contained HTML report."),
+    json_file: Optional[str] = JSON,
+) -> None:
+    """Score a model on every caption and video."""
+    from freezeframe import api
+    from freezeframe.cli import output
+
+    output.require_writable(json_file, report, export and f"{export}/videos.parquet")
+    results = api.evaluate(model, data, _with_videos(overrides, videos), export=export, report=report)
+    output.emit(results, json_file, output.describe_scores)
+
+
+@app.command(epilog="Example: freezeframe check clips/captions.csv")
+def check(
+    data: str = DATA,
+    overrides: Optional[List[str]] = OVERRIDES,
+    videos: Optional[str] = VIDEOS,
+    list_rows: bool = typer.Option(False, "--list", help="Only print video<TAB>caption rows, as they were read."),
+    json_file: Optional[str] = JSON,
+) -> None:
+    """Decode a little of each clip, and name those that cannot be read.
+
+    The status is 1 if no clip can be read or, with data.strict=true, if any cannot.
+    """
+    from freezeframe.cli import output
+    from freezeframe.config.loading import load_config
+    from freezeframe.datasets import checking
+    from freezeframe.datasets.settings import Source
+
+    output.require_writable(json_file)
+    config = load_config(None, _with_videos(overrides, videos))
+    catalogue = checking.open_whole(config.data.complete(Source(path=data)), config.seed)
+    if list_rows:
+        rows = [
+            {"video": catalogue.path(v), "caption": catalogue.caption(n)}
+            for n, v in enumerate(catalogue.video_of_caption)
+        ]
+        output.emit(rows, json_file, output.describe_rows)
+        return
+    result = checking.check(catalogue, config.data)
+    output.emit(result, json_file, output.describe_check)
+    if not result["videos"] or (result["skipped"] and config.data.strict):
+        raise typer.Exit(1)
+
+
+@app.command(epilog="Example: freezeframe bench frozen-b32 train.precision=fp32")
+def bench(
+    config: str = CONFIG,
+    overrides: Optional[List[str]] = OVERRIDES,
+    steps: Optional[int] = typer.Option(None, min=1, help="Steps to time. Default: ten seconds' worth, 3 at least."),
+    json_file: Optional[str] = JSON,
+) -> None:
+    """Measure training throughput on synthetic data."""
+    from freezeframe.cli import output
+    from freezeframe.config.loading import load_config
+    from freezeframe.training import bench as benchmark
+
+    output.require_writable(json_file)
+    output.emit(benchmark.bench(load_config(config, overrides or []), steps), json_file, output.describe_bench)

@@ -1,0 +1,66 @@
+"""Results on standard output, for people or as JSON."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from typing import Any, Callable, Mapping
+
+from freezeframe.core.console import printable
+from freezeframe.core.errors import StorageError
+from freezeframe.core.files import expand, write_json
+
+
+def require_writable(*targets: str | None) -> None:
+    """Fails before the work, not after it, if a result would have nowhere to go."""
+    for target in targets:
+        if target not in (None, "-"):
+            path = expand(str(target)).absolute()
+            folder = next(parent for parent in path.parents if parent.exists())
+            if path.is_dir() or not folder.is_dir() or not (path.exists() or os.access(folder, os.W_OK)):
+                raise StorageError(f"Cannot write a file at {target}. Choose another path.")
+
+
+def emit(result: Any, json_file: str | None, describe: Callable[[Any], str]) -> None:
+    if json_file == "-":
+        print(json.dumps(result, indent=2))
+        return
+    print(printable(describe(result)))
+    if json_file is not None:
+        write_json(expand(json_file), result)
+
+
+def describe_scores(results: Mapping[str, Any]) -> str:
+    from freezeframe.evaluation.report import COLUMNS, DIRECTIONS, headline
+
+    lines = []
+    if "t2v" in results:
+        lines = [headline(results), " " * 14 + "".join(f"{label:>11}" for label in COLUMNS.values())]
+        for direction, label in DIRECTIONS.items():
+            bounds = results["intervals"][direction].values()
+            lines.append(f"{label:<14}" + "".join(f"{results[direction][name]:>11.1f}" for name in COLUMNS))
+            lines.append("  95% interval" + "".join(f"{f'{low:.1f}-{high:.1f}':>11}" for low, high in bounds))
+    if "run" in results:
+        run = results["run"]
+        lines.append(f"Saved the model of step {run['best_step']} and report.html in {run['output']}")
+    return "\n".join(lines)
+
+
+def describe_check(result: Mapping[str, Any]) -> str:
+    faults = [f"{clip['path']}: {clip['reason']}" for clip in result["skipped"]]
+    total = f"{result['videos']:,} readable videos with {result['captions']:,} captions; {len(faults):,} unreadable."
+    return "\n".join([*faults, f"{result['data']}: {total}"])
+
+
+def describe_bench(result: Mapping[str, Any]) -> str:
+    return (
+        "{clips_per_second:.2f} clips/s ({seconds_per_step:.3f} s a step of {rows_per_step} clips of {frames} "
+        "frame(s); median of {steps_timed} steps)\n{model}\n{backend} ({device}), {precision}; "
+        "{compile_seconds:.1f} s to compile or warm up"
+    ).format(**result)
+
+
+def describe_rows(rows: list[dict[str, str]]) -> str:
+    # A tab or a line break inside a caption would start another column or row.
+    return "\n".join("\t".join(re.sub(r"[\t\r\n]+", " ", cell) for cell in row.values()) for row in rows)

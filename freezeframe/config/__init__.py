@@ -1,0 +1,1 @@
+"""A whole run's settings: recipes, overrides, and checks across sections."""

@@ -1,0 +1,121 @@
+"""From a file or a recipe's name, and `key=value` overrides, to checked settings."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any, Iterable, Mapping, Union
+
+from pydantic import ValidationError
+
+from freezeframe.config.messages import explain
+from freezeframe.config.run_config import RunConfig
+from freezeframe.config.shipped import recipes
+from freezeframe.config.yaml_text import parse_yaml
+from freezeframe.core.errors import ConfigError, DataError, did_you_mean
+from freezeframe.core.files import expand
+from freezeframe.datasets.rows import encoding_of
+
+ConfigLike = Union[str, "os.PathLike[str]", Mapping[str, Any], None]
+Overrides = Union[Iterable[str], Mapping[str, Any]]
+
+_MAX_BYTES = 1 << 20
+# A new value for one of these replaces the old one whole: one data set's options must not pass to another.
+_REPLACED = ("train", "val", "test")
+
+
+def load_config(config: ConfigLike = None, overrides: Overrides = ()) -> RunConfig:
+    """Later wins: defaults, what the config `extends`, the config, the overrides."""
+    if config is None or isinstance(config, Mapping):
+        values = _with_parents(dict(config or {}), Path(), ())
+    else:
+        path = _find(os.fspath(config), Path())
+        values = {"output": f"runs/{path.stem}", **_read(path, ())}
+    for key, value in _pairs(overrides):
+        _assign(values, key, value)
+    try:
+        return RunConfig.model_validate(values)
+    except ValidationError as error:
+        raise ConfigError(explain(error)) from None
+
+
+def _find(name: str, beside: Path, itself: Path | None = None) -> Path:
+    path = beside / expand(name)
+    for candidate in (path, path / "config.yaml"):
+        if candidate.is_file() and candidate.resolve() != itself:
+            return candidate
+    if name in recipes():
+        return recipes()[name]
+    raise ConfigError(f"{name} is neither a config file nor a recipe. {did_you_mean(name, recipes())}")
+
+
+def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    if path.resolve() in children:
+        raise ConfigError(f"{path} extends itself, through {children[-1]}.")
+    try:
+        if path.stat().st_size > _MAX_BYTES:
+            raise ConfigError(f"{path} is larger than 1 MiB, so it is not a config.")
+        text = path.read_text(encoding=encoding_of(path))
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+    except DataError:
+        raise ConfigError(f"{path} is not text. Save it as UTF-8.") from None
+    values = parse_yaml(text, str(path))
+    if not isinstance(values, dict):
+        raise ConfigError(f"{path} must hold settings as `key: value`, such as `extends: frozen-b32`.")
+    return _with_parents(values, path.parent, (*children, path.resolve()))
+
+
+def _with_parents(values: dict[str, Any], beside: Path, chain: tuple[Path, ...]) -> dict[str, Any]:
+    parent = values.pop("extends", None)
+    if parent is None:
+        return _merged({}, values)
+    if not isinstance(parent, (str, os.PathLike)):
+        raise ConfigError("`extends` takes one file or recipe name.")
+    return _merged(_read(_find(os.fspath(parent), beside, chain[-1] if chain else None), chain), values)
+
+
+def _merged(base: Mapping[str, Any], changes: Mapping[str, Any], section: str = "") -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        if value is None and not section and _is_section(key):
+            continue  # A heading whose lines are all commented out.
+        if isinstance(value, Mapping):
+            inherits = isinstance(merged.get(key), dict) and not (section == "data" and key in _REPLACED)
+            value = _merged(merged[key] if inherits else {}, value, key)
+        merged[key] = value
+    return merged
+
+
+def _is_section(key: str) -> bool:
+    field = RunConfig.model_fields.get(key)
+    return field is not None and hasattr(field.default, "model_dump")
+
+
+def _pairs(overrides: Overrides) -> Iterable[tuple[str, Any]]:
+    if isinstance(overrides, Mapping):
+        yield from overrides.items()
+        return
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not key:
+            raise ConfigError(f"'{override}' is not a setting. Write key=value, such as train.epochs=3.")
+        # Only lists, mappings and null are YAML, so that a path may hold `#` or `: `.
+        structured = text.startswith(("[", "{")) and text.endswith(("]", "}"))
+        yield key, parse_yaml(text, key) if structured or text in ("null", "") else text
+
+
+def _assign(values: dict[str, Any], key: str, value: Any) -> None:
+    *sections, last = key.split(".")
+    holder = values
+    for depth, section in enumerate(sections):
+        inner = holder.get(section)
+        if sections[:depth] == ["data"] and section in _REPLACED:
+            inner = inner[0] if isinstance(inner, list) and len(inner) == 1 else inner
+            if isinstance(inner, list):
+                raise ConfigError(f"{key}: data.{section} lists several sets. Give the whole list again.")
+            inner = {"path": inner} if isinstance(inner, (str, os.PathLike)) else inner
+        holder[section] = holder = dict(inner) if isinstance(inner, dict) else {}
+    holder.update(
+        _merged(holder, {last: value}, sections[-1] if sections else "") if value is not None else {last: None}
+    )

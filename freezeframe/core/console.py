@@ -1,0 +1,77 @@
+"""Messages and progress, all on standard error so that standard output stays parseable."""
+
+from __future__ import annotations
+
+import re
+import time
+from types import TracebackType
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+# Captions and file names pass through here, so nothing is read as markup.
+_console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_SECONDS_BETWEEN_LINES = 15.0
+
+
+def printable(text: str) -> str:
+    """`text` without the control characters that would steer a terminal."""
+    return _CONTROL.sub("\ufffd", text)
+
+
+def say(message: str) -> None:
+    _console.print(printable(message))
+
+
+def warn(message: str) -> None:
+    _console.print(printable(f"warning: {message}"), style="yellow")
+
+
+class Bar:
+    """A progress bar on a terminal, and an occasional line in a log file."""
+
+    _open = 0
+
+    def __init__(self, label: str, total: int, done: int = 0) -> None:
+        self._label, self._total, self._done = label, total, done
+        self._last_line = time.monotonic()
+        self._progress = Progress(
+            TextColumn(label, markup=False),
+            BarColumn(bar_width=16),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(),
+            TextColumn("{task.fields[note]}", markup=False),
+            console=_console,
+            transient=True,
+            redirect_stdout=False,
+            # A refresh thread could hold a lock at the moment a loader forks its workers.
+            auto_refresh=False,
+            # Older versions of rich allow one live display at a time.
+            disable=not _console.is_terminal or Bar._open > 0,
+        )
+        self._task = self._progress.add_task(label, total=total, completed=done, note="")
+
+    def __enter__(self) -> Bar:
+        Bar._open += 1
+        if not self._progress.disable:
+            self._progress.start()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        Bar._open -= 1
+        if not self._progress.disable:
+            self._progress.stop()
+
+    def advance(self, count: int = 1, note: str = "") -> None:
+        self._done += count
+        quiet_for = time.monotonic() - self._last_line
+        if quiet_for < (_SECONDS_BETWEEN_LINES if self._progress.disable else 0.1):
+            return
+        self._last_line = time.monotonic()
+        if self._progress.disable:
+            say(f"{self._label} {self._done}/{self._total}  {note}".rstrip())
+        else:
+            self._progress.update(self._task, completed=self._done, note=note, refresh=True)

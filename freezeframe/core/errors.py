@@ -1,0 +1,66 @@
+"""Errors that a user can mend. The command line prints them without a traceback."""
+
+from __future__ import annotations
+
+import difflib
+from typing import Iterable
+
+
+class FreezeframeError(Exception):
+    """A fault in the input or the environment; the message names the cause and the fix."""
+
+
+class ConfigError(FreezeframeError, ValueError):
+    """A setting is unknown, out of range or at odds with another."""
+
+
+class DataError(FreezeframeError, ValueError):
+    """Captions, annotations or scores cannot be used."""
+
+
+class ModelError(FreezeframeError):
+    """Weights or a tokenizer are missing, damaged or of a kind that is not supported."""
+
+
+class StorageError(FreezeframeError):
+    """Something cannot be written, or was written in a form that cannot be read."""
+
+
+class NewerFormatError(StorageError):
+    """A later release wrote the file. It is not damaged, and must not be replaced."""
+
+
+class TrainingError(FreezeframeError):
+    """A run cannot start or go on."""
+
+
+class MediaError(FreezeframeError):
+    """A video or picture cannot be read."""
+
+    def __init__(self, path: str, reason: str) -> None:
+        super().__init__(path, reason)
+        self.path = path
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.reason}"
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the closest known word, or else all of them."""
+    options = sorted(known)
+    close = difflib.get_close_matches(word, options, n=1)
+    return f"Did you mean '{close[0]}'?" if close else f"Choose from: {', '.join(options)}."
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error, for quoting in one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__
+
+
+def some_of(items: Iterable[object], limit: int = 5) -> str:
+    """`a, b and 7 more`: enough of a list to act on."""
+    names = [str(item) for item in items]
+    rest = len(names) - limit
+    return ", ".join(names[:limit]) + (f" and {rest} more" if rest > 0 else "")

@@ -1,0 +1,101 @@
+"""Writing files and folders so that a crash leaves the old version or the new, never half of one."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Iterator
+
+from freezeframe.core.errors import NewerFormatError, StorageError, first_line
+
+
+def expand(path: str | os.PathLike[str]) -> Path:
+    """A path as a user typed it, with `~` and environment variables filled in."""
+    literal = Path(path)
+    # A file may well be called `$5 bill.mp4`.
+    return literal if os.path.lexists(literal) else Path(os.path.expandvars(literal)).expanduser()
+
+
+def cache_folder() -> Path:
+    """Where files that can be made again are kept."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "freezeframe"
+    return expand(os.environ.get("FREEZEFRAME_CACHE") or default)
+
+
+@contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """Yields a temporary path; the file or folder made there then takes `target`'s place."""
+    draft = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        yield draft
+        _sync(draft)
+        if draft.is_dir() and target.exists():
+            # A rename cannot replace a folder. `settled` covers a crash between these two.
+            _remove(_previous(target))
+            target.rename(_previous(target))
+        draft.replace(target)
+        _remove(_previous(target))
+    except OSError as error:
+        raise StorageError(f"Cannot write {target}: {error.strerror or first_line(error)}.") from error
+    finally:
+        _remove(draft)
+
+
+def settled(folder: Path) -> Path:
+    """`folder`, or its last whole version if a crash came in the middle of replacing it."""
+    if folder.name and not folder.exists() and _previous(folder).exists():
+        return _previous(folder)
+    return folder
+
+
+def remove_drafts(folder: Path) -> None:
+    """Clears what killed writers left behind. The caller must be the folder's only writer."""
+    for draft in folder.glob(".*.partial"):
+        _remove(draft)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as draft:
+        # File names that are not UTF-8 reach reports as surrogates.
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """A JSON file of ours, refused if a later release wrote it."""
+    try:
+        content = json.loads(path.read_text(encoding="utf-8"))
+        version = int(content["format_version"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise StorageError(f"{path} is missing or damaged ({first_line(error)}).") from error
+    if version > newest:
+        raise NewerFormatError(
+            f"{path} has format version {version}, and this release reads up to {newest}. Upgrade freezeframe."
+        )
+    return content
+
+
+def _previous(target: Path) -> Path:
+    return target.with_name(f".{target.name}.previous")
+
+
+def _sync(path: Path) -> None:
+    # Without this, a power cut can leave the new name on empty files.
+    for file in path.iterdir() if path.is_dir() else [path]:
+        if file.is_file():
+            with file.open("rb+") as handle:
+                os.fsync(handle.fileno())
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    elif os.path.lexists(path):
+        path.unlink()

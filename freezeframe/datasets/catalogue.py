@@ -1,0 +1,134 @@
+"""A data set without its pixels: videos, captions, and which belongs to which."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Protocol, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from freezeframe.core.errors import DataError
+from freezeframe.core.seeding import rng_for
+from freezeframe.media.pictures import PICTURE_SUFFIXES
+
+
+class FrameSource(Protocol):
+    def read(self, path: str, positions: Sequence[float], short_side: int | None = None) -> np.ndarray:
+        """Upright uint8 (len(positions), H, W, 3), or a MediaError."""
+
+
+def strings(values: Any) -> pa.Array:
+    """Text as one Arrow buffer, which forked workers share: Python strings would be copied by each."""
+    if isinstance(values, pa.ChunkedArray):
+        values = values.cast(pa.large_string()).combine_chunks()
+    if isinstance(values, pa.Array):
+        return values.cast(pa.large_string())
+    try:
+        return pa.array(values, pa.large_string())
+    except UnicodeEncodeError as error:
+        raise DataError(f"{error.object!r} is not valid Unicode; rename the file or mend the text.") from None
+
+
+@dataclass(frozen=True, eq=False)
+class Catalogue:
+    """V videos and C captions. Captions name their video, so neither side depends on the other's order."""
+
+    name: str
+    paths: pa.Array  # (V,) distinct
+    captions: pa.Array  # (C,)
+    video_of_caption: np.ndarray  # (C,) into `paths`
+    # Sets that are not files bring their own frames; source 0 is the file system.
+    sources: tuple[FrameSource | None, ...]
+    source_of_video: np.ndarray  # (V,) into `sources`
+
+    @classmethod
+    def from_rows(cls, name: str, paths: Any, captions: Any, frames: FrameSource | None = None) -> Catalogue:
+        """From one path and one caption a row, as lists or Arrow arrays. A path may come many times."""
+        encoded, captions = strings(paths).dictionary_encode(), strings(captions)
+        if len(encoded) != len(captions):
+            raise DataError(f"{name} has {len(encoded)} paths for {len(captions)} captions.")
+        owners = encoded.indices.to_numpy().astype(np.int64)
+        source = np.zeros(len(encoded.dictionary), np.int16)
+        return cls(name, encoded.dictionary, captions, owners, (frames,), source)
+
+    @classmethod
+    def join(cls, parts: Sequence[Catalogue]) -> Catalogue:
+        """One catalogue of all; a file that is in several parts stays one video."""
+        if len(parts) == 1:
+            return parts[0]
+        encoded = pa.concat_arrays([part.paths for part in parts]).dictionary_encode()
+        merged = np.split(encoded.indices.to_numpy(), np.cumsum([len(part) for part in parts])[:-1])
+        sources: list[FrameSource | None] = []
+        source_of_video = np.zeros(len(encoded.dictionary), np.int16)
+        for part, rows in zip(parts, merged):
+            source_of_video[rows] = part.source_of_video + len(sources)
+            sources += part.sources
+        return cls(
+            " + ".join(part.name for part in parts),
+            encoded.dictionary,
+            pa.concat_arrays([part.captions for part in parts]),
+            np.concatenate([rows[part.video_of_caption] for part, rows in zip(parts, merged)]).astype(np.int64),
+            tuple(sources),
+            source_of_video,
+        )
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def path(self, video: int) -> str:
+        return self.paths[int(video)].as_py()
+
+    def caption(self, row: int) -> str:
+        return self.captions[int(row)].as_py()
+
+    def source(self, video: int) -> FrameSource | None:
+        return self.sources[self.source_of_video[video]]
+
+    def caption_rows(self, video: int) -> np.ndarray:
+        order, starts = self.grouping
+        return order[starts[video] : starts[video + 1]]
+
+    @cached_property
+    def grouping(self) -> tuple[np.ndarray, np.ndarray]:
+        """Caption rows sorted by video, and where each video's rows start."""
+        counts = np.bincount(self.video_of_caption, minlength=len(self))
+        return np.argsort(self.video_of_caption, kind="stable"), np.concatenate([[0], np.cumsum(counts)])
+
+    @cached_property
+    def is_picture(self) -> np.ndarray:
+        """(V,) bool."""
+        pattern = "\\.(" + "|".join(suffix[1:] for suffix in PICTURE_SUFFIXES) + ")$"
+        return pc.match_substring_regex(self.paths, pattern, ignore_case=True).to_numpy(zero_copy_only=False)
+
+    def select(self, keep: np.ndarray) -> Catalogue:
+        """The videos where `keep` (V,) is true, with their captions."""
+        rows = keep[self.video_of_caption]
+        return replace(
+            self,
+            paths=self.paths.filter(pa.array(keep)),
+            captions=self.captions.filter(pa.array(rows)),
+            video_of_caption=(np.cumsum(keep) - 1)[self.video_of_caption[rows]],
+            source_of_video=self.source_of_video[keep],
+        )
+
+    def draw(self, count: int, purpose: str, seed: int) -> np.ndarray:
+        """(V,) bool, true for a seeded choice of `count` videos."""
+        return rng_for(purpose, seed).permutation(len(self)) < count
+
+    def also_in(self, other: Catalogue) -> np.ndarray:
+        """(V,) bool, true for the videos that `other` has too."""
+        return pc.is_in(self.paths, value_set=other.paths).to_numpy(zero_copy_only=False)
+
+    def fingerprint(self) -> str:
+        """Changes with any file name, caption or pairing, but not when the folder moves."""
+        digest = hashlib.sha256(self.video_of_caption.astype("<i8").tobytes())
+        for column, is_path in ((self.paths, True), (self.captions, False)):
+            for start in range(0, len(column), 1 << 16):
+                texts = column[start : start + (1 << 16)].to_pylist()
+                names = (text.rpartition("/")[2] for text in texts) if is_path else texts
+                digest.update("\0".join([*names, ""]).encode())
+        return digest.hexdigest()[:16]

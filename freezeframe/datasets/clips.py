@@ -1,0 +1,128 @@
+"""Samples and batches: flat dicts of tensors, with frames still in uint8."""
+
+from __future__ import annotations
+
+import zlib
+from dataclasses import dataclass, field
+from typing import Any, Dict, Protocol, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset, default_collate
+
+from freezeframe.core.errors import MediaError
+from freezeframe.core.seeding import rng_for
+from freezeframe.datasets.catalogue import Catalogue, FrameSource
+from freezeframe.datasets.faults import pack_reason
+from freezeframe.datasets.sampler import Draw
+from freezeframe.datasets.transforms import EvalView, TrainView, mirror_changes_meaning
+from freezeframe.media.sampling import even_positions, random_positions
+
+Batch = Dict[str, Tensor]
+_STAND_IN_TRIES = 50
+
+
+class TextEncoder(Protocol):
+    def encode(self, text: str) -> list[int]: ...
+
+    def pad(self, rows: Sequence[Sequence[int]], fixed: bool = False) -> tuple[Tensor, Tensor]: ...
+
+
+def read_clip(catalogue: Catalogue, files: FrameSource, video: int, positions: Any, side: int) -> Tensor:
+    """uint8 (len(positions), 3, H, W), its short side `side` at most."""
+    frames = (catalogue.source(video) or files).read(catalogue.path(video), positions, side)
+    return torch.from_numpy(frames).permute(0, 3, 1, 2)
+
+
+@dataclass(eq=False)
+class TrainingClips(Dataset):
+    """A video with one of its captions, for each `Draw`.
+
+    A batch has `video` uint8 (B, T, 3, S, S), `tokens` and `mask` (B, L), and `video_id` and `caption_id`
+    (B,) for the loss. A stand-in takes the place of a clip that cannot be read, so that shapes never
+    change: `row` is then the video that was drawn, and `fault` says what is wrong with it.
+    """
+
+    catalogue: Catalogue
+    files: FrameSource
+    view: TrainView
+    text: TextEncoder
+    fixed_length: bool = False
+    _unreadable: dict[int, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.catalogue.caption_rows(0)  # Groups the captions now, so that forked workers share the result.
+
+    def __len__(self) -> int:
+        return len(self.catalogue)
+
+    def __getitem__(self, draw: Draw) -> dict[str, Any]:
+        stand_ins = None
+        video = draw.video
+        for _ in range(_STAND_IN_TRIES):
+            # A file that hung its decoder once is not given the chance again.
+            if video not in self._unreadable:
+                try:
+                    return self._sample(draw, video)
+                except MediaError as error:
+                    self._unreadable[video] = error.reason
+            stand_ins = stand_ins or rng_for("stand-in", *draw)
+            video = int(stand_ins.integers(len(self.catalogue)))
+        blank = torch.zeros(draw.frames, 3, self.view.size, self.view.size, dtype=torch.uint8)
+        return self._labelled(draw, -1, blank, "")
+
+    def _sample(self, draw: Draw, video: int) -> dict[str, Any]:
+        rng = rng_for("sample", draw.seed, draw.epoch, draw.video)
+        rows = self.catalogue.caption_rows(video)
+        caption = self.catalogue.caption(rows[rng.integers(len(rows))])
+        positions = random_positions(draw.frames, rng)
+        clip = read_clip(self.catalogue, self.files, video, positions, self.view.decode_side)
+        return self._labelled(draw, video, self.view(clip, rng, not mirror_changes_meaning(caption)), caption)
+
+    def _labelled(self, draw: Draw, video: int, clip: Tensor, caption: str) -> dict[str, Any]:
+        """A `video` of -1 says that no stand-in could be read either; the loop stops at that."""
+        tokens = self.text.encode(caption)
+        return {
+            "video": clip,
+            "tokens": tokens,
+            "video_id": np.int32(video),
+            # Captions that the model cannot tell apart count as the same.
+            "caption_id": np.int32(zlib.crc32(np.array(tokens, "<i4").tobytes()) >> 1),
+            "row": np.int32(draw.video),
+            "fault": pack_reason(self._unreadable.get(draw.video, "")),
+        }
+
+    def collate(self, samples: list[dict[str, Any]]) -> Batch:
+        tokens, mask = self.text.pad([sample.pop("tokens") for sample in samples], self.fixed_length)
+        return {**default_collate(samples), "tokens": tokens, "mask": mask}
+
+
+@dataclass(eq=False)
+class EvalClips(Dataset):
+    """A video as it is scored: `video` uint8 (offsets, T, 3, S, S), `row` and `fault`.
+
+    With a `fault`, the frames only keep the batch's shape and must not be used.
+    """
+
+    catalogue: Catalogue
+    files: FrameSource
+    view: EvalView
+    frames: int
+    offsets: int = 1
+
+    def __len__(self) -> int:
+        return len(self.catalogue)
+
+    def __getitem__(self, video: int) -> dict[str, Any]:
+        shape = (self.offsets, self.frames, 3, self.view.size, self.view.size)
+        positions = even_positions(self.frames, self.offsets).ravel()
+        try:
+            clip = self.view(read_clip(self.catalogue, self.files, video, positions, self.view.decode_side))
+            reason = ""
+        except MediaError as error:
+            clip, reason = torch.zeros(shape, dtype=torch.uint8), error.reason
+        return {"video": clip.reshape(shape), "row": np.int32(video), "fault": pack_reason(reason)}
+
+    def collate(self, samples: list[dict[str, Any]]) -> Batch:
+        return default_collate(samples)

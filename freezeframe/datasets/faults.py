@@ -1,0 +1,58 @@
+"""Clips that cannot be read: how word of one leaves a worker, and what the run does about it."""
+
+from __future__ import annotations
+
+from typing import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from freezeframe.core.console import warn
+from freezeframe.core.errors import DataError
+from freezeframe.datasets.catalogue import Catalogue
+
+_REASON_BYTES = 160
+_NAMED_ALOUD = 20
+
+
+def pack_reason(reason: str = "") -> Tensor:
+    """uint8 (160,). PopTorch's asynchronous loader carries tensors only, so the text travels as one."""
+    data = reason.encode(errors="replace")[:_REASON_BYTES].ljust(_REASON_BYTES, b"\0")
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def reasons_in(batch: Mapping[str, Tensor]) -> Iterator[tuple[int, str]]:
+    """(video, reason) from a batch's `row` (B,) and `fault` (B, 160)."""
+    for place in batch["fault"][:, 0].nonzero().flatten().tolist():
+        reason = batch["fault"][place].numpy().tobytes().rstrip(b"\0").decode(errors="ignore")
+        yield int(batch["row"][place]), reason
+
+
+class Skipped:
+    """The unreadable clips of one catalogue, each named once."""
+
+    def __init__(self, catalogue: Catalogue, strict: bool, max_share: float = 1.0) -> None:
+        self._catalogue, self._strict, self._max_share = catalogue, strict, max_share
+        self.reasons: dict[int, str] = {}
+
+    def add(self, video: int, reason: str) -> None:
+        if video in self.reasons:
+            return
+        self.reasons[video] = reason
+        fault = f"{self._catalogue.path(video)}: {reason}"
+        if self._strict:
+            raise DataError(f"{fault}. Mend or remove it, or set data.strict=false to leave such clips out.")
+        if len(self.reasons) <= _NAMED_ALOUD:
+            warn(f"leaving out {fault}")
+        elif len(self.reasons) == _NAMED_ALOUD + 1:
+            warn("more clips cannot be read; `freezeframe check` lists them all.")
+        if len(self.reasons) > self._max_share * len(self._catalogue):
+            raise DataError(
+                f"{len(self.reasons)} of the {len(self._catalogue)} clips of {self._catalogue.name} cannot be "
+                f"read, more than data.max_skipped allows. The latest is {fault}."
+            )
+
+    def as_json(self) -> list[dict[str, str]]:
+        return [
+            {"path": self._catalogue.path(video), "reason": reason} for video, reason in sorted(self.reasons.items())
+        ]

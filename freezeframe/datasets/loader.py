@@ -1,0 +1,50 @@
+"""torch's loader, with workers that leave signals to the main process."""
+
+from __future__ import annotations
+
+import signal
+from contextlib import contextmanager
+from typing import Any, Iterator
+
+import torch
+from torch.utils.data import DataLoader
+
+from freezeframe.core.machine import cores
+from freezeframe.datasets.clips import Batch, EvalClips, TrainingClips
+
+
+def worker_count(setting: int | None) -> int:
+    return min(8, cores() // 2) if setting is None else setting
+
+
+def leave_signals_alone(worker: int) -> None:
+    """Ctrl-C and a scheduler's SIGTERM reach every process; a dead worker would cost the checkpoint."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
+@contextmanager
+def load_batches(
+    clips: TrainingClips | EvalClips, keys: Any, batch_size: int, workers: int, pin: bool = False
+) -> Iterator[Iterator[Batch]]:
+    """One pass over `keys`, in their order."""
+    loader = DataLoader(
+        clips,
+        batch_size,
+        sampler=keys,
+        num_workers=workers if len(keys) > batch_size else 0,
+        collate_fn=clips.collate,
+        pin_memory=pin,
+        worker_init_fn=leave_signals_alone,
+        generator=torch.Generator(),  # Or it would draw a seed from the caller's random numbers.
+    )
+    batches = iter(loader)
+    try:
+        yield batches
+    finally:
+        stop_workers(batches)
+
+
+def stop_workers(batches: object) -> None:
+    """Not left to garbage collection: at exit torch counts on SIGTERM, which these workers ignore."""
+    getattr(batches, "_shutdown_workers", lambda: None)()

@@ -1,0 +1,105 @@
+"""The `data` section of a config."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeFloat, field_validator, model_validator
+
+from freezeframe.core.settings import Settings
+
+Split = Literal["train", "val", "test"]
+
+
+class SourceOptions(Settings):
+    """How to read a data set. Set under `data`, an option holds for every set that leaves it out."""
+
+    kind: str | None = None
+    """The data set's registered name; detected from the path if not given."""
+    videos: str | None = None
+    """The folder of the video files, if not beside the captions."""
+    metadata: str | None = None
+    """The folder of a data set's annotation files, if not beside the videos."""
+    cut: str | None = None
+    """MSR-VTT: `jsfusion` (1k-A), `miech`, `full-test` and so on. WebVid: `2M` or `10M`."""
+    split: Split | None = None
+    """Which part of a data set to read, if not the one that its role implies."""
+    subsample: float | None = Field(None, gt=0)
+    """A seeded share of the videos (up to 1), or a number of them (2 or more)."""
+    size: int | None = Field(None, gt=0)
+    """The number of clips of a generated set."""
+    video_column: str | None = None
+    """A caption table's column of file names, if it has no usual name."""
+    caption_column: str | None = None
+    """A caption table's column of captions, if it has no usual name."""
+    encoding: str | None = None
+    """A caption table's encoding, if not UTF-8, UTF-16 or Windows-1252."""
+    sheet: str | None = None
+    """The sheet of a workbook, if several hold captions."""
+
+
+class Source(SourceOptions):
+    """One data set. A bare string stands for `{path: ...}`."""
+
+    path: str = Field(min_length=1)
+    """A caption table, a data set's folder, or a built-in's name (`shapes`, `synthetic`)."""
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _from_path(cls, value: Any, handler: Any) -> Any:
+        return handler(value if isinstance(value, (dict, Source)) else {"path": value})
+
+
+class Augment(Settings):
+    """What is drawn at random for each training clip, once for all its frames."""
+
+    crop_scale: tuple[float, float] = (0.5, 1.0)
+    """The least and most of a frame's area that a crop covers."""
+    flip: bool = True
+    """Mirror half the clips, except those whose English caption names a side or a turn."""
+    color_jitter: tuple[NonNegativeFloat, NonNegativeFloat, NonNegativeFloat] = (0.0, 0.0, 0.0)
+    """How far brightness, saturation and hue may move."""
+
+    @model_validator(mode="after")
+    def _in_range(self) -> Augment:
+        if not 0 < self.crop_scale[0] <= self.crop_scale[1] <= 1:
+            raise ValueError("crop_scale must be [least, most] with 0 < least <= most <= 1")
+        if self.color_jitter[2] > 0.5:
+            raise ValueError("the hue, third in color_jitter, can move by 0.5 at most")
+        return self
+
+
+class DataSettings(SourceOptions):
+    train: list[Source] = []
+    """One data set or a list of them."""
+    val: Source | None = None
+    """Chooses the best model. Default: the training sets' own validation splits, or a hold-out."""
+    test: Source | None = None
+    """Scored once, with the best model. Default: the training sets' own test splits, if any."""
+    holdout: float = Field(0.1, ge=0)
+    """The share (below 1) or number of training videos held out when there is no validation set."""
+    reader: Literal["pyav", "decord"] = "pyav"
+    """The library that decodes video."""
+    strict: bool = False
+    """Stop at the first clip that cannot be read, instead of leaving it out."""
+    max_skipped: float = Field(0.5, ge=0, le=1)
+    """Stop training when more than this share of its clips cannot be read."""
+    deadline: float = Field(60.0, gt=0, le=86400)
+    """Seconds that decoding one clip may take."""
+    workers: int | None = Field(None, ge=0)
+    """Loader processes. Default: half the cores, 8 at most."""
+    augment: Augment = Augment()
+
+    @field_validator("train", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return [] if value is None else value if isinstance(value, (list, tuple)) else [value]
+
+    def complete(self, source: Source, *, subsample: bool = True) -> Source:
+        """`source`, with this section's options wherever it has none of its own."""
+        shared = {
+            name: getattr(self, name)
+            for name in SourceOptions.model_fields
+            if getattr(source, name) is None and (subsample or name != "subsample")
+        }
+        return source.model_copy(update=shared)

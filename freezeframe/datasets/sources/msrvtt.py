@@ -1,0 +1,160 @@
+"""MSR-VTT (Xu et al., 2016), in the four layouts in which it goes round."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, Callable, NamedTuple
+
+import pyarrow.compute as pc
+
+from freezeframe.core.errors import DataError, did_you_mean, first_line, some_of
+from freezeframe.core.files import expand
+from freezeframe.core.pickles import DataUnpickler
+from freezeframe.datasets.catalogue import Catalogue, strings
+from freezeframe.datasets.columns import CAPTION, VIDEO, Column
+from freezeframe.datasets.locating import option_folder
+from freezeframe.datasets.registry import register_dataset
+from freezeframe.datasets.settings import Source, Split
+from freezeframe.datasets.sources.table import catalogue_of, rows_of_split
+from freezeframe.datasets.tables import Table, from_records, read_json, read_table
+
+_VIDEO_FOLDERS = ("videos/all", "videos", "MSRVTT_Videos", "TrainValVideo", "TestVideo", "video", ".")
+_LISTS = "high-quality/structured-symlinks"
+_FULL = {"train": "train_list_full.txt", "val": "val_list_full.txt"}
+_FROZEN_CUTS = {
+    "jsfusion": {"train": "train_list_jsfusion.txt", "test": "val_list_jsfusion.txt"},
+    "miech": {"train": "train_list_miech.txt", "test": "test_list_miech.txt"},
+    "full-val": _FULL,
+    "full-test": {**_FULL, "test": "test_list_full.txt"},
+    "val": {"train": "train_list.txt", "val": "val_list.txt"},
+    "public_server_val": {"train": "train_list.txt", "val": "public_server_val.txt"},
+    "public_server_test": {"train": "train_list.txt", "test": "public_server_test.txt"},
+}
+_TRAINING_SIZE = {"jsfusion": "9k", "jsfusion-7k": "7k"}
+
+
+def _frozen(folder: Path, cut: str, split: Split) -> Table | None:
+    listed = folder / _LISTS / _FROZEN_CUTS[cut].get(split, "")
+    if not listed.is_file():
+        return None
+    annotations = read_table(_needed(folder / "annotation/MSR_VTT.json"), [VIDEO, CAPTION])
+    table = _of_videos(annotations, listed.read_text(encoding="utf-8-sig").split(), listed)
+    if split != "test" or cut not in ("jsfusion", "miech"):
+        return table
+    # The two 1k benchmarks have one query a video: a listed one for 1k-A, the first for 1k-B.
+    captions: dict[str, list[str]] = {}
+    for video, caption in zip(table["video"].to_pylist(), table["caption"].to_pylist()):
+        captions.setdefault(video, []).append(caption)
+    choices = listed.with_name("jsfusion_val_caption_idx.pkl")
+    index = _caption_index(_needed(choices)) if cut == "jsfusion" else dict.fromkeys(captions, 0)
+    wrong = [video for video, texts in captions.items() if index.get(video) not in range(len(texts))]
+    if wrong:
+        raise DataError(f"{choices} names no existing caption for {some_of(wrong)}.")
+    chosen = [texts[index[video]] for video, texts in captions.items()]
+    return {"video": strings(list(captions)), "caption": strings(chosen)}
+
+
+def _challenge(folder: Path, cut: str, split: Split) -> Table | None:
+    if split == "test" and cut == "full-val":
+        return None
+    for path in [*sorted(folder.glob("*videodatainfo*.json")), *folder.glob("MSRVTT_data.json")]:
+        content = read_json(path)
+        if not isinstance(content, dict) or not content.get("sentences"):
+            continue  # The challenge first gave out its test videos without their sentences.
+        columns = [VIDEO.named("video_id"), Column.called("split")]
+        videos = rows_of_split(from_records(content.get("videos"), columns, path), split, path)["video"]
+        if len(videos):
+            sentences = from_records(content["sentences"], [VIDEO, CAPTION], path)
+            return _of_videos(sentences, videos.to_pylist(), path)
+    return None
+
+
+def _clip4clip(folder: Path, cut: str, split: Split) -> Table | None:
+    if cut not in _TRAINING_SIZE:
+        return _challenge(folder, cut, split)
+    test, listed = folder / "MSRVTT_JSFUSION_test.csv", folder / f"MSRVTT_train.{_TRAINING_SIZE[cut]}.csv"
+    if split == "test" and test.is_file():
+        return read_table(test, [VIDEO, CAPTION])
+    if split == "train" and listed.is_file() and (folder / "MSRVTT_data.json").is_file():
+        sentences = read_table(folder / "MSRVTT_data.json", [VIDEO, CAPTION])
+        return _of_videos(sentences, read_table(listed, [VIDEO])["video"].to_pylist(), listed)
+    return None
+
+
+def _ret_json(folder: Path, cut: str, split: Split) -> Table | None:
+    part = {"train": f"train{_TRAINING_SIZE[cut]}", "test": "test1k"}.get(split)
+    path = folder / f"msrvtt_ret_{part}.json"
+    return read_table(path, [VIDEO, CAPTION]) if path.is_file() else None
+
+
+class _Layout(NamedTuple):
+    sign: str  # A glob that only this layout matches.
+    cuts: tuple[str, ...]  # The first is the default.
+    read: Callable[[Path, str, Split], Table | None]
+
+
+_LAYOUTS = (
+    _Layout(_LISTS, tuple(_FROZEN_CUTS), _frozen),
+    _Layout("MSRVTT_*.csv", (*_TRAINING_SIZE, "full-test", "full-val"), _clip4clip),
+    _Layout("msrvtt_ret_*.json", tuple(_TRAINING_SIZE), _ret_json),
+    _Layout("*videodatainfo*.json", ("full-test", "full-val"), _challenge),
+    _Layout("MSRVTT_data.json", ("full-test", "full-val"), _challenge),
+)
+
+
+def _layouts_in(folder: Path) -> list[_Layout]:
+    return [layout for layout in _LAYOUTS if any(folder.glob(layout.sign))]
+
+
+@register_dataset("msrvtt", detect=lambda folder: bool(_layouts_in(folder)))
+def open_msrvtt(source: Source, split: Split) -> Catalogue | None:
+    root = expand(source.path)
+    folder = option_folder(source, "metadata") or root
+    layouts = _layouts_in(folder)
+    if not layouts:
+        raise DataError(f"{folder} holds no MSR-VTT annotations. Set data.metadata to their folder.")
+    cut = source.cut or layouts[0].cuts[0]
+    layout = next((layout for layout in layouts if cut in layout.cuts), None)
+    if layout is None:
+        known = {name for layout in layouts for name in layout.cuts}
+        raise DataError(f"The MSR-VTT annotations in {folder} have no cut '{cut}'. {did_you_mean(cut, known)}")
+    table = layout.read(folder, cut, split)
+    if table is None:
+        return None
+    videos = option_folder(source, "videos") or root
+    folders = [videos / name for name in _VIDEO_FOLDERS if (videos / name).is_dir()]
+    return catalogue_of(f"MSR-VTT {cut} ({split})", table, folders or [videos])
+
+
+def _needed(path: Path) -> Path:
+    if not path.is_file():
+        raise DataError(f"{path} is missing; this cut of MSR-VTT needs it.")
+    return path
+
+
+def _of_videos(table: Table, videos: list[str], listed: Path) -> Table:
+    keep = pc.is_in(table["video"], value_set=strings(videos))
+    table = {role: column.filter(keep) for role, column in table.items()}
+    uncaptioned = sorted(set(videos) - set(pc.unique(table["video"]).to_pylist()))
+    if uncaptioned:
+        raise DataError(f"{listed} lists videos that have no caption: {some_of(uncaptioned)}.")
+    return table
+
+
+class _IndexUnpickler(DataUnpickler):
+    """Also reads NumPy's integers, without NumPy."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.startswith("numpy") and name == "scalar":
+            return lambda _, data: int.from_bytes(data.encode("latin1") if isinstance(data, str) else data, "little")
+        if (module, name) == ("_codecs", "encode"):
+            return lambda text, _: text
+        return super().find_class(module, name)
+
+
+def _caption_index(path: Path) -> dict[str, int]:
+    try:
+        with path.open("rb") as file:
+            return dict(_IndexUnpickler(file, encoding="latin1").load())
+    except Exception as error:  # Damaged pickles raise nearly anything.
+        raise DataError(f"{path} is not a mapping from video to index ({first_line(error)}).") from None

@@ -1,0 +1,96 @@
+"""Generated video files of one moving shape. No single frame gives away the direction."""
+
+from __future__ import annotations
+
+import csv
+import fcntl
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+
+from freezeframe.core.console import Bar
+from freezeframe.core.errors import StorageError
+from freezeframe.core.files import cache_folder, remove_drafts, replacing
+from freezeframe.core.seeding import rng_for
+from freezeframe.datasets.catalogue import Catalogue
+from freezeframe.datasets.columns import CAPTION, VIDEO
+from freezeframe.datasets.registry import register_dataset
+from freezeframe.datasets.settings import Source, Split
+from freezeframe.datasets.sources.table import catalogue_of
+from freezeframe.datasets.tables import read_table
+
+COLOURS = {
+    "red": (230, 40, 40),
+    "green": (40, 200, 60),
+    "blue": (50, 90, 240),
+    "yellow": (240, 220, 40),
+    "purple": (190, 60, 220),
+    "cyan": (40, 220, 220),
+}
+BACKGROUNDS = {"black": (12, 12, 12), "grey": (120, 120, 120), "white": (240, 240, 240)}
+# Each says whether a point is inside, in units of the shape's radius from its centre.
+SHAPES = {
+    "square": lambda x, y: np.maximum(abs(x), abs(y)) < 0.95,
+    "ring": lambda x, y: abs(np.hypot(x, y) - 0.8) < 0.22,
+    "triangle": lambda x, y: (y < 0.9) & (abs(x) < (y + 1) * 0.55),
+    "cross": lambda x, y: (np.minimum(abs(x), abs(y)) < 0.25) & (np.maximum(abs(x), abs(y)) < 1),
+}
+DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
+SCENES = list(product(COLOURS, SHAPES, BACKGROUNDS, DIRECTIONS))
+
+SIDE, FRAMES = 64, 8
+_CLIPS = {"train": 12 * len(SCENES), "val": len(SCENES), "test": len(SCENES)}
+_VERSION = 1  # Raise it when the clips change, so that cached ones are made again.
+
+
+def render(scene: tuple[str, str, str, str], rng: np.random.Generator) -> np.ndarray:
+    """uint8 (FRAMES, SIDE, SIDE, 3)."""
+    colour, shape, background, direction = scene
+    radius = rng.uniform(0.2, 0.25)
+    travel = np.array(DIRECTIONS[direction]) * rng.uniform(0.35, 0.45)
+    room = 0.5 - radius - abs(travel) / 2
+    middle = 0.5 + rng.uniform(-room, room)
+    centres = middle + np.linspace(-0.5, 0.5, FRAMES)[:, None] * travel
+    grid = (np.arange(SIDE) + 0.5) / SIDE
+    x, y = grid[None, :] - centres[:, 0, None, None], grid[:, None] - centres[:, 1, None, None]
+    palette = np.array([BACKGROUNDS[background], COLOURS[colour]]) + rng.integers(-10, 11, (2, 3))
+    return palette.astype(np.uint8)[SHAPES[shape](x / radius, y / radius).astype(np.intp)]
+
+
+def generate(folder: Path, split: str, count: int) -> None:
+    """Clips and `captions.csv`. Every scene comes once before any comes again."""
+    from freezeframe.media.writing import write_video
+
+    order = rng_for(f"scenes {split}").permutation(len(SCENES))
+    folder.mkdir()
+    with (folder / "captions.csv").open("w", newline="") as file, Bar(f"making {split} clips", count) as bar:
+        table = csv.writer(file)
+        table.writerow(["video", "caption"])
+        for number in range(count):
+            scene = SCENES[order[number % len(SCENES)]]
+            name = f"{split}{number:05d}.mp4"
+            write_video(folder / name, render(scene, rng_for(f"shapes {split}", number)), rate=4)
+            table.writerow([name, "a {} {} on a {} background moves {}".format(*scene)])
+            bar.advance()
+
+
+@register_dataset("shapes")
+def open_shapes(source: Source, split: Split) -> Catalogue:
+    count = source.size or _CLIPS[split]
+    folder = cache_folder() / f"shapes-{_VERSION}" / f"{split}-{count}"
+    if not folder.is_dir():
+        try:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            lock = (folder.parent / ".lock").open("w")
+        except OSError as error:
+            raise StorageError(
+                f"Cannot write {folder.parent}: {error.strerror}. Set FREEZEFRAME_CACHE to another folder."
+            ) from None
+        with lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            remove_drafts(folder.parent)
+            if not folder.is_dir():
+                with replacing(folder) as draft:
+                    generate(draft, split, count)
+    return catalogue_of(f"shapes ({split})", read_table(folder / "captions.csv", [VIDEO, CAPTION]), [folder])

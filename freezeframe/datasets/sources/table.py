@@ -1,0 +1,95 @@
+"""A table with a row for each caption, over any videos or pictures."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from pathlib import Path
+from typing import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from freezeframe.core.console import warn
+from freezeframe.core.errors import DataError, some_of
+from freezeframe.core.files import expand
+from freezeframe.datasets.catalogue import Catalogue, strings
+from freezeframe.datasets.columns import CAPTION, VIDEO, Column
+from freezeframe.datasets.locating import locate, option_folder
+from freezeframe.datasets.registry import register_dataset
+from freezeframe.datasets.settings import Source, Split
+from freezeframe.datasets.tables import TABLE_SUFFIXES, Table, read_table
+
+SPLIT = Column.called("split", required=False)
+_SPELLINGS = {
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validate", "validation", "dev"),
+    "test": ("test", "testing"),
+}
+
+
+def _tables_in(folder: Path) -> list[Path]:
+    return [path for path in folder.glob("[!.]*") if path.suffix.lower() in set(TABLE_SUFFIXES) - {".txt"}]
+
+
+@register_dataset("table", detect=lambda folder: len(_tables_in(folder)) == 1)
+def open_table(source: Source, split: Split) -> Catalogue | None:
+    """A table without a `split` column is all one split, `train`, whatever role it is given."""
+    path = expand(source.path)
+    home = path if path.is_dir() else path.parent
+    if path.is_dir():
+        tables = _tables_in(option_folder(source, "metadata") or path)
+        if len(tables) != 1:
+            raise DataError(f"{path} holds {len(tables)} tables. Name the one to read.")
+        path = tables[0]
+    columns = (VIDEO.named(source.video_column), CAPTION.named(source.caption_column), SPLIT)
+    status = path.stat()
+    table = _read(path, columns, source.encoding, source.sheet, (status.st_ino, status.st_size, status.st_ctime_ns))
+    name = source.path
+    if "split" in table:
+        table, name = rows_of_split(table, split, path), f"{name} ({split})"
+        if len(table["video"]) == 0:
+            return None
+    elif split != (source.split or "train"):
+        return None
+    videos = option_folder(source, "videos")
+    return catalogue_of(name, table, [videos] if videos else [home, home / "videos"])
+
+
+@lru_cache(maxsize=2)
+def _read(
+    path: Path, columns: tuple[Column, ...], encoding: str | None, sheet: str | None, version: tuple[int, ...]
+) -> Table:
+    """A run asks each table for three splits; `version` tells a file that has changed meanwhile."""
+    return read_table(path, columns, encoding, sheet)
+
+
+def rows_of_split(table: Table, split: Split, where: object) -> Table:
+    labels = pc.utf8_lower(table["split"])
+    labelled = pc.unique(labels.filter(pc.not_equal(table["video"], ""))).to_pylist()
+    unknown = sorted(set(labelled).difference(*_SPELLINGS.values()))
+    if unknown:
+        raise DataError(
+            f"{where}: the split column has {some_of(map(repr, unknown))}. "
+            "Use train, val and test, or rename the column."
+        )
+    keep = pc.is_in(labels, value_set=strings(_SPELLINGS[split]))
+    return {role: column.filter(keep) for role, column in table.items()}
+
+
+def complete_rows(name: str, table: Table) -> Table:
+    """`table` without the rows that lack a video or a caption; those that have one of the two are named."""
+    has_video, has_caption = (
+        pc.not_equal(table[role], "").to_numpy(zero_copy_only=False) for role in ("video", "caption")
+    )
+    half = np.flatnonzero(has_video != has_caption)
+    if len(half):
+        shown = (repr(table["video"][row].as_py() or table["caption"][row].as_py()) for row in half.tolist())
+        warn(f"{name}: leaving out {len(half)} row(s) that lack a video or a caption: {some_of(shown)}.")
+    keep = has_video & has_caption
+    return table if keep.all() else {role: column.filter(pa.array(keep)) for role, column in table.items()}
+
+
+def catalogue_of(name: str, table: Table, folders: Sequence[Path]) -> Catalogue:
+    table = complete_rows(name, table)
+    return Catalogue.from_rows(name, locate(table["video"], folders), table["caption"])

@@ -1,0 +1,53 @@
+"""WebVid (Bain et al., 2021). Its authors withdrew it in February 2024, so only local copies exist."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from freezeframe.core.errors import DataError, did_you_mean
+from freezeframe.core.files import expand
+from freezeframe.datasets.catalogue import Catalogue
+from freezeframe.datasets.columns import CAPTION, VIDEO, Column
+from freezeframe.datasets.locating import option_folder
+from freezeframe.datasets.registry import register_dataset
+from freezeframe.datasets.settings import Source, Split
+from freezeframe.datasets.sources.table import complete_rows
+from freezeframe.datasets.tables import read_table
+
+# Graphcore's port has its own spelling of the splits.
+_SPLITS = {"train": "train", "training": "train", "val": "val", "inference": "val"}
+_NAME = re.compile(rf"results_(.+)_({'|'.join(_SPLITS)})\.csv")
+
+
+def _tables_in(folder: Path) -> dict[tuple[str, str], Path]:
+    """(cut, split) -> file."""
+    paths = [*folder.glob("results_*.csv"), *folder.glob("metadata/results_*.csv")]
+    return {(name[1], _SPLITS[name[2]]): path for path in paths if (name := _NAME.fullmatch(path.name))}
+
+
+@register_dataset("webvid", detect=lambda folder: bool(_tables_in(folder)))
+def open_webvid(source: Source, split: Split) -> Catalogue | None:
+    root = expand(source.path)
+    folder = option_folder(source, "metadata") or root
+    tables = _tables_in(folder)
+    cuts = sorted({cut for cut, _ in tables})
+    if not cuts:
+        raise DataError(f"{folder} holds no results_<cut>_<split>.csv. Set data.metadata to their folder.")
+    if source.cut is None and len(cuts) > 1:
+        raise DataError(f"{folder} holds WebVid cuts {' and '.join(cuts)}. Choose one with data.cut.")
+    cut = source.cut or cuts[0]
+    if cut not in cuts:
+        raise DataError(f"{folder} holds no WebVid cut '{cut}'. {did_you_mean(cut, cuts)}")
+    if (cut, split) not in tables:
+        return None
+    name = f"WebVid {cut} ({split})"
+    columns = [VIDEO.named("videoid"), CAPTION.named("name"), Column.called("page_dir")]
+    table = complete_rows(name, read_table(tables[cut, split], columns, source.encoding))
+    videos = (option_folder(source, "videos") or root / "videos").resolve()
+    start, slash, suffix, nothing = (pa.scalar(s, pa.large_string()) for s in (f"{videos}/", "/", ".mp4", ""))
+    paths = pc.binary_join_element_wise(start, table["page_dir"], slash, table["video"], suffix, nothing)
+    return Catalogue.from_rows(name, paths, table["caption"])

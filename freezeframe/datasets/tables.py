@@ -1,0 +1,178 @@
+"""Reading the columns that matter from a table in any supported format. Every cell stays text."""
+
+from __future__ import annotations
+
+import json
+from itertools import islice
+from pathlib import Path
+from typing import Any, Dict, Iterable, Iterator, Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from freezeframe.core.errors import DataError, first_line
+from freezeframe.datasets import rows
+from freezeframe.datasets.catalogue import strings
+from freezeframe.datasets.columns import Column, match, missing
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
+Table = Dict[str, pa.Array]
+
+_HEADER_WITHIN = 50
+_CHUNK = 1 << 16
+
+
+def read_table(path: Path, columns: Sequence[Column], encoding: str | None = None, sheet: str | None = None) -> Table:
+    """Role -> trimmed strings, with an empty one for an empty cell."""
+    suffix = path.suffix.lower()
+    try:
+        if suffix == ".parquet":
+            return _from_parquet(path, columns)
+        if suffix == ".xlsx":
+            return _from_workbook(path, columns, sheet)
+        if suffix in (".json", ".jsonl", ".ndjson"):
+            return from_records(_records(read_json(path, encoding), columns, path), columns, path)
+        if suffix in TABLE_SUFFIXES:
+            return _from_text(path, columns, rows.encoding_of(path, encoding))
+    except OSError as error:
+        raise DataError(f"Cannot read {path}: {error.strerror or first_line(error)}.") from None
+    raise DataError(f"{path} is not a caption table. Use one of: {', '.join(TABLE_SUFFIXES)}.")
+
+
+def read_json(path: Path, encoding: str | None = None) -> Any:
+    """One JSON value, or a list of them if the file has one on each line."""
+    text = path.read_text(encoding=rows.encoding_of(path, encoding))
+    decoder = json.JSONDecoder()
+    values, position = [], 0
+    try:
+        while True:
+            while position < len(text) and text[position].isspace():
+                position += 1
+            if position == len(text):
+                return values[0] if len(values) == 1 else values
+            value, position = decoder.raw_decode(text, position)
+            values.append(value)
+    except json.JSONDecodeError as error:
+        raise DataError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
+    except RecursionError:
+        raise DataError(f"{path} is nested too deeply to be a table.") from None
+
+
+def from_records(records: Any, columns: Sequence[Column], where: object) -> Table:
+    """From a list of mappings. A list of captions in one of them becomes a row for each."""
+    if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
+        raise DataError(f"{where} must hold a list of objects, one for each row.")
+    header = list(dict.fromkeys(key for record in records for key in record))
+    places = match(header, columns, where)
+    if places is None:
+        raise missing(header, columns, where)
+
+    def flattened() -> Iterator[list[str]]:
+        for number, record in enumerate(records, 1):
+            cells = {role: record.get(header[place]) for role, place in places.items()}
+            many = cells.get("caption")
+            for caption in (many or [None]) if isinstance(many, list) else [many]:
+                values = [caption if role == "caption" else cell for role, cell in cells.items()]
+                if any(isinstance(value, (dict, list, bytes)) for value in values):
+                    raise DataError(f"{where}, row {number}: expected text, found {str(values)[:200]}.")
+                yield [rows.as_text(value) for value in values]
+
+    return _collect(flattened(), list(places))
+
+
+def _records(content: Any, columns: Sequence[Column], path: Path) -> Any:
+    """The rows in a JSON value: itself, or the one list of rows that it holds."""
+    if not isinstance(content, dict):
+        return content
+    lists = [
+        value
+        for value in content.values()
+        if isinstance(value, list) and value and isinstance(value[0], dict)
+        if match(list(value[0]), columns, path)
+    ]
+    if len(lists) > 1:
+        raise DataError(f"{path} holds several lists of captions. Save the one you mean by itself.")
+    return lists[0] if lists else [content]
+
+
+def _from_parquet(path: Path, columns: Sequence[Column]) -> Table:
+    import pyarrow.parquet as pq
+
+    try:
+        file = pq.ParquetFile(path)
+        header = file.schema_arrow.names
+        places = match(header, columns, path)
+        if places is None:
+            raise missing(header, columns, path)
+        table = file.read([header[place] for place in places.values()])
+    except pa.ArrowException as error:
+        raise DataError(f"{path} is not a readable Parquet file ({first_line(error)}).") from None
+    if not all(pa.types.is_string(kind) or pa.types.is_large_string(kind) for kind in table.schema.types):
+        return from_records(table.to_pylist(), columns, path)
+    return {
+        role: pc.utf8_trim_whitespace(strings(table[header[place]]).fill_null("")) for role, place in places.items()
+    }
+
+
+def _from_workbook(path: Path, columns: Sequence[Column], sheet: str | None) -> Table:
+    sheets = rows.sheets(path, sheet)
+    tables = {name: _from_rows(iter(cells), columns, path, ragged=True) for name, cells in sheets.items()}
+    found = {name: table for name, table in tables.items() if table is not None}
+    if len(found) > 1:
+        raise DataError(f"{path} has captions on sheets {', '.join(found)}. Choose one with data.sheet.")
+    if not found:
+        first = next((cells for sheet in sheets.values() for _, cells in sheet if any(cells)), [])
+        raise missing(first, columns, path)
+    return next(iter(found.values()))
+
+
+def _from_text(path: Path, columns: Sequence[Column], encoding: str) -> Table:
+    # The right delimiter is the one under which a header appears.
+    for delimiter in ",\t;|":
+        table = _from_rows(rows.delimited(path, encoding, delimiter), columns, path)
+        if table is not None:
+            return table
+    with path.open(encoding=encoding) as file:
+        raise missing([file.readline(200).strip()], columns, path)
+
+
+def _from_rows(
+    numbered: Iterator[rows.Row], columns: Sequence[Column], path: Path, ragged: bool = False
+) -> Table | None:
+    """None if no header comes in the first rows."""
+    start = islice(numbered, _HEADER_WITHIN)
+    while True:
+        try:
+            _, header = next(start)
+        except (StopIteration, DataError):  # Under a wrong delimiter, quotes make no sense.
+            return None
+        places = match(header, columns, path)
+        if places is not None:
+            break
+    wanted = list(places.values())
+    width = max(place for place, name in enumerate(header) if name.strip()) + 1
+
+    def body() -> Iterator[list[str]]:
+        for line, cells in numbered:
+            if len(cells) != width:
+                if not ragged and any(cell.strip() for cell in cells[width:]):
+                    raise DataError(
+                        f"{path}, line {line}: {len(cells)} cells under a header of {width}. "
+                        "Put a caption that contains the delimiter in double quotes."
+                    )
+                cells = cells + [""] * (width - len(cells))
+            # Joined files repeat their header.
+            if cells[wanted[0]] != header[wanted[0]] or cells[:width] != header[:width]:
+                yield [cells[place] for place in wanted]
+
+    return _collect(body(), list(places))
+
+
+def _collect(cells: Iterable[list[str]], roles: list[str]) -> Table:
+    """Moves rows into Arrow a chunk at a time: millions of Python strings would take gigabytes."""
+    chunks: list[list[pa.Array]] = [[] for _ in roles]
+    remaining = iter(cells)
+    while chunk := list(islice(remaining, _CHUNK)):
+        for parts, column in zip(chunks, zip(*chunk)):
+            parts.append(pc.utf8_trim_whitespace(strings(column)))
+    return {role: strings(pa.chunked_array(parts, pa.large_string())) for role, parts in zip(roles, chunks)}

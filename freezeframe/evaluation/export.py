@@ -1,0 +1,39 @@
+"""Embeddings and ranks as Parquet, for users' own analysis."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from freezeframe.core.files import replacing
+from freezeframe.evaluation.scoring import FORMAT_VERSION, Evaluation
+
+
+def export(evaluation: Evaluation, folder: Path) -> None:
+    """Writes `captions.parquet` and `videos.parquet`, with a row for each query."""
+    catalogue = evaluation.catalogue
+    tables = {
+        "captions": {
+            "caption": catalogue.captions,
+            "video": catalogue.paths.take(catalogue.video_of_caption),
+            "rank": evaluation.t2v.expected(),
+            "embedding": _vectors(evaluation.texts),
+        },
+        "videos": {
+            "video": catalogue.paths,
+            "rank": evaluation.v2t.expected(),
+            "embedding": _vectors(evaluation.videos),
+        },
+    }
+    metadata = {"format_version": str(FORMAT_VERSION), "protocol": json.dumps(evaluation.results["protocol"])}
+    for name, columns in tables.items():
+        with replacing(folder / f"{name}.parquet") as draft:
+            pq.write_table(pa.table(columns, metadata=metadata), draft)
+
+
+def _vectors(rows: np.ndarray) -> pa.Array:
+    return pa.FixedSizeListArray.from_arrays(rows.ravel(), rows.shape[1])

@@ -1,0 +1,154 @@
+"""`report.html`: one page that needs nothing else."""
+
+from __future__ import annotations
+
+import base64
+import io
+from html import escape
+from pathlib import Path
+from typing import Any, Mapping, Sequence
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from freezeframe.core.errors import MediaError
+from freezeframe.core.files import write_text
+from freezeframe.datasets.catalogue import FrameSource
+from freezeframe.evaluation.charts import line_chart
+from freezeframe.evaluation.scoring import Evaluation
+from freezeframe.media.sampling import even_positions
+
+_QUERIES, _RETRIEVED, _THUMBNAIL = 6, 3, 96
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+DIRECTIONS = {"t2v": "Text to video", "v2t": "Video to text"}
+COLUMNS = {"R1": "R@1", "R5": "R@5", "R10": "R@10", "R50": "R@50", "MedR": "MedR", "MeanR": "MeanR"}
+
+
+def write_report(
+    path: Path,
+    title: str,
+    evaluation: Evaluation | None,
+    files: FrameSource,
+    history: Sequence[Mapping[str, Any]] = (),
+) -> None:
+    """`history` is the rows of a run's `metrics.jsonl`."""
+    sections = [_curves(history)]
+    if evaluation is not None:
+        results = evaluation.results
+        sections = [_recalls(results), *sections, _Examples(evaluation, files).html(), _protocol(results)]
+    style = Path(__file__).with_name("report.css").read_text()
+    write_text(
+        path,
+        '<!doctype html><html lang="en"><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+        f"<title>{escape(title)}</title><style>{style}</style>"
+        f"<h1>{escape(title)}</h1>{''.join(sections)}</html>\n",
+    )
+
+
+def _recalls(results: Mapping[str, Any]) -> str:
+    def cell(direction: str, metric: str) -> str:
+        interval = results["intervals"][direction].get(metric)
+        below = f"<small>{interval[0]:.1f} to {interval[1]:.1f}</small>" if interval else ""
+        return f"<td>{results[direction][metric]:.1f}{below}</td>"
+
+    rows = "".join(
+        f"<tr><th>{label}</th>{''.join(cell(direction, metric) for metric in COLUMNS)}</tr>"
+        for direction, label in DIRECTIONS.items()
+    )
+    head = "".join(f"<th>{label}</th>" for label in ["", *COLUMNS.values()])
+    return (
+        f"<p>{escape(headline(results))} Recall is in percent, over its 95% interval.</p>"
+        f'<div class="scroll"><table><tr>{head}</tr>{rows}</table></div>'
+    )
+
+
+def headline(results: Mapping[str, Any]) -> str:
+    """What was scored, and what a reader must know before quoting the score."""
+    protocol = results["protocol"]
+    text = f"{protocol['data']}: {results['videos']:,} videos, {results['captions']:,} captions."
+    if results["skipped"]:
+        text += f" {len(results['skipped']):,} unreadable clip(s) were left out."
+    if protocol.get("chose_the_model"):
+        text += " These clips also chose the model, so the score leans high."
+    if protocol.get("videos_trained_on"):
+        text += f" {protocol['videos_trained_on']:,} of the videos were trained on."
+    if "time_order" in results:
+        text += f" A clip beats its reversed self {results['time_order']:.1f}% of the time."
+    return text
+
+
+def _curves(history: Sequence[Mapping[str, Any]]) -> str:
+    def curve(key: str) -> list[tuple[float, float]]:
+        return [(row["step"], row[key]) for row in history if key in row]
+
+    charts = [
+        line_chart("Training loss by step", {"loss": curve("loss")}),
+        line_chart("Validation, text to video", {f"R@{k}": curve(f"val/t2v/R{k}") for k in (1, 5, 10)}),
+        line_chart("Clips a second", {"clips/s": curve("clips_per_second")}),
+    ]
+    return f'<h2>Training</h2><div class="charts">{"".join(charts)}</div>' if any(charts) else ""
+
+
+def _protocol(results: Mapping[str, Any]) -> str:
+    def shown(value: Any) -> str:
+        return ", ".join(f"{k} {v}" for k, v in value.items()) if isinstance(value, dict) else str(value)
+
+    facts = "".join(
+        f"<dt>{escape(key.replace('_', ' '))}</dt><dd>{escape(shown(value))}</dd>"
+        for key, value in results["protocol"].items()
+    )
+    left_out = "".join(f"<li>{escape(c['path'])}: {escape(c['reason'])}</li>" for c in results["skipped"][:200])
+    return f"<h2>Protocol</h2><dl>{facts}</dl>" + (f"<h2>Left out</h2><ul>{left_out}</ul>" if left_out else "")
+
+
+class _Examples:
+    """The queries that did best and worst, each with what it retrieved."""
+
+    def __init__(self, evaluation: Evaluation, files: FrameSource) -> None:
+        self._evaluation, self._catalogue, self._files = evaluation, evaluation.catalogue, files
+        self._ranks = evaluation.t2v.expected()
+
+    def html(self) -> str:
+        owners = self._catalogue.video_of_caption
+        own_scores = np.einsum("ce,ce->c", self._evaluation.texts, self._evaluation.videos[owners])
+        order = np.lexsort((-own_scores, self._ranks))
+        best = self._of_distinct_videos(order[: (len(order) + 1) // 2])
+        worst = self._of_distinct_videos(order[(len(order) + 1) // 2 :][::-1])
+        return "".join(
+            f"<h2>{title} queries</h2>{''.join(map(self._query, rows))}"
+            for title, rows in (("Best", best), ("Worst", worst))
+            if rows
+        )
+
+    def _of_distinct_videos(self, rows: np.ndarray) -> list[int]:
+        _, firsts = np.unique(self._catalogue.video_of_caption[rows], return_index=True)
+        return rows[np.sort(firsts)[:_QUERIES]].tolist()
+
+    def _query(self, row: int) -> str:
+        scores = self._evaluation.videos @ self._evaluation.texts[row]
+        own = int(self._catalogue.video_of_caption[row])
+        videos = dict.fromkeys([*np.argsort(-scores, kind="stable")[:_RETRIEVED].tolist(), own])
+        clips = "".join(
+            f'<figure class="{"true" if video == own else "other"}">{self._thumbnail(video)}<figcaption>'
+            f"{escape(Path(self._catalogue.path(video)).name)} &middot; {scores[video]:.3f}"
+            f"{' &middot; its own clip' if video == own else ''}</figcaption></figure>"
+            for video in videos
+        )
+        caption = escape(self._catalogue.caption(row))
+        return (
+            f"<article><h3>{caption} <small>rank {self._ranks[row]:g}</small></h3>"
+            f'<div class="clips">{clips}</div></article>'
+        )
+
+    def _thumbnail(self, video: int) -> str:
+        source = self._catalogue.source(video) or self._files
+        try:
+            frames = source.read(self._catalogue.path(video), even_positions(3)[0].tolist(), _THUMBNAIL)
+        except MediaError as error:  # Not worth losing a finished run's report.
+            return f"<small>{escape(error.reason)}</small>"
+        squares = [ImageOps.fit(Image.fromarray(frame), (_THUMBNAIL, _THUMBNAIL)) for frame in frames]
+        file = io.BytesIO()
+        Image.fromarray(np.hstack([np.asarray(square) for square in squares])).save(file, "JPEG", quality=80)
+        return f'<img alt="Three frames" src="data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}">'

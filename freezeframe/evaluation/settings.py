@@ -1,0 +1,10 @@
+"""The `eval` section of a config."""
+
+from __future__ import annotations
+
+from freezeframe.inference.settings import EmbedSettings
+
+
+class EvalSettings(EmbedSettings):
+    time_order: bool = False
+    """Also report how often a caption scores its clip above the same clip played backwards."""

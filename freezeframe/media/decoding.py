@@ -1,0 +1,59 @@
+"""Decoding in the current process. Run as a module, it is the child that `Reader` talks to."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import sys
+from typing import Sequence
+
+import numpy as np
+
+from freezeframe.core.errors import MediaError, first_line
+from freezeframe.media.inspection import inspect_file
+from freezeframe.media.pictures import is_picture, read_picture
+
+
+def decode(path: str, positions: Sequence[float], short_side: int | None = None, reader: str = "pyav") -> np.ndarray:
+    """Upright uint8 (len(positions), H, W, 3); a picture is repeated."""
+    inspect_file(path)
+    if is_picture(path):
+        return np.repeat(read_picture(path, short_side)[None], len(positions), axis=0)
+    if reader == "decord":
+        from freezeframe.media import decord_reader
+
+        return decord_reader.read_video(path, positions, short_side)
+    from freezeframe.media import pyav_reader
+
+    return pyav_reader.read_video(path, positions, short_side)
+
+
+def serve() -> None:
+    """Answers each line of JSON arguments with a line of JSON, then the pixels it announces."""
+    # Ctrl-C reaches the whole process group; the parent decides what it means.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # Native code may print.
+    replies.write(b"{}\n")
+    replies.flush()
+    for line in sys.stdin.buffer:
+        request = json.loads(line)
+        # The default action ends a hung decoder even if its parent was killed meanwhile.
+        signal.alarm(int(request.pop("deadline")) + 5)
+        try:
+            frames = np.ascontiguousarray(decode(**request))
+            replies.write(json.dumps({"shape": frames.shape}).encode() + b"\n")
+            replies.write(frames.data)
+        except MediaError as error:
+            replies.write(json.dumps({"reason": error.reason}).encode() + b"\n")
+        except Exception as error:
+            reason = f"the decoder failed ({type(error).__name__}: {first_line(error)})"
+            replies.write(json.dumps({"reason": reason}).encode() + b"\n")
+        replies.flush()
+        signal.alarm(0)
+
+
+if __name__ == "__main__":
+    serve()

@@ -1,0 +1,35 @@
+"""Still pictures, read with Pillow because it honours a camera's EXIF orientation."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from freezeframe.core.errors import MediaError, first_line
+from freezeframe.media.geometry import display_size
+
+PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff")
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF")
+
+
+def is_picture(path: str) -> bool:
+    return path.lower().endswith(PICTURE_SUFFIXES)
+
+
+def read_picture(path: str, short_side: int | None) -> np.ndarray:
+    """Upright uint8 (H, W, 3)."""
+    from PIL import Image, ImageOps
+
+    try:
+        with Image.open(path, formats=_FORMATS) as file:
+            if short_side:
+                file.draft("RGB", (short_side, short_side))
+            ImageOps.exif_transpose(file, in_place=True)
+            picture: Image.Image = file
+            if picture.mode.startswith("I;16"):
+                # Pillow's own conversion clips 16-bit values, which leaves a white picture.
+                picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+            picture = picture.convert("RGB")
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise MediaError(path, f"the picture cannot be decoded ({first_line(error)})") from None
+    size = display_size(picture.width, picture.height, 1.0, short_side)
+    return np.asarray(picture.resize(size, Image.Resampling.BILINEAR))

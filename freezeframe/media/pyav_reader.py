@@ -1,0 +1,167 @@
+"""The default reader: decodes only what the wanted frames depend on."""
+
+from __future__ import annotations
+
+from contextlib import contextmanager
+from itertools import chain, groupby
+from pathlib import Path
+from typing import Any, Iterable, Iterator, Sequence
+
+import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+
+from freezeframe.core.errors import MediaError
+from freezeframe.media.geometry import display_size, upright
+from freezeframe.media.packets import HeldPackets, SoughtPackets, UntimedError, demux
+from freezeframe.media.sampling import shown_at
+
+HELD_BYTES = 8 << 20
+# These decoders can leave out frames that no other frame refers to. HEVC's cannot safely: its
+# "non-reference" frames may still serve a higher temporal layer.
+_CAN_SKIP = ("h264", "mpeg2video", "mpeg4")
+# FFmpeg renders text files as video, and follows lists to other files.
+_NOT_VIDEO = ("tty", "hls", "concat", "dash", "bin", "xbin", "adf", "idf")
+_BT709, _FULL_RANGE = 1, 2
+
+
+def read_video(path: str, positions: Sequence[float], short_side: int | None) -> np.ndarray:
+    """Upright uint8 (len(positions), H, W, 3): the frames on show at those shares of the duration."""
+    try:
+        with open_video(path) as (container, stream):
+            return _by_time(path, container, stream, positions, short_side)
+    except UntimedError:
+        return _by_count(path, positions, short_side)
+
+
+@contextmanager
+def open_video(path: str) -> Iterator[tuple[Any, Any]]:
+    """The container and its video stream. FFmpeg's errors inside the block become MediaError."""
+    try:
+        # The prefix and the list keep FFmpeg from reading a name, or a file's content, as an address.
+        with av.open(
+            f"file:{Path(path).absolute()}",
+            container_options={"protocol_whitelist": "file"},
+            metadata_errors="ignore",
+        ) as container:
+            if container.format.name in _NOT_VIDEO:
+                raise MediaError(path, "it is a text file or a playlist, not a video")
+            stream = _video_stream(path, container)
+            # Clips are decoded side by side, so threads within one would only contend.
+            stream.codec_context.thread_count = 1
+            yield container, stream
+    except av.FFmpegError as error:
+        raise MediaError(path, f"the file cannot be decoded ({error.strerror})") from None
+
+
+def orientation(stream: Any, frame: Any) -> float:
+    """Degrees anticlockwise. PyAV 12 has them on the stream, later versions on the frame."""
+    if hasattr(frame, "rotation"):
+        return frame.rotation
+    return getattr(stream, "side_data", {}).get("DISPLAYMATRIX", 0)
+
+
+def _video_stream(path: str, container: Any) -> Any:
+    streams = [s for s in container.streams.video if not (container.streams.audio and _is_cover_art(s))]
+    if not streams:
+        raise MediaError(path, "it has audio only, no video" if container.streams.audio else "it has no video")
+    if streams[0].codec_context is None:
+        raise MediaError(path, "there is no decoder for its codec")
+    return streams[0]
+
+
+def _is_cover_art(stream: Any) -> bool:
+    return not stream.average_rate and getattr(stream.codec_context, "name", "") in ("mjpeg", "png", "bmp")
+
+
+class _Converter:
+    """Turns a clip's decoded frames into small upright arrays, all of the first one's size."""
+
+    def __init__(self, stream: Any, short_side: int | None) -> None:
+        self._stream, self._short_side = stream, short_side
+        self._reformatter = VideoReformatter()
+        self._layout: tuple[int, int, float] | None = None
+
+    def __call__(self, frame: Any) -> np.ndarray:
+        if self._layout is None:
+            aspect = float(self._stream.sample_aspect_ratio or 1)
+            size = display_size(frame.width, frame.height, aspect, self._short_side)
+            self._layout = (*size, orientation(self._stream, frame))
+        width, height, degrees = self._layout
+        rgb = self._reformatter.reformat(frame, width, height, "rgb24", **_conversion(frame))
+        return upright(rgb.to_ndarray(), degrees)
+
+
+def _conversion(frame: Any) -> dict[str, Any]:
+    if hasattr(frame, "rotation"):
+        return {"threads": 1} if "threads" in (VideoReformatter.reformat.__doc__ or "") else {}
+    # PyAV 12 would take every frame for BT.601, and shift the colours of HD video.
+    if frame.colorspace != _BT709:
+        return {}
+    full = int(frame.color_range == _FULL_RANGE)
+    return {
+        "src_colorspace": "ITU709",
+        "dst_colorspace": "ITU601",
+        "src_color_range": full,
+        "dst_color_range": 1,
+    }
+
+
+def _by_time(path: str, container: Any, stream: Any, positions: Sequence[float], short_side: int | None) -> np.ndarray:
+    if container.format.name == "avi" and stream.codec_context.has_b_frames:
+        # AVI stores the order of decoding only, so reordered frames carry others' times.
+        raise UntimedError
+    short = Path(path).stat().st_size <= HELD_BYTES
+    convert = _Converter(stream, short_side)
+    found = {}
+    try:
+        packets = HeldPackets(container, stream) if short else SoughtPackets(container, stream)
+        located = packets.locate(positions)
+        for key, group in groupby(sorted(set(located)), key=lambda pair: pair[0]):
+            wanted = {time for _, time in group}
+            for frame in _decode_wanted(stream.codec_context, packets.starting_at(key), wanted):
+                found[frame.pts] = convert(frame)
+    except av.FFmpegError:
+        # Seeking can fail, or land on a false key frame, in a file that plays from its start.
+        raise UntimedError from None
+    if any(time not in found for _, time in located):
+        raise UntimedError
+    return np.stack([found[time] for _, time in located])
+
+
+def _decode_wanted(decoder: Any, packets: Iterable[Any], wanted: set[int]) -> Iterator[Any]:
+    """The frames at the `wanted` times, from packets that start at a key frame."""
+    can_skip = decoder.name in _CAN_SKIP
+    waiting = set(wanted)
+    for packet in packets:
+        if can_skip:
+            decoder.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
+        yield from (frame for frame in decoder.decode(packet) if frame.pts in wanted)
+        waiting.discard(packet.pts)
+        if not waiting:
+            break
+    yield from (frame for frame in decoder.decode(None) if frame.pts in wanted)
+    decoder.flush_buffers()
+
+
+def _by_count(path: str, positions: Sequence[float], short_side: int | None) -> np.ndarray:
+    """Decodes from the start, and gives the nth frame that comes out the nth time in the file."""
+    with open_video(path) as (container, stream):
+        stamps = [p.pts if p.pts is not None else p.dts for p in demux(container, stream) if not p.is_discard]
+    timed = None not in stamps and len(set(stamps)) == len(stamps)
+    times = sorted(stamps) if timed else list(range(len(stamps)))
+    while times:
+        chosen = shown_at(times, positions)
+        found, count = {}, 0
+        with open_video(path) as (container, stream):
+            convert = _Converter(stream, short_side)
+            for packet in chain(demux(container, stream), [None]):
+                for frame in stream.codec_context.decode(packet):
+                    if count in chosen:
+                        found[count] = convert(frame)
+                    count += 1
+                if count > max(chosen):
+                    return np.stack([found[index] for index in chosen])
+        # Some packets held no frame: sample again from those that exist.
+        times = times[:count]
+    raise MediaError(path, "it has no frames")

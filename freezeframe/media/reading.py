@@ -1,0 +1,157 @@
+"""Reading frames behind a process boundary, so that no file can hang or crash a run."""
+
+from __future__ import annotations
+
+import json
+import os
+import selectors
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Sequence
+
+import numpy as np
+
+from freezeframe.core.errors import ConfigError, FreezeframeError, MediaError
+from freezeframe.core.optional import require
+from freezeframe.media.sampling import even_positions
+
+if TYPE_CHECKING:
+    import torch
+
+# Not multiprocessing: a loader's workers may not have such children, and this one needs no torch.
+DECODER_COMMAND = [sys.executable, "-m", "freezeframe.media.decoding"]
+_SECONDS_TO_START = 120.0
+
+
+class _Decoder:
+    """One child process, and a socket to it."""
+
+    def __init__(self) -> None:
+        self.owner = os.getpid()
+        self._socket, theirs = socket.socketpair()
+        search_path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+        with theirs:
+            self._process = subprocess.Popen(
+                DECODER_COMMAND,
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
+                stderr=subprocess.DEVNULL,
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(search_path), "OPENBLAS_NUM_THREADS": "1"},
+            )
+        self.close = weakref.finalize(self, self._end, self._process, self._socket, self.owner)
+        try:
+            self._line(time.monotonic() + _SECONDS_TO_START)
+        except (OSError, EOFError):
+            self.close()
+            raise FreezeframeError(
+                f"The decoder process did not start. See why by running: {' '.join(DECODER_COMMAND)}"
+            ) from None
+
+    @staticmethod
+    def _end(process: subprocess.Popen[bytes], channel: socket.socket, owner: int) -> None:
+        channel.close()
+        # A forked worker inherits this object, but the process is still its parent's.
+        if os.getpid() == owner:
+            process.kill()
+            process.wait()
+
+    def ask(self, request: dict[str, Any]) -> np.ndarray | str:
+        """Frames, or the reason why there are none."""
+        deadline = time.monotonic() + request["deadline"]
+        self._socket.sendall(json.dumps(request).encode() + b"\n")
+        reply = json.loads(self._line(deadline))
+        if "reason" in reply:
+            return reply["reason"]
+        frames = np.empty(reply["shape"], np.uint8)
+        self._fill(frames.reshape(-1).data, deadline)
+        return frames
+
+    def cause_of_death(self) -> str:
+        status = self._process.wait()
+        return signal.Signals(-status).name if status < 0 else f"status {status}"
+
+    def _line(self, deadline: float) -> bytes:
+        line = b""
+        while not line.endswith(b"\n"):
+            self._wait(deadline)
+            ahead = self._socket.recv(4096, socket.MSG_PEEK)
+            if not ahead:
+                raise EOFError
+            line += self._socket.recv(ahead.find(b"\n") + 1 or len(ahead))
+        return line
+
+    def _fill(self, space: memoryview, deadline: float) -> None:
+        while len(space):
+            self._wait(deadline)
+            count = self._socket.recv_into(space)
+            if count == 0:
+                raise EOFError
+            space = space[count:]
+
+    def _wait(self, deadline: float) -> None:
+        with selectors.PollSelector() as selector:
+            selector.register(self._socket, selectors.EVENT_READ)
+            if not selector.select(max(0.0, deadline - time.monotonic())):
+                raise TimeoutError
+
+
+class Reader:
+    """Reads frames in a child process that is replaced if it crashes or misses its deadline.
+
+    Each thread and each forked or spawned worker gets a child of its own.
+    """
+
+    def __init__(self, library: str = "pyav", deadline: float = 60.0) -> None:
+        if library == "decord":
+            require("decord", "data.reader=decord")
+        self.library, self.deadline = library, deadline
+        self._local = threading.local()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Reader, (self.library, self.deadline)
+
+    def read(self, path: str, positions: Sequence[float], short_side: int | None = None) -> np.ndarray:
+        """Upright uint8 (len(positions), H, W, 3), shrunk to `short_side` if larger."""
+        decoder = getattr(self._local, "decoder", None)
+        if decoder is None or decoder.owner != os.getpid():
+            decoder = _Decoder()
+        # Put back only after a whole exchange: an interrupted one leaves pixels in the socket.
+        self._local.decoder = None
+        request = {
+            "path": str(Path(path).absolute()),
+            "positions": [float(position) for position in positions],
+            "short_side": short_side,
+            "reader": self.library,
+            "deadline": self.deadline,
+        }
+        try:
+            answer = decoder.ask(request)
+            self._local.decoder = decoder
+        except TimeoutError:
+            answer = f"the decoder did not finish within {self.deadline:g} s (data.deadline)"
+            decoder.close()
+        except (EOFError, ConnectionError):
+            answer = f"the decoder crashed ({decoder.cause_of_death()})"
+            decoder.close()
+        if isinstance(answer, str):
+            raise MediaError(path, answer)
+        return answer
+
+
+_default_reader = Reader()
+
+
+def read_frames(path: str | os.PathLike[str], num_frames: int) -> torch.Tensor:
+    """Upright uint8 (T, 3, H, W): the middle frame of each of `num_frames` equal stretches of time."""
+    import torch
+
+    if num_frames < 1:
+        raise ConfigError(f"num_frames must be 1 or more, not {num_frames}.")
+    frames = _default_reader.read(os.fspath(path), even_positions(num_frames)[0])
+    return torch.from_numpy(frames).permute(0, 3, 1, 2).contiguous()

@@ -1,0 +1,1 @@
+"""Towers, the dual encoder, losses and weight import. Tensors in, tensors out."""

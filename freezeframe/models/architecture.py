@@ -1,0 +1,71 @@
+"""All that must travel with a model's weights. It is stored in `model.json`, so fields are only added."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import PositiveInt
+
+from freezeframe.core.settings import Settings
+
+Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "relu"]
+
+
+class Stack(Settings):
+    """A stack of transformer blocks."""
+
+    width: PositiveInt
+    depth: PositiveInt
+    heads: PositiveInt
+    hidden: PositiveInt
+    activation: Activation = "gelu"
+    eps: float = 1e-6
+    dropout: float = 0.0
+    attention_dropout: float = 0.0
+
+
+class TextSpec(Stack):
+    family: Literal["bert", "clip", "siglip"]
+    vocabulary: PositiveInt
+    positions: PositiveInt
+    pooler: bool = False  # BERT's dense layer and tanh, which original checkpoints were trained through.
+
+
+class VideoSpec(Stack):
+    family: Literal["space-time", "clip", "siglip"]
+    patch: PositiveInt
+    size: PositiveInt
+    frames: PositiveInt
+    temporal_layers: int = 0
+
+    @property
+    def grid(self) -> int:
+        return self.size // self.patch
+
+    @property
+    def has_temporal_table(self) -> bool:
+        return self.family == "space-time" or self.temporal_layers > 0
+
+
+class Pixels(Settings):
+    """How a frame is prepared: see `EvalView` for the geometry."""
+
+    short_side: PositiveInt
+    crop: PositiveInt | None
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
+    std: tuple[float, float, float] = (0.229, 0.224, 0.225)
+
+    @classmethod
+    def frozen_in_time(cls, size: int) -> Pixels:
+        """Resize to 256, crop the centre square, resize to 224; in proportion at other sizes."""
+        side = round(size * 256 / 224)
+        return cls(short_side=side, crop=side)
+
+
+class Architecture(Settings):
+    text: TextSpec
+    video: VideoSpec
+    pixels: Pixels
+    embed_dim: PositiveInt
+    projected: bool = True  # Some original checkpoints compare the towers' outputs directly.

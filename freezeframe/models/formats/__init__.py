@@ -1,0 +1,1 @@
+"""Models on disk: our own folders, and the formats that we import."""

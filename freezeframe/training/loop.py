@@ -1,0 +1,143 @@
+"""The training loop, the same on every back end."""
+
+from __future__ import annotations
+
+import math
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from freezeframe.backends.base import Backend, Learner
+from freezeframe.core.console import Bar, say
+from freezeframe.core.errors import DataError, TrainingError, some_of
+from freezeframe.core.seeding import seed_for
+from freezeframe.datasets.clips import Batch
+from freezeframe.datasets.faults import Skipped, reasons_in
+from freezeframe.datasets.loader import worker_count
+from freezeframe.datasets.splits import Splits
+from freezeframe.evaluation.scoring import score
+from freezeframe.inference.embedder import Embedder
+from freezeframe.models.dual_encoder import Model
+from freezeframe.training import preparation
+from freezeframe.training.checkpoints import Checkpoint, save_checkpoint, save_model
+from freezeframe.training.logs import Meter, MetricLog
+from freezeframe.training.progress import Progress
+from freezeframe.training.run_folder import RunFolder
+from freezeframe.training.schedule import Schedule
+from freezeframe.training.settings import Job
+from freezeframe.training.signals import Interrupted, deferred_signals
+
+
+@dataclass
+class Loop:
+    job: Job
+    folder: RunFolder
+    splits: Splits
+    schedule: Schedule
+    backend: Backend
+    model: Model
+    learner: Learner
+    embedder: Embedder
+    log: MetricLog
+    progress: Progress
+    identity: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        data = self.job.data
+        self.arithmetic = self.backend.arithmetic(self.job.train)
+        self.meter = Meter()
+        self.skipped = Skipped(self.splits.train, data.strict, data.max_skipped)
+        self.skipped.reasons = {int(video): reason for video, reason in self.progress.skipped.items()}
+        self.skipped_in_val = Skipped(self.splits.val, data.strict) if self.splits.val else None
+
+    def run(self) -> None:
+        job, progress, settings = self.job, self.progress, self.job.train
+        deadline = time.monotonic() + 60 * (settings.max_minutes or math.inf)
+        if progress.step == 0 and settings.validate_first:
+            self.validate(scheduled=True)
+        steps = range(progress.step, progress.step if self.out_of_patience() else self.schedule.last_step)
+        clips = preparation.training_clips(self.model, job, self.splits.train, self.backend)
+        draws = preparation.draws(
+            self.model, job, self.splits.train, self.backend, self.schedule.steps_per_epoch, steps
+        )
+        loader = self.backend.training_batches(clips, draws, settings, worker_count(job.data.workers))
+        with loader as batches, deferred_signals() as stop, Bar("step", self.schedule.last_step, steps.start) as bar:
+            for batch in self.meter.timed(batches):
+                self.train_on(batch)
+                bar.advance(self.arithmetic.steps_per_call, self.meter.note())
+                scheduled = self.passed(self.schedule.steps_per_epoch * settings.validate_every)
+                ending = progress.step >= steps.stop or time.monotonic() > deadline
+                saving = scheduled or ending or stop.signal or self.passed(settings.checkpoint_every)
+                if saving or self.passed(job.log.every):
+                    self.write_training_row()
+                if scheduled or ending:
+                    self.validate(scheduled)
+                if saving or stop.signal:
+                    self.checkpoint()
+                    if stop.signal:
+                        raise Interrupted(stop.signal, f"Stopped after step {progress.step}. Carry on with --resume.")
+                if ending or self.out_of_patience():
+                    break
+        if self.out_of_patience():
+            say(f"Stopped early: {settings.monitor} has not improved in {settings.patience} validation(s).")
+        if progress.validated_at != progress.step:  # Resumed with a limit that it had already passed.
+            self.validate(scheduled=False)
+
+    def passed(self, period: int) -> bool:
+        """Whether the last call reached or crossed a multiple of `period` steps."""
+        return self.progress.step % period < self.arithmetic.steps_per_call
+
+    def out_of_patience(self) -> bool:
+        return self.progress.without_gain >= (self.job.train.patience or math.inf)
+
+    def train_on(self, batch: Batch) -> None:
+        step, catalogue = self.progress.step, self.splits.train
+        for video, reason in reasons_in(batch):
+            self.skipped.add(video, reason)
+        if (batch["video_id"] < 0).any():
+            raise DataError(f"Hardly any clip of {catalogue.name} can be read. See why with `freezeframe check`.")
+        loss = self.learner.train(batch, seed_for("dropout", self.job.seed, step), self.schedule.rate(step))
+        if not math.isfinite(loss):
+            raise TrainingError(
+                f"The loss or its gradient is not finite at step {step + 1}, on "
+                f"{some_of(map(catalogue.path, batch['video_id'].tolist()), 64)}. Earlier checkpoints are "
+                "intact. Lower train.lr, or set train.precision=fp32."
+            )
+        self.progress.step += self.arithmetic.steps_per_call
+        self.meter.add(loss, self.arithmetic.rows_per_call)
+
+    def position(self) -> dict[str, Any]:
+        return {
+            "step": self.progress.step,
+            "epoch": round(self.progress.step / self.schedule.steps_per_epoch, 4),
+        }
+
+    def write_training_row(self) -> None:
+        rate = self.schedule.rate(self.progress.step - self.arithmetic.steps_per_call)
+        self.log.write({**self.position(), **self.meter.reading(), "lr": self.job.train.lr * rate})
+        self.meter.reset()
+
+    def validate(self, scheduled: bool) -> None:
+        """Also keeps the best model; without a validation set, that is the latest."""
+        progress, monitor = self.progress, self.job.train.monitor
+        self.learner.pause()
+        if self.splits.val is None:
+            progress.validated_at = progress.best_step = progress.step
+            save_model(self.folder.model, self.model, progress.step, {})
+            return
+        settings = self.job.eval.model_copy(update={"time_order": False})
+        results = score(self.embedder, self.splits.val, settings, {}, self.skipped_in_val).results
+        self.embedder.encoder.pause()
+        metrics = {f"val/{way}/{name}": value for way in ("t2v", "v2t") for name, value in results[way].items()}
+        self.log.write({**self.position(), **metrics})
+        best = progress.judge(results, monitor, scheduled)
+        if best:
+            save_model(self.folder.model, self.model, progress.step, {f"val/{monitor}": metrics[f"val/{monitor}"]})
+        recalls = "  ".join(f"R@{k} {results['t2v'][f'R{k}']:.1f}" for k in (1, 5, 10))
+        say(f"epoch {self.position()['epoch']:g}, step {progress.step}: {recalls}{'  (best)' if best else ''}")
+
+    def checkpoint(self) -> None:
+        self.learner.pause()
+        self.progress.skipped = {str(video): reason for video, reason in self.skipped.reasons.items()}
+        checkpoint = Checkpoint(self.model, self.learner.state(), self.progress, self.identity)
+        save_checkpoint(self.folder.checkpoints, checkpoint, self.job.train.keep_checkpoints)

@@ -1,0 +1,74 @@
+"""The pieces that training and benchmarking set up alike."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from freezeframe.backends.base import Arithmetic, Backend
+from freezeframe.core.console import warn
+from freezeframe.core.errors import ConfigError
+from freezeframe.datasets.catalogue import Catalogue
+from freezeframe.datasets.clips import TrainingClips
+from freezeframe.datasets.sampler import RunSampler
+from freezeframe.datasets.transforms import TrainView
+from freezeframe.media.reading import Reader
+from freezeframe.models.building import build_model
+from freezeframe.models.dual_encoder import Model
+from freezeframe.models.losses import Objective, start_temperature
+from freezeframe.training.settings import Job
+
+
+def new_model(job: Job, catalogue: Catalogue) -> Model:
+    model = build_model(job.model, job.seed, (caption.as_py() for caption in catalogue.captions))
+    start_temperature(model.network, job.loss)
+    return model
+
+
+def objective_for(model: Model, job: Job) -> Objective:
+    """The network with its loss, and with its lower layers frozen."""
+    for name, blocks in (("video", job.train.freeze_video), ("text", job.train.freeze_text)):
+        tower = getattr(model.network, name)
+        if blocks is None:
+            continue
+        if blocks > len(tower.blocks):
+            raise ConfigError(f"train.freeze_{name}={blocks}, but that tower has {len(tower.blocks)} blocks.")
+        for stage in tower.stages()[: 1 + blocks]:
+            stage.requires_grad_(False)
+    order = getattr(model.network.video.embed, "temporal_table", None)
+    moving = model.frames_for(job.train.frames, "train.frames") > 1
+    if moving and order is not None and not order.requires_grad and not order.any():
+        warn("train.freeze_video keeps the temporal table at zero, so the model cannot learn the order of frames.")
+    return Objective(model.network, job.loss)
+
+
+def training_clips(model: Model, job: Job, catalogue: Catalogue, backend: Backend) -> TrainingClips:
+    size, pixels = model.architecture.video.size, model.architecture.pixels
+    view = TrainView(size, job.data.augment, squash=pixels.crop is None, mode=pixels.interpolation)
+    files = Reader(job.data.reader, job.data.deadline)
+    return TrainingClips(catalogue, files, view, model.tokenizer, backend.static_shapes)
+
+
+def draws(model: Model, job: Job, catalogue: Catalogue, backend: Backend, per_epoch: int, steps: range) -> RunSampler:
+    """What `steps` train on, with `per_epoch` steps in an epoch."""
+    arithmetic = backend.arithmetic(job.train)
+    per_call = arithmetic.steps_per_call
+    return RunSampler(
+        is_picture=np.zeros(len(catalogue), bool) if backend.static_shapes else catalogue.is_picture,
+        seed=job.seed,
+        frames=model.frames_for(job.train.frames, "train.frames"),
+        batch_rows=arithmetic.rows_per_call,
+        batches_per_epoch=per_epoch // per_call,
+        start=steps.start // per_call,
+        stop=steps.stop // per_call,
+    )
+
+
+def describe_model(model: Model) -> str:
+    counts = [(parameter.numel(), parameter.requires_grad) for parameter in model.network.parameters()]
+    total, trained = sum(n for n, _ in counts), sum(n for n, trains in counts if trains)
+    spec = model.architecture.video
+    return f"{spec.family} at {spec.size} pixels, {total / 1e6:.1f} M parameters, {trained / 1e6:.1f} M trained"
+
+
+def describe_batch(arithmetic: Arithmetic) -> str:
+    return f"{arithmetic.rows_per_step} clips a step; the loss sees {arithmetic.micro_batch - 1} negatives for each"

@@ -1,0 +1,33 @@
+"""Where a run stands. It is saved with each checkpoint."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Mapping
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    validated_at: int | None = None
+    best_step: int | None = None
+    best_score: float | None = None  # Signed so that more is better.
+    without_gain: int = 0
+    skipped: dict[str, str] = field(default_factory=dict)  # Unreadable training videos, by row.
+
+    def judge(self, results: Mapping[str, Any], monitor: str, scheduled: bool) -> bool:
+        """Takes in a validation, and says whether this step is now the best.
+
+        A tie goes to the later step, which has trained for longer, but is no gain. A validation outside
+        the schedule, at a stop, does not use up patience: an unbroken run would not have had it.
+        """
+        direction, metric = monitor.split("/")
+        score = results[direction][metric] * (-1 if metric in ("MedR", "MeanR") else 1)
+        self.validated_at = self.step
+        if self.best_score is None or score > self.best_score:
+            self.without_gain = 0
+        elif scheduled:
+            self.without_gain += 1
+        if self.best_score is None or score >= self.best_score:
+            self.best_step, self.best_score = self.step, score
+        return self.best_step == self.step

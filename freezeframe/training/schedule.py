@@ -1,0 +1,44 @@
+"""A run's length in steps, and its learning rate at each."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from freezeframe.backends.base import Arithmetic
+from freezeframe.core.errors import TrainingError
+from freezeframe.training.settings import TrainSettings
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Every count is a whole number of calls to the back end."""
+
+    steps_per_epoch: int
+    horizon: int  # Where the rate reaches zero.
+    last_step: int
+    warmup: int
+    decay: str
+
+    @classmethod
+    def of(cls, settings: TrainSettings, arithmetic: Arithmetic, videos: int) -> Schedule:
+        rows = min(videos, settings.samples_per_epoch or videos)
+        if rows < arithmetic.rows_per_call:
+            raise TrainingError(
+                f"An epoch has {rows} training video(s), but one step needs {arithmetic.rows_per_call}. "
+                "Add videos, or lower train.batch_size or train.accumulation."
+            )
+        per_call = arithmetic.steps_per_call
+        per_epoch = rows // arithmetic.rows_per_call * per_call
+        limit = settings.max_steps and math.ceil(settings.max_steps / per_call) * per_call
+        horizon = settings.epochs * per_epoch if settings.epochs else limit
+        assert horizon, "the config reader requires epochs or max_steps"
+        warmup = min(settings.warmup_steps, horizon // 10)
+        return cls(per_epoch, horizon, min(horizon, limit or horizon), warmup, settings.decay)
+
+    def rate(self, step: int) -> float:
+        """The share of the peak rate for the update that follows `step` earlier ones."""
+        if step < self.warmup:
+            return (step + 1) / (self.warmup + 1)
+        done = (step - self.warmup) / (self.horizon - self.warmup)
+        return {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}[self.decay]

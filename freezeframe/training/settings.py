@@ -1,0 +1,69 @@
+"""The `train` and `log` sections of a config, and the sections that a run needs, together."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from freezeframe.backends.settings import MachineSettings, StepSettings
+from freezeframe.core.settings import Settings
+from freezeframe.datasets.settings import DataSettings
+from freezeframe.evaluation.settings import EvalSettings
+from freezeframe.models.settings import LossSettings, ModelSettings
+
+
+class TrainSettings(StepSettings):
+    epochs: PositiveInt | None = 10
+    """Passes over the videos, each with one of its captions. The schedule spans them; with `null`, it
+    spans `max_steps`."""
+    max_steps: PositiveInt | None = None
+    """Stop after this many weight updates. Raise it and resume to carry on as if never stopped."""
+    max_minutes: float | None = Field(None, gt=0)
+    """Stop after this much time in one sitting, then validate and save."""
+    samples_per_epoch: PositiveInt | None = None
+    """Shorten each epoch to a fresh random choice of this many videos."""
+    frames: PositiveInt | None = None
+    """Frames of each training clip. Default: `model.num_frames`."""
+    warmup_steps: NonNegativeInt = 100
+    """Steps of linear warm-up; a tenth of the schedule at most."""
+    decay: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the rate falls to zero after warm-up."""
+    freeze_video: NonNegativeInt | None = None
+    """Freeze the video tower's embeddings and this many of its lowest blocks."""
+    freeze_text: NonNegativeInt | None = None
+    """The same for the text tower."""
+    validate_every: PositiveInt = 1
+    """Epochs between validations. The last step is always validated."""
+    validate_first: bool = False
+    """Also validate before training, so that the best model is never worse than the start."""
+    monitor: str = Field("t2v/GeoMean", pattern=r"^(t2v|v2t)/(R1|R5|R10|R50|MedR|MeanR|GeoMean)$")
+    """The validation metric that chooses the best model, such as `t2v/R1` or `v2t/MeanR`."""
+    patience: PositiveInt | None = None
+    """Stop after this many validations in a row without a better score."""
+    checkpoint_every: PositiveInt = 1000
+    """Steps between checkpoints. One is also written at each validation, and on Ctrl-C or SIGTERM."""
+    keep_checkpoints: PositiveInt = 2
+    """How many of the newest to keep."""
+
+
+class LogSettings(Settings):
+    every: PositiveInt = 10
+    """Steps averaged into each row of `metrics.jsonl`."""
+    tensorboard: bool = False
+    """Also write TensorBoard events, into `tensorboard/` in the run folder."""
+    wandb: str | None = None
+    """Also log to this Weights & Biases project."""
+
+
+class Job(MachineSettings):
+    output: str = Field("runs/run", min_length=1)
+    """The run folder. Default: `runs/` and the config's name."""
+    seed: NonNegativeInt = 0
+    """Decides new weights, order, augmentation, dropout, subsampling and the hold-out."""
+    data: DataSettings = DataSettings()
+    model: ModelSettings = ModelSettings()
+    loss: LossSettings = LossSettings()
+    train: TrainSettings = TrainSettings()
+    eval: EvalSettings = EvalSettings()
+    log: LogSettings = LogSettings()

@@ -1,0 +1,42 @@
+"""Turning Ctrl-C and SIGTERM into a request to stop at the end of the step."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Iterator
+
+
+class Interrupted(KeyboardInterrupt):
+    """A run saved itself and stopped because of a signal."""
+
+    def __init__(self, number: int, message: str) -> None:
+        super().__init__(message)
+        self.number = number
+
+
+@dataclass
+class StopRequest:
+    signal: int | None = None
+
+
+@contextmanager
+def deferred_signals() -> Iterator[StopRequest]:
+    """The first signal is only noted. A second Ctrl-C stops at once."""
+    request = StopRequest()
+
+    def note(number: int, frame: Any) -> None:
+        if request.signal == number == signal.SIGINT:
+            raise KeyboardInterrupt
+        request.signal = number
+
+    # Python lets only the main thread set handlers.
+    numbers = [signal.SIGINT, signal.SIGTERM] if threading.current_thread() is threading.main_thread() else []
+    before = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield request
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
