@@ -4,18 +4,19 @@ data:
   train: shapes
   augment: {crop_scale: [0.9, 1.0], flip: false}
 model:
-  video: {width: 64, depth: 2, heads: 4, patch: 8, position_std: 0.5}
-  text: {width: 64, depth: 1, heads: 4}
+  video: {width: 64, depth: 2, heads: 4, patch: 16, position_std: 1, attention_gain: 3}
+  text: {width: 64, depth: 1, heads: 4, word_std: 1}
   embed_dim: 64
   image_size: 32
   num_frames: 4
   max_tokens: 16
 loss:
-  temperature: 0.1
+  temperature: 0.03 # Low, so that the loss dwells on clips that differ in direction alone.
 train:
   batch_size: 64
-  epochs: 8
-  lr: 3e-3
+  epochs: 24
+  validate_every: 4
+  lr: 1.5e-3
   warmup_steps: 40
 eval:
   batch_size: 64

@@ -25,6 +25,8 @@ class Draft:
     may_be_new: list[str] = field(default_factory=list)
     # The deviation at which a new table starts, by its name or its tower's.
     table_std: dict[str, float] = field(default_factory=dict)
+    # Scales the new queries and keys of the video tower.
+    attention_gain: float = 1.0
 
 
 def assemble(draft: Draft, seed: int = 0) -> tuple[DualEncoder, frozenset[str]]:
@@ -64,4 +66,7 @@ def _start(name: str, shape: torch.Size, draft: Draft, seed: int) -> Tensor:
     else:
         std = draft.table_std.get(name, draft.table_std.get(name.partition(".")[0], 0.02))
     # A generator for each weight: changing one part of a model leaves the others' start as it was.
-    return std * torch.randn(shape, generator=torch.Generator().manual_seed(seed_for(name, seed)))
+    value = std * torch.randn(shape, generator=torch.Generator().manual_seed(seed_for(name, seed)))
+    if name.startswith("video.") and name.endswith("qkv.weight"):
+        value[: 2 * shape[1]] *= draft.attention_gain
+    return value

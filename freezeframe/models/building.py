@@ -107,6 +107,7 @@ def _from_towers(settings: ModelSettings, captions: Iterable[str]) -> tuple[Draf
             **_stack(settings.text),
         )
         may_be_new.append("text.")
-        table_std["text"] = settings.text.position_std
+        table_std.update({"text": settings.text.position_std, "text.embed.words": settings.text.word_std})
     architecture = Architecture(text=text, video=video, pixels=pixels, embed_dim=settings.embed_dim)
-    return Draft("the model", architecture, weights, may_be_new, table_std), tokenizer
+    gain = 1.0 if isinstance(settings.video, str) else settings.video.attention_gain
+    return Draft("the model", architecture, weights, may_be_new, table_std, gain), tokenizer

@@ -17,7 +17,7 @@ class Scratch(Settings):
     heads: PositiveInt | None = None
     """Default: one for every 64 of the width."""
     position_std: float = Field(0.02, ge=0)
-    """The deviation at which position tables start. Small towers learn far sooner from about 0.5."""
+    """The deviation at which position tables start. A small video tower learns sooner from about 1."""
 
     @property
     def head_count(self) -> int:
@@ -33,6 +33,14 @@ class Scratch(Settings):
 class ScratchVideo(Scratch):
     patch: PositiveInt = 16
     """The side of a patch, in pixels."""
+    attention_gain: float = Field(1.0, gt=0)
+    """Scales the starting queries and keys. Even attention is blind to motion, and a small tower is slow to
+    leave it; about 3 starts it sharp."""
+
+
+class ScratchText(Scratch):
+    word_std: float = Field(0.02, ge=0)
+    """The deviation at which word vectors start."""
 
 
 class ModelSettings(Settings):
@@ -41,7 +49,7 @@ class ModelSettings(Settings):
     CLIP model (hub name or folder), or an original checkpoint."""
     video: str | ScratchVideo = "google/vit-base-patch32-224-in21k"
     """The ViT that starts the space-time tower, or the sizes of a new one."""
-    text: str | Scratch = "distilbert/distilbert-base-uncased"
+    text: str | ScratchText = "distilbert/distilbert-base-uncased"
     """A BERT, DistilBERT or RoBERTa model, or the sizes of a new one."""
     tokenizer: str | None = None
     """Where to find the tokenizer of an original checkpoint or a new text tower. Default: DistilBERT's or
@@ -64,7 +72,7 @@ class ModelSettings(Settings):
     @classmethod
     def _name_or_sizes(cls, value: Any, handler: Any, info: Any) -> Any:
         # Left to itself, a union reports a failure for each of its members.
-        sizes = ScratchVideo if info.field_name == "video" else Scratch
+        sizes = ScratchVideo if info.field_name == "video" else ScratchText
         return sizes.model_validate(value) if isinstance(value, dict) else handler(value)
 
 

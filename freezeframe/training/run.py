@@ -66,9 +66,8 @@ def _train(job: Job, folder: RunFolder, splits: Splits, backend: Backend, resume
         ):
             if catalogue:
                 say(f"{role}: {catalogue.name}, {len(catalogue):,} videos, {len(catalogue.captions):,} captions")
-        say(
-            f"Steps: {schedule.last_step:,}, {schedule.steps_per_epoch:,} an epoch; {preparation.describe_batch(arithmetic)}"
-        )
+        say(f"Steps: {schedule.last_step:,}, {schedule.steps_per_epoch:,} an epoch")
+        say(f"Batch: {preparation.describe_batch(arithmetic)}")
         # Only now, with every setting known to work, is anything in the folder replaced.
         folder.begin(job, afresh=progress.step == 0)
         log = stack.enter_context(closing(MetricLog(folder.metrics, job, progress.step)))

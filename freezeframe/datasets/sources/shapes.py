@@ -47,8 +47,8 @@ _VERSION = 1  # Raise it when the clips change, so that cached ones are made aga
 def render(scene: tuple[str, str, str, str], rng: np.random.Generator) -> np.ndarray:
     """uint8 (FRAMES, SIDE, SIDE, 3)."""
     colour, shape, background, direction = scene
-    radius = rng.uniform(0.2, 0.25)
-    travel = np.array(DIRECTIONS[direction]) * rng.uniform(0.35, 0.45)
+    radius = rng.uniform(0.22, 0.26)
+    travel = np.array(DIRECTIONS[direction]) * rng.uniform(0.4, 0.48)
     room = 0.5 - radius - abs(travel) / 2
     middle = 0.5 + rng.uniform(-room, room)
     centres = middle + np.linspace(-0.5, 0.5, FRAMES)[:, None] * travel

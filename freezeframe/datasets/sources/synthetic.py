@@ -13,40 +13,10 @@ from freezeframe.datasets.settings import Source, Split
 
 _ROWS = {"train": 500_000, "val": 1_000}
 # Common enough that each is one token to any English tokenizer.
-_WORDS = [
-    "man",
-    "woman",
-    "child",
-    "dog",
-    "cat",
-    "horse",
-    "bird",
-    "car",
-    "train",
-    "boat",
-    "ball",
-    "table",
-    "house",
-    "street",
-    "water",
-    "field",
-    "runs",
-    "walks",
-    "talks",
-    "plays",
-    "red",
-    "green",
-    "blue",
-    "small",
-    "large",
-    "old",
-    "new",
-    "near",
-    "over",
-    "under",
-    "with",
-    "and",
-]
+_WORDS = (  # noqa: SIM905
+    "man woman child dog cat horse bird car train boat ball table house street water field "
+    "runs walks talks plays red green blue small large old new near over under with and"
+).split()
 _ID_WORDS = 8
 
 
