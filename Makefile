@@ -1,0 +1,41 @@
+# Each target installs what it needs into VENV.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# Tested versions exist for Python 3.8 and for 3.11 onwards; in between, pip chooses.
+MINOR := $(shell $(PYTHON) -c 'import sys; print(sys.version_info[1])')
+PINS := $(if $(filter 8,$(MINOR)),-r requirements-ipu.txt,$(if $(filter 9 10,$(MINOR)),,-r requirements.txt))
+# An environment that is shared between checkouts must point at this one.
+STAMP := $(VENV)/.installed-$(shell echo '$(CURDIR)' | cksum | cut -d' ' -f1)
+
+.PHONY: demo install test test-real lint
+
+demo: $(STAMP)
+	$(BIN)/freezeframe train demo --overwrite
+
+install: $(STAMP)
+
+test: $(STAMP)-test
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+
+# These download pretrained models, or read real clips from ../shared.
+test-real: $(STAMP)-test
+	$(BIN)/python -m pytest -m 'hub or shared' $(ARGS)
+
+lint: $(STAMP)-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(STAMP): pyproject.toml requirements.txt requirements-ipu.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	rm -f $(VENV)/.installed-*
+	$(BIN)/python -m pip install --quiet 'pip>=23'
+	$(BIN)/python -m pip install --quiet $(PINS) -e .
+	touch $@
+
+$(STAMP)-%: $(STAMP)
+	$(BIN)/python -m pip install --quiet $(PINS) -e '.[$*]'
+	touch $@

@@ -1,0 +1,56 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests import videos
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):  # Each of xdist's workers has one core.
+        torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("shared") and not SHARED.is_dir():
+        pytest.skip("needs the real data in ../shared")
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["FREEZEFRAME_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _isolated(request, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    if not request.node.get_closest_marker("hub"):
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
+@pytest.fixture(scope="session")
+def clips(tmp_path_factory):
+    """A caption table of 24 small clips with two captions each. Tests must not change it."""
+    return videos.library(tmp_path_factory.mktemp("clips"), 24)
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, clips):
+    """A finished run. Tests must not change it."""
+    from tests.tiny import train
+
+    folder = tmp_path_factory.mktemp("trained") / "run"
+    train(clips, folder, {"train.epochs": 2})
+    return folder

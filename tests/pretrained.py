@@ -1,0 +1,37 @@
+"""Tiny random models in transformers' own classes and file layout."""
+
+import torch
+import transformers
+
+from freezeframe.models.tokenizer import word_tokenizer
+from tests.tiny import CAPTIONS
+
+STACK = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
+WORDS = 40
+_VISION = {**STACK, "image_size": 16, "patch_size": 8}
+_TEXT = {**STACK, "vocab_size": WORDS, "max_position_embeddings": 12}
+_IDS = {"bos_token_id": 0, "eos_token_id": WORDS - 1, "pad_token_id": 0}
+_CONFIGS = {
+    "distilbert": {"vocab_size": WORDS, "dim": 32, "n_layers": 2, "n_heads": 2, "hidden_dim": 48},
+    "bert": _TEXT,
+    "roberta": {**_TEXT, "max_position_embeddings": 14},
+    "vit": _VISION,
+    "clip": {"text_config": {**_TEXT, **_IDS}, "vision_config": _VISION, "projection_dim": 24},
+    "siglip": {"text_config": {**_TEXT, **_IDS}, "vision_config": _VISION},
+}
+
+
+def save(kind, folder):
+    """Writes a model of that kind, and returns it."""
+    torch.manual_seed(0)
+    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **_CONFIGS[kind])).eval()
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn(parameter.shape)
+    model.save_pretrained(folder)
+    (folder / "tokenizer.json").write_text(word_tokenizer(CAPTIONS))
+    return model
+
+
+def features(output):
+    """transformers 5 wraps what 4 returned bare."""
+    return getattr(output, "pooler_output", output)

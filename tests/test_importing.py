@@ -1,0 +1,216 @@
+"""Other libraries' weights, against those libraries."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import freezeframe
+from freezeframe.core.errors import ConfigError, ModelError, NewerFormatError
+from freezeframe.models.building import build_model
+from freezeframe.models.layers import unit
+from freezeframe.models.settings import ModelSettings
+from freezeframe.training.checkpoints import save_model
+from tests import pretrained, tiny
+from tests.conftest import SHARED
+from tests.pretrained import WORDS, features
+from tests.tiny import assert_same
+
+PIXELS = torch.randn(3, 2, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+MASK = (torch.arange(12) < torch.tensor([[12], [5], [2]])).long()
+TOKENS = torch.randint(3, WORDS - 1, (3, 12), generator=torch.Generator().manual_seed(0))
+
+
+def build(**settings):
+    return build_model(ModelSettings(**settings), 0, tiny.CAPTIONS)
+
+
+@pytest.mark.parametrize("kind", ["distilbert", "bert", "roberta"])
+def test_text_towers(tmp_path, kind):
+    theirs = pretrained.save(kind, tmp_path)
+    tower = build(**{**tiny.MODEL, "text": str(tmp_path)}).network.text
+    tokens = TOKENS.masked_fill(MASK == 0, theirs.config.pad_token_id)
+    first = theirs(input_ids=tokens, attention_mask=MASK).last_hidden_state[:, 0]
+    assert_same(tower(tokens, MASK), tower.head.projection(first.relu()), atol=1e-5)
+
+
+def test_a_new_space_time_tower_sees_a_picture_as_its_vit_did(tmp_path):
+    theirs = pretrained.save("vit", tmp_path)
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps({"image_mean": [0.1] * 3, "image_std": [0.3] * 3}))
+    built = build(**{**tiny.MODEL, "video": str(tmp_path)})
+    frames, tower = tiny.batch(built, frames=1)["video"], built.network.video
+    first = theirs((frames[:, 0] / 255 - 0.1) / 0.3).last_hidden_state[:, 0]
+    assert_same(tower(frames), tower.head.projection(first), atol=1e-4)
+    assert "video.blocks.0.time_attention.qkv.weight" in built.new
+    assert "video.blocks.0.attention.qkv.weight" not in built.new
+
+
+@pytest.mark.parametrize("temporal_layers", [0, 2])
+@pytest.mark.parametrize("kind", ["clip", "siglip"])
+def test_an_untrained_frame_wise_model_is_the_pretrained_one(tmp_path, kind, temporal_layers):
+    theirs = pretrained.save(kind, tmp_path)
+    built = build(init=str(tmp_path), temporal_layers=temporal_layers)
+    frames = unit(features(theirs.get_image_features(pixel_values=PIXELS.flatten(0, 1))))
+    assert_same(built.network.video(PIXELS), frames.unflatten(0, (3, 2)).mean(dim=1), atol=1e-5)
+    tokens = TOKENS.scatter(1, MASK.sum(1, keepdim=True) - 1, WORDS - 1) * MASK
+    texts = theirs.get_text_features(input_ids=tokens, attention_mask=MASK if kind == "clip" else None)
+    assert_same(built.network.text(tokens, MASK), features(texts), atol=1e-5)
+    assert (built.architecture.pixels.crop, built.tokenizer.always_pad) == ((16, False) if kind == "clip" else (None, True))
+
+
+class Config:
+    """Like the trainer's own class in an original checkpoint, but loading it would leave a trace."""
+
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+@pytest.fixture
+def original(tmp_path):
+    """The state dict of a small Frozen in Time, whose tokenizer is in `text/`."""
+    text = pretrained.save("distilbert", tmp_path / "text")
+    layers = {"patch_embed.proj": (64, 3, 8, 8), "norm": (64,), "blocks.0.mlp.fc1": (256, 64)}
+    layers.update({"blocks.0.mlp.fc2": (64, 256), **{f"blocks.0.norm{n}": (64,) for n in (1, 2, 3)}})
+    for attention in ("attn", "timeattn"):
+        layers.update({f"blocks.0.{attention}.qkv": (192, 64), f"blocks.0.{attention}.proj": (64, 64)})
+    layers = {**{f"video_model.{k}": v for k, v in layers.items()}, "vid_proj.0": (8, 64), "txt_proj.1": (8, 32)}
+    state = {f"text_model.{name}": value for name, value in text.state_dict().items()}
+    for name, shape in layers.items():
+        state.update({f"{name}.weight": 0.1 * torch.randn(shape), f"{name}.bias": torch.randn(shape[0])})
+    for name, rows in (("cls_token", 1), ("pos_embed", 5), ("temporal_embed", 2)):
+        state[f"video_model.{name}"] = torch.randn(1, rows, 64)
+    return state
+
+
+def load_original(state, legacy=False, **settings):
+    torch.save({"config": Config(), "state_dict": state}, "a.pth.tar", _use_new_zipfile_serialization=not legacy)
+    return build(init="a.pth.tar", tokenizer="text", **settings)
+
+
+@pytest.mark.parametrize(("prefix", "legacy"), [("", False), ("module.", True), ("model.", False)])
+def test_original_checkpoints_load_without_running_their_pickle(original, prefix, legacy):
+    built = load_original({prefix + name: value for name, value in original.items()}, legacy)
+    assert_same(built.network.video.blocks[0].time_norm.bias, original["video_model.blocks.0.norm3.bias"])
+    assert built.architecture.pixels.mean == (0.485, 0.456, 0.406) and built.architecture.video.frames == 2
+    assert not Path("ran").exists()
+
+
+def test_a_graphcore_checkpoint_keeps_its_temperature(original):
+    state = {f"model.{name}": value.half() for name, value in original.items()}
+    network = load_original({**state, "loss.logit_scale": torch.tensor(3.5)}).network
+    assert network.logit_scale.item() == 3.5 and network.video.embed.class_token.dtype == torch.float32
+
+
+def test_a_checkpoint_that_lacks_any_one_tensor_is_refused(original):
+    for name in original:
+        with pytest.raises(ModelError, match="lacks"):
+            load_original({other: value for other, value in original.items() if other != name})
+
+
+def test_a_checkpoint_with_a_strange_tensor_is_refused(original):
+    with pytest.raises(ModelError, match="extra"):
+        load_original({**original, "video_model.extra": torch.zeros(1)})
+    with pytest.raises(ModelError, match="shape"):
+        load_original({**original, "video_model.norm.bias": torch.zeros(3)})
+
+
+@pytest.mark.parametrize(
+    ("method", "mix"),
+    [
+        ("zeros", [[1, 0], [0, 1], [0, 0], [0, 0]]),
+        ("nearest", [[1, 0], [1, 0], [0, 1], [0, 1]]),
+        ("linear", [[1, 0], [0.75, 0.25], [0.25, 0.75], [0, 1]]),
+    ],
+)
+def test_growing_the_frame_count(original, method, mix):
+    table = load_original(original, num_frames=4, grow_frames=method).network.video.embed.temporal_table
+    assert_same(table, torch.tensor(mix).float() @ original["video_model.temporal_embed"][0], atol=1e-6)
+
+
+def test_another_resolution(original):
+    original["video_model.pos_embed"][0, 1:] = torch.tensor([0.0, 1.0, 0.0, 1.0])[:, None]  # Rises to the right.
+    built = load_original(original, image_size=32)
+    table = built.network.video.embed.position_table
+    assert_same(table[0], original["video_model.pos_embed"][0, 0])
+    grid = table[1:, 0].reshape(4, 4)
+    assert (grid.diff(dim=1) > 0).all() and grid.diff(dim=0).abs().max() < 1e-6
+    assert built.network.video(torch.zeros(1, 2, 3, 32, 32)).shape == (1, 8)
+    with pytest.raises(ConfigError, match="multiple"):
+        load_original(original, image_size=30)
+
+
+@pytest.mark.parametrize("name", ["weights.pth.tar", "./runs/typo", "/no/such/model", "someone/nothing"])
+def test_a_mistyped_model_is_an_error(name):
+    with pytest.raises(ModelError, match=name):
+        freezeframe.load(name)
+
+
+def test_a_model_of_the_wrong_kind_says_where_it_goes(tmp_path):
+    pretrained.save("vit", tmp_path / "vit")
+    with pytest.raises(ModelError, match=r"model\.video"):
+        freezeframe.load("vit")
+    Path("notes.pt").write_text("hello")
+    with pytest.raises(ModelError, match="not a checkpoint"):
+        freezeframe.load("notes.pt")
+
+
+@pytest.mark.parametrize("kind", ["clip", "siglip"])
+def test_all_that_a_model_needs_travels_with_it(tmp_path, clips, kind):
+    pretrained.save(kind, tmp_path / "theirs")
+    before = freezeframe.load("theirs", ["model.num_frames=3", "model.temporal_layers=1", "model.image_size=24"])
+    save_model(tmp_path / "ours", tiny.shaken(before.model), 0, {})
+    (tmp_path / "theirs").rename(tmp_path / "gone")
+    after = freezeframe.load("ours")
+    assert_same(after.encode_text(tiny.CAPTIONS), before.encode_text(tiny.CAPTIONS))
+    assert_same(after.encode_video(clips.with_name("clip00.mp4")), before.encode_video(clips.with_name("clip00.mp4")))
+
+
+def test_a_damaged_or_newer_model_folder_is_refused(tmp_path):
+    save_model(tmp_path / "model", tiny.model(), 0, {})
+    weights = {name: value.clone() for name, value in load_file("model/model.safetensors").items()}
+    del weights["video.head.norm.bias"]
+    save_file(weights, "model/model.safetensors")
+    with pytest.raises(ModelError, match=r"video\.head\.norm\.bias"):
+        freezeframe.load("model")
+    Path("model/model.json").write_text('{"format_version": 999}')
+    with pytest.raises(NewerFormatError, match="Upgrade"):
+        freezeframe.load("model")
+
+
+TEXTS = ["A dog's day: it runs/jumps!", "Crème brûlée for 2", "word " * 100]
+
+
+@pytest.mark.hub
+def test_real_vit_and_distilbert():
+    built = build()
+    assert sum(p.numel() for p in built.network.parameters()) / 1e6 == pytest.approx(182.6, abs=0.1)
+    name = ModelSettings().text
+    inputs = transformers.AutoTokenizer.from_pretrained(name)(
+        TEXTS, padding=True, truncation=True, max_length=64, return_tensors="pt", return_token_type_ids=False
+    )
+    tokens, mask = built.tokenizer.pad([built.tokenizer.encode(text) for text in TEXTS])
+    assert tokens.tolist() == inputs["input_ids"].tolist()
+    text, video, picture = built.network.text, built.network.video, torch.randn(1, 3, 224, 224)
+    with torch.no_grad():
+        first = transformers.AutoModel.from_pretrained(name)(**inputs).last_hidden_state[:, 0]
+        assert_same(text(tokens, mask), text.head.projection(first.relu()), atol=1e-4)
+        first = transformers.AutoModel.from_pretrained(ModelSettings().video)(picture).last_hidden_state[:, 0]
+        assert_same(video(picture[None]), video.head.projection(first), atol=1e-3)
+
+
+@pytest.mark.hub
+@pytest.mark.shared
+def test_real_siglip_on_real_clips():
+    name, paths = "google/siglip-base-patch16-224", sorted((SHARED / "data/msrvtt400/videos").iterdir())[:2]
+    ours = freezeframe.load(name, ["model.num_frames=2"])
+    theirs, processor = (kind.from_pretrained(name) for kind in (transformers.AutoModel, transformers.AutoProcessor))
+    pictures = [frame.permute(1, 2, 0).numpy() for path in paths for frame in freezeframe.read_frames(path, 2)]
+    inputs = processor(text=TEXTS, images=pictures, padding="max_length", truncation=True, return_tensors="pt")
+    with torch.no_grad():
+        output = theirs(input_ids=inputs["input_ids"], pixel_values=inputs["pixel_values"])
+    assert_same(ours.encode_text(TEXTS), output.text_embeds, atol=1e-4)
+    assert (ours.encode_video(paths) * unit(output.image_embeds.view(2, 2, -1).mean(1))).sum(1).min() > 0.9999

@@ -1,0 +1,105 @@
+import itertools
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from freezeframe import retrieval_metrics
+from freezeframe.core.errors import DataError
+from freezeframe.evaluation import ranking
+from freezeframe.evaluation.metrics import intervals
+from freezeframe.evaluation.ranking import Ranks, cosine_scorer, rank_both_ways
+
+
+def test_a_worked_example():
+    scores = [[0.9, 0.1, 0.0], [0.8, 0.2, 0.3], [0.95, 0.1, 0.5]]
+    metrics = retrieval_metrics(torch.tensor(scores, requires_grad=True), [0, 1, 2])
+    assert metrics["t2v"] == pytest.approx(
+        {"R1": 100 / 3, "R5": 100, "R10": 100, "R50": 100, "MedR": 2, "MeanR": 2, "GeoMean": (1e6 / 3) ** (1 / 3)}
+    )
+    assert (metrics["v2t"]["R1"], metrics["v2t"]["MeanR"]) == pytest.approx((200 / 3, 4 / 3))
+
+
+def test_a_constant_matrix_scores_chance():
+    for direction in retrieval_metrics(np.ones((200, 200)), np.arange(200)).values():
+        assert direction == pytest.approx({**direction, "R1": 0.5, "R5": 2.5, "R50": 25, "MeanR": 100.5})
+
+
+def test_a_perfect_model_with_uneven_captions():
+    owners = np.array([2, 0, 2, 1, 2, 2, 1, 2])
+    for direction in retrieval_metrics(np.eye(3)[owners], owners).values():
+        assert (direction["R1"], direction["MeanR"]) == (100, 1)
+
+
+def ranks_under_every_order(scores, true):
+    orders = (sorted(order, key=lambda item: -scores[item]) for order in itertools.permutations(range(len(scores))))
+    return np.array([1 + [true[item] for item in order].index(True) for order in orders])
+
+
+@given(seed=st.integers(0, 10_000), captions=st.integers(1, 6), videos=st.integers(1, 4))
+def test_ties_count_as_if_broken_at_random(seed, captions, videos):
+    rng = np.random.default_rng(seed)
+    scores, owners = rng.integers(3, size=(captions, videos)).astype(float), rng.integers(videos, size=captions)
+    true = owners[:, None] == np.arange(videos)
+    both = rank_both_ways(lambda rows, columns: scores[rows, columns], owners, videos)
+    for ranks, matrix, truth in zip(both, (scores, scores.T), (true, true.T)):
+        plain = [ranks_under_every_order(row, list(own)) for row, own in zip(matrix, truth) if own.any()]
+        assert ranks.expected() == pytest.approx([one.mean() for one in plain])
+        for k in (1, 2, 3):
+            assert ranks.hits(k) == pytest.approx([(one <= k).mean() for one in plain])
+
+
+def test_blocks_change_nothing(monkeypatch):
+    rng = np.random.default_rng(0)
+    scores, owners = rng.integers(9, size=(70, 30)), rng.integers(30, size=70)
+    whole = retrieval_metrics(scores, owners)
+    monkeypatch.setattr(ranking, "_BLOCK_SCORES", 100)
+    assert retrieval_metrics(scores, owners) == whole
+
+
+def test_memory_is_bounded():
+    def peak(captions):
+        rng = np.random.default_rng(0)
+        scorer = cosine_scorer(rng.normal(size=(captions, 4)), rng.normal(size=(670, 4)))
+        tracemalloc.start()
+        rank_both_ways(scorer, np.arange(captions) % 670, 670)
+        _, most = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return most
+
+    assert peak(140_000) < 1.2 * peak(28_000) < 100e6
+
+
+@pytest.mark.parametrize(
+    ("scores", "owners", "message"),
+    [
+        ([[1, 0], [np.nan, 1]], [0, 1], "caption 1 with video 0"),
+        ([[1, np.inf]], [0], "caption 0 with video 1"),
+        ([[1, 0]], [0, 1], "1 rows"),
+        ([[1, 0]], [2], "from 0 to 1"),
+        ([[1, 0]], [-1], "from 0 to 1"),
+        ([1, 0], [0, 1], "matrix"),
+    ],
+)
+def test_bad_scores_are_named(scores, owners, message):
+    with pytest.raises(DataError, match=message):
+        retrieval_metrics(scores, owners)
+
+
+def interval_of(hits, groups):
+    return intervals(Ranks(np.where(hits, 0, 99), np.zeros(len(hits)), np.ones(len(hits))), groups)["R1"]
+
+
+def test_the_interval_is_wilsons_and_copies_do_not_narrow_it():
+    hits = np.arange(100) < 50
+    assert interval_of(hits, np.arange(100)) == pytest.approx([40.38, 59.62], abs=0.01)
+    assert interval_of(hits.repeat(20), np.arange(100).repeat(20)) == pytest.approx([40.38, 59.62], abs=0.01)
+
+
+def test_the_interval_covers_the_truth_with_related_captions():
+    rng, groups = np.random.default_rng(0), np.arange(100).repeat(5)
+    found = [interval_of(rng.random(500) < rng.beta(0.6, 1.4, 100)[groups], groups) for _ in range(600)]
+    assert 0.92 < np.mean([low < 30 < high for low, high in found]) < 0.98

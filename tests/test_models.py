@@ -1,0 +1,151 @@
+"""The towers and the losses."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+
+from freezeframe.backends.parameter_groups import parameter_groups
+from freezeframe.backends.settings import StepSettings
+from freezeframe.models.assembly import assemble
+from freezeframe.models.building import build_model
+from freezeframe.models.formats.original import import_checkpoint
+from freezeframe.models.layers import Attention, Kernels, unit
+from freezeframe.models.losses import Objective
+from freezeframe.models.settings import LossSettings, ModelSettings
+from tests import pretrained, tiny
+from tests.conftest import SHARED
+from tests.tiny import assert_same
+
+
+@pytest.fixture(params=["space-time", "clip", "siglip"])
+def any_model(request, tmp_path):
+    if request.param == "space-time":
+        return tiny.model()
+    pretrained.save(request.param, tmp_path)
+    return tiny.shaken(build_model(ModelSettings(init=str(tmp_path), temporal_layers=1)))
+
+
+def gradients(built, batch, **loss):
+    built.network.zero_grad()
+    value = Objective(built.network, LossSettings(**loss))(**batch)
+    value.backward()
+    return value, {name: p.grad.clone() for name, p in built.network.named_parameters() if p.requires_grad}
+
+
+def test_the_fast_path_equals_the_plain_one(any_model):
+    batch = tiny.batch(any_model)
+    fast = gradients(any_model, batch)
+    Kernels(fused_attention=False, trim_last_block=False).apply(any_model.network)
+    assert_same(fast, gradients(any_model, batch), atol=1e-4, rtol=1e-4)
+    assert all(gradient.any() for gradient in fast[1].values())
+
+
+def test_a_row_does_not_depend_on_its_batch_or_its_padding(any_model):
+    network, tokenizer, batch = any_model.network, any_model.tokenizer, tiny.batch(any_model)
+    assert_same(network.video(batch["video"][2:3]), network.video(batch["video"])[2:3], atol=1e-5)
+    together = network.text(batch["tokens"], batch["mask"])[2:3]
+    for fixed in (False, True):
+        assert_same(network.text(*tokenizer.pad([tokenizer.encode(tiny.CAPTIONS[2])], fixed)), together, atol=1e-5)
+
+
+def test_one_frame_works_and_order_matters(any_model):
+    video, tower = tiny.batch(any_model)["video"], any_model.network.video
+    assert tower(video[:, :1]).shape == (4, any_model.architecture.embed_dim)
+    assert (tower(video) - tower(video.flip(1))).abs().max() > 1e-3
+
+
+@pytest.mark.parametrize("over_time", [True, False])
+def test_divided_attention_is_full_attention_under_a_mask(over_time):
+    block = tiny.model().network.video.blocks[0]
+    attention = block.time_attention if over_time else block.attention
+    group = torch.arange(12) % 4 if over_time else torch.arange(12) // 4
+    allowed = F.pad(group[:, None] == group, (1, 0, 1, 0), value=True)
+    x = torch.randn(2, 13, 32, generator=torch.Generator().manual_seed(0))
+    assert_same(attention(x), Attention.forward(attention, x, (~allowed * -1e4)[None, None]), atol=1e-5)
+
+
+def test_new_time_attention_starts_silent_and_still_learns():
+    built = build_model(ModelSettings(**tiny.MODEL), 0, tiny.CAPTIONS)
+    assert not built.network.video.blocks[0].time_attention(torch.randn(1, 9, 32)).any()
+    assert gradients(built, tiny.batch(built))[1]["video.blocks.0.time_attention.out.weight"].abs().max() > 1e-4
+
+
+def loss_of(texts, videos, video_id, caption_id, **settings):
+    network = tiny.model().network
+    network.logit_scale.data.fill_(math.log(10))
+    network.logit_bias.data.fill_(-3)
+    ids = torch.tensor(video_id), torch.tensor(caption_id)
+    return Objective(network, LossSettings(**settings)).loss(texts, videos, *ids)
+
+
+TEXTS, VIDEOS = torch.randn(2, 3, 8, generator=torch.Generator().manual_seed(0))
+LOGITS = 10 * unit(TEXTS) @ unit(VIDEOS).T
+
+
+def test_both_losses_follow_their_definitions():
+    distinct = [0, 1, 2]
+    softmax = -(LOGITS.log_softmax(0).diag() + LOGITS.log_softmax(1).diag()).mean()
+    assert_same(loss_of(TEXTS, VIDEOS, distinct, distinct), softmax, atol=1e-5)
+    sigmoid = -F.logsigmoid((2 * torch.eye(3) - 1) * (LOGITS - 3)).sum() / 3
+    assert_same(loss_of(TEXTS, VIDEOS, distinct, distinct, kind="sigmoid"), sigmoid, atol=1e-5)
+    assert loss_of(TEXTS.bfloat16(), VIDEOS.bfloat16(), distinct, distinct).dtype == torch.float32
+
+
+@pytest.mark.parametrize("ids", [([7, 7, 2], [0, 1, 2]), ([0, 1, 2], [7, 7, 2])])
+def test_rows_of_one_video_or_caption_are_not_negatives(ids):
+    logits = LOGITS.clone()
+    logits[0, 1] = logits[1, 0] = -math.inf
+    expected = -(logits.log_softmax(0).diag() + logits.log_softmax(1).diag()).mean()
+    assert_same(loss_of(TEXTS, VIDEOS, *ids), expected, atol=1e-5)
+    sigmoid = -F.logsigmoid((2 * torch.eye(3) - 1) * (logits - 3)).sum() / 3
+    assert_same(loss_of(TEXTS, VIDEOS, *ids, kind="sigmoid"), sigmoid, atol=1e-5)
+
+
+def test_a_learned_temperature_is_capped_but_can_come_back():
+    built = tiny.model()
+    results = []
+    for temperature in (0.01, 0.001):
+        built.network.logit_scale.data.fill_(-math.log(temperature))
+        results.append(gradients(built, tiny.batch(built), learn_temperature=True))
+    assert_same(results[1][0], results[0][0], rtol=1e-5)
+    assert results[1][1]["logit_scale"] > 0
+
+
+def test_weight_decay_and_rates_by_kind_of_weight(any_model):
+    network = any_model.network
+    groups = parameter_groups(network, frozenset({"text.embed.words"}), StepSettings(lr=1, lr_new=2, weight_decay=0.1))
+    of = {p: (group["lr"], group["weight_decay"]) for group in groups for p in group["params"]}
+    for name, parameter in network.named_parameters():
+        spared = any(part in name for part in ("norm", "bias", "position", "temporal_table", "token", "logit"))
+        assert of[parameter] == (2 if "logit" in name or "words" in name else 1, 0 if spared else 0.1), name
+
+
+@pytest.mark.shared
+@pytest.mark.parametrize("kernels", [Kernels(), Kernels(fused_attention=False, trim_last_block=False)])
+def test_the_authors_reference_values(tmp_path, kernels):
+    weights = load_file(str(SHARED / "reference/frozen-tiny-weights.safetensors"))
+    torch.save({"state_dict": {f"module.{name}": value for name, value in weights.items()}}, tmp_path / "a.pth.tar")
+    network, _ = assemble(import_checkpoint(tmp_path / "a.pth.tar"))
+    kernels.apply(network)
+    known = load_file(str(SHARED / "reference/frozen-tiny-io.safetensors"))
+    video, tokens, mask = known["video"], known["input_ids"], known["attention_mask"]
+
+    assert_same(network.text(tokens, mask), known["text_embedding"], atol=1e-4)
+    assert_same(network.video(video), known["video_embedding"], atol=1e-4)
+    for frames in (1, 2):
+        assert_same(network.video(video[:, :frames]), known[f"video_embedding_first_{frames}_frames"], atol=1e-4)
+    loss = Objective(network, LossSettings())(video, tokens, mask, torch.arange(5), torch.arange(5))
+    assert_same(loss, known["loss"][0], atol=1e-4)
+    loss.backward()
+    for theirs, ours in {
+        "text_model.embeddings.position_embeddings.weight": "text.embed.position_table",
+        "video_model.pos_embed": "video.embed.position_table",
+        "video_model.temporal_embed": "video.embed.temporal_table",
+        "video_model.blocks.0.timeattn.qkv.bias": "video.blocks.0.time_attention.qkv.bias",
+        "video_model.blocks.1.attn.qkv.bias": "video.blocks.1.attention.qkv.bias",
+        "video_model.blocks.1.mlp.fc1.bias": "video.blocks.1.mlp.up.bias",
+    }.items():
+        assert_same(network.get_parameter(ours).grad, known[f"grad.{theirs}"].squeeze(0), atol=1e-4)

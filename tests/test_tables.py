@@ -1,0 +1,145 @@
+"""Caption tables as people save them."""
+
+import csv
+import io
+import json
+
+import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from freezeframe.core.errors import DataError
+from freezeframe.datasets import Source
+from freezeframe.datasets.registry import open_first
+
+ROWS = [("007", "NA"), ("b", 'a café, "open"; late'), ("b", "2024"), ("c", "two\nlines"), ("c", "null")]
+RECORDS = [{"video": video, "caption": caption} for video, caption in ROWS]
+
+
+def rows_in(path, split="train", **options):
+    catalogue, _ = open_first(Source(path=str(path), **options), [split])
+    return [
+        (catalogue.path(video)[len(str(path.parent)) + 1 :], catalogue.caption(row))
+        for row, video in enumerate(catalogue.video_of_caption)
+    ]
+
+
+def delimited(rows, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows(rows)
+    return text.getvalue()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+def test_text_in_any_dialect(tmp_path, encoding, delimiter, ending):
+    rows = [["My clips"], [], ["File", "Sentence"], *ROWS[:2], ["", ""], *ROWS[2:]]
+    text = delimited(rows, delimiter=delimiter, lineterminator="\n").replace("\n", ending)
+    (tmp_path / "t.csv").write_bytes(text.encode(encoding))
+    assert rows_in(tmp_path / "t.csv") == ROWS
+
+
+def _workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    for name, rows in (sheets or {"clips": ROWS}).items():
+        sheet = book.create_sheet(name)
+        for row in [("video", "caption"), *rows]:
+            sheet.append(row)
+    book.save(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "save"),
+    [
+        ("t.json", lambda path: path.write_text(json.dumps(RECORDS))),
+        ("t.json", lambda path: path.write_text(json.dumps({"info": {}, "annotations": RECORDS}))),
+        ("t.jsonl", lambda path: path.write_text("\n".join(map(json.dumps, RECORDS)))),
+        ("t.parquet", lambda path: pq.write_table(pa.Table.from_pylist(RECORDS), path)),
+        ("t.xlsx", _workbook),
+    ],
+)
+def test_other_formats(tmp_path, name, save):
+    save(tmp_path / name)
+    assert rows_in(tmp_path / name) == ROWS
+
+
+def test_numbers_and_lists_in_json(tmp_path):
+    (tmp_path / "t.json").write_text(json.dumps([{"video_id": 12, "captions": ["a", 2024]}]))
+    assert rows_in(tmp_path / "t.json") == [("12", "a"), ("12", "2024")]
+
+
+captions = st.text(st.characters(exclude_categories=["Cs", "Cc"], include_characters="\n\t"), min_size=1)
+
+
+@given(texts=st.lists(captions.map(lambda text: f"a{text}z"), min_size=1, max_size=6), delimiter=st.sampled_from(",;\t"))
+def test_any_caption_survives_a_csv_writer(tmp_path, texts, delimiter):
+    rows = [(f"{number}.mp4", text) for number, text in enumerate(texts)]
+    path = tmp_path / f"{len(list(tmp_path.iterdir()))}.csv"
+    path.write_bytes(delimited([("video", "caption"), *rows], delimiter=delimiter).encode())
+    assert rows_in(path) == rows
+
+
+def test_names_find_their_files(tmp_path):
+    (tmp_path / "videos/sub").mkdir(parents=True)
+    for name in ("007.mp4", "videos/b.MOV", "videos/sub/c.mp4"):
+        (tmp_path / name).touch()
+    (tmp_path / "t.csv").write_text("video,caption\n007,x\nb,y\nvideos\\sub\\c.mp4,z\n")
+    assert [video for video, _ in rows_in(tmp_path / "t.csv")] == ["007.mp4", "videos/b.MOV", "videos/sub/c.mp4"]
+    assert rows_in(tmp_path / "t.csv", videos=str(tmp_path / "videos"))[1] == ("videos/b.MOV", "y")
+
+
+def test_a_name_that_fits_two_files_is_refused(tmp_path):
+    for name in ("a.mp4", "a.mkv"):
+        (tmp_path / name).touch()
+    (tmp_path / "t.csv").write_text("video,caption\na,x\n")
+    with pytest.raises(DataError, match=r"a\.mkv or a\.mp4"):
+        rows_in(tmp_path / "t.csv")
+
+
+def test_a_split_column_divides_the_table(tmp_path):
+    (tmp_path / "t.csv").write_text("video,caption,split\na,x,train\nb,y,Validation\nc,z,test\n")
+    assert [rows_in(tmp_path / "t.csv", split)[0][0] for split in ("train", "val", "test")] == ["a", "b", "c"]
+
+
+def test_half_empty_rows_are_named(tmp_path, capsys):
+    (tmp_path / "t.csv").write_text("video,caption\na,x\nlonely.mp4,\n")
+    assert rows_in(tmp_path / "t.csv") == [("a", "x")]
+    assert "lonely.mp4" in capsys.readouterr().err
+
+
+def test_columns_and_sheets_can_be_named(tmp_path):
+    (tmp_path / "t.csv").write_text("film,what\na,x\n")
+    assert rows_in(tmp_path / "t.csv", video_column="film", caption_column="what") == [("a", "x")]
+    _workbook(tmp_path / "t.xlsx", one=ROWS[:1], two=ROWS[1:])
+    with pytest.raises(DataError, match=r"data\.sheet"):
+        rows_in(tmp_path / "t.xlsx")
+    assert rows_in(tmp_path / "t.xlsx", sheet="two") == ROWS[1:]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("t.csv", "", "empty"),
+        ("t.csv", "a.mp4,a dog\n", "data.video_column"),
+        ("t.csv", "video,caption\n", "no captions"),
+        ("t.csv", "video,caption\na.mp4,a dog, running\n", "line 2: 3 cells"),
+        ("t.csv", 'video,caption\na.mp4,"a dog\nb.mp4,a cat\n', "line 2"),
+        ("t.csv", "video,text,sentence\na,b,c\n", "data.caption_column"),
+        ("t.csv", "video,caption,split\na,b,fold1\n", "fold1"),
+        ("t.json", '[{"video": "a",', "not valid JSON"),
+        ("t.json", '[{"video": "a", "caption": {"en": "b"}}]', "row 1"),
+        ("t.json", "[" * 100_000, "nested"),
+        ("t.parquet", "video,caption\n", "Parquet"),
+        ("t.xlsx", "video,caption\n", "workbook"),
+        ("t.doc", "video,caption\n", "not a caption table"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_nothing_is_misread_in_silence(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(DataError, match=message):
+        rows_in(tmp_path / name)

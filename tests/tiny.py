@@ -1,0 +1,72 @@
+"""Models and runs that take a moment."""
+
+import json
+
+import torch
+from safetensors.torch import load_file
+
+import freezeframe
+from freezeframe.models.building import build_model
+from freezeframe.models.settings import ModelSettings
+
+MODEL = {
+    "video": {"width": 32, "depth": 2, "heads": 2, "patch": 8, "position_std": 0.5},
+    "text": {"width": 32, "depth": 2, "heads": 2, "word_std": 0.5},
+    "embed_dim": 16,
+    "image_size": 16,
+    "num_frames": 2,
+    "max_tokens": 8,
+}
+CAPTIONS = ["a red ball", "a dog runs on the grass", "rain", "two people dance"]
+
+
+def config(table, output):
+    return {
+        "output": str(output),
+        "backend": "cpu",
+        "threads": 1,
+        "data": {"train": str(table), "holdout": 4, "workers": 0},
+        "model": MODEL,
+        "train": {"batch_size": 4, "epochs": 1, "lr": 1e-3},
+        "log": {"every": 1},
+    }
+
+
+def train(table, output, overrides=(), **options):
+    return freezeframe.train(config(table, output), overrides, **options)
+
+
+def model(seed=0, **changes):
+    return shaken(build_model(ModelSettings(**{**MODEL, **changes}), seed, CAPTIONS))
+
+
+def shaken(built):
+    """Moves every weight off its start, where zeros would hide whole branches."""
+    generator = torch.Generator().manual_seed(1)
+    for parameter in built.network.parameters():
+        parameter.data += 0.05 * torch.randn(parameter.shape, generator=generator)
+    return built
+
+
+def batch(built, rows=4, frames=2, seed=0):
+    """Distinct pairs, as `Objective` takes them."""
+    size, tokenizer = built.architecture.video.size, built.tokenizer
+    generator = torch.Generator().manual_seed(seed)
+    texts = [" ".join(CAPTIONS[(seed + row + n) % 4] for n in range(1 + row // 4)) for row in range(rows)]
+    tokens, mask = tokenizer.pad([tokenizer.encode(text) for text in texts])
+    ids = torch.arange(rows, dtype=torch.int32) + 100 * seed
+    video = torch.randint(256, (rows, frames, 3, size, size), generator=generator, dtype=torch.uint8)
+    return {"video": video, "tokens": tokens, "mask": mask, "video_id": ids, "caption_id": ids}
+
+
+def last_weights(run):
+    return load_file(str(max((run / "checkpoints").glob("step-*")) / "model.safetensors"))
+
+
+def history(run, key):
+    rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return {row["step"]: row[key] for row in rows if key in row}
+
+
+def assert_same(actual, expected, atol=0.0, rtol=0.0):
+    torch.testing.assert_close(actual, expected, atol=atol, rtol=rtol)

@@ -1,0 +1,85 @@
+"""Video files whose frames say which they are."""
+
+import csv
+import struct
+from fractions import Fraction
+
+import av
+import numpy as np
+
+BITS = 12
+
+
+def numbered(number, height=48, width=96):
+    """The top half spells the number in black and white bars; the bottom half moves, as video does."""
+    frame = np.empty((height, width, 3), np.uint8)
+    frame[:] = (255 * ((number >> (np.arange(width) * BITS // width)) & 1))[:, None]
+    frame[height // 2 :] = (128 + 100 * np.sin((np.arange(width) + number) / 5))[:, None]
+    return frame
+
+
+def numbers_in(frames):
+    """From (T, H, W, 3), or a tensor (T, 3, H, W)."""
+    frames = frames.permute(0, 2, 3, 1).numpy() if hasattr(frames, "permute") else frames
+    middles = ((np.arange(BITS) + 0.5) * frames.shape[2] / BITS).astype(int)
+    return ((frames[:, frames.shape[1] // 4, middles, 1] > 128) @ (1 << np.arange(BITS))).tolist()
+
+
+def write(path, frames, codec="libx264", times=None, pix_fmt="yuv420p", options=None, muxer=None, prepare=None):
+    """`frames` are arrays, or a count of numbered ones. `times` are in tenths of a second."""
+    frames = map(numbered, range(frames)) if isinstance(frames, int) else frames
+    with av.open(str(path), "w", options=muxer or {}) as container:
+        stream = container.add_stream(codec, rate=10, options=options or {})
+        stream.pix_fmt = pix_fmt
+        for number, pixels in enumerate(frames):
+            if number == 0:
+                stream.height, stream.width = pixels.shape[:2]
+                if prepare:
+                    prepare(stream)
+            frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
+            frame.pts, frame.time_base = times[number] if times else number, Fraction(1, 10)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    return path
+
+
+def write_sound(path):
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("aac", rate=16000)
+        frame = av.AudioFrame.from_ndarray(np.zeros((1, 16000), np.float32), format="fltp", layout="mono")
+        frame.sample_rate = 16000
+        container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    return path
+
+
+def set_rotation(path, clockwise):
+    """Rewrites an MP4's display matrix, as a phone would have set it."""
+    data = bytearray(path.read_bytes())
+    cos, sin = (round(f(np.radians(clockwise))) << 16 for f in (np.cos, np.sin))
+    start = data.index(b"tkhd") + 44
+    data[start : start + 36] = struct.pack(">9i", cos, sin, 0, -sin, cos, 0, 0, 0, 1 << 30)
+    path.write_bytes(data)
+
+
+def decode_all(path):
+    with av.open(str(path), metadata_errors="ignore") as container:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+
+
+def write_table(path, rows, header=("video", "caption")):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([header, *rows])
+    return path
+
+
+def library(folder, count):
+    """Clips of drifting coloured blocks, and their table, whose path is returned."""
+    folder.mkdir(exist_ok=True)
+    rows = []
+    for number in range(count):
+        blocks = np.random.default_rng(number).integers(256, size=(4, 6, 3), dtype=np.uint8)
+        picture = blocks.repeat(8, axis=0).repeat(8, axis=1)
+        write(folder / f"clip{number:02d}.mp4", [np.roll(picture, 3 * shift, axis=1) for shift in range(6)])
+        rows += [(f"clip{number:02d}.mp4", text) for text in (f"clip n{number}", f"here is n{number} once more")]
+    return write_table(folder / "captions.csv", rows)
