@@ -2,6 +2,8 @@
 threads: 1 # Its products are too small to share; the other cores decode.
 data:
   train: shapes
+  memory_frames: 8 # All that a clip has.
+  workers: 1 # Each would decode its own copy.
   augment: {crop_scale: [0.9, 1.0], flip: false}
 model:
   video: {width: 64, depth: 2, heads: 4, patch: 16, position_std: 1, attention_gain: 3}

@@ -59,7 +59,9 @@ def test_an_untrained_frame_wise_model_is_the_pretrained_one(tmp_path, kind, tem
     tokens = TOKENS.scatter(1, MASK.sum(1, keepdim=True) - 1, WORDS - 1) * MASK
     texts = theirs.get_text_features(input_ids=tokens, attention_mask=MASK if kind == "clip" else None)
     assert_same(built.network.text(tokens, MASK), features(texts), atol=1e-5)
-    assert (built.architecture.pixels.crop, built.tokenizer.always_pad) == ((16, False) if kind == "clip" else (None, True))
+    assert (built.architecture.pixels.crop, built.tokenizer.always_pad) == (
+        (16, False) if kind == "clip" else (None, True)
+    )
 
 
 class Config:

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchvision import transforms
 
-from freezeframe.datasets import Catalogue, Source, init_transform_dict
+from freezeframe.datasets import Catalogue, Source, init_transform_dict, memory
 from freezeframe.datasets.clips import TrainingClips
 from freezeframe.datasets.faults import reasons_in
 from freezeframe.datasets.loader import load_batches
@@ -86,6 +86,15 @@ def test_the_order_of_a_run(pictures, rows, start):
     for first in range(0, len(whole), rows):
         batch = whole[first : first + rows]
         assert {draw.frames for draw in batch} == {1 if all(pictures[draw.video] for draw in batch) else 4}
+
+
+@pytest.mark.parametrize("room", [0, 1 << 20])
+def test_frames_in_memory_are_those_in_the_file(clips, monkeypatch, room):
+    monkeypatch.setattr(memory, "_MOST_BYTES", room)
+    path, files, rng = str(clips.with_name("clip00.mp4")), Reader(), np.random.default_rng(0)
+    kept = memory.FramesInMemory(files, 3)
+    for positions in rng.random((5, 2)):
+        assert np.array_equal(kept.read(path, positions, 16), files.read(path, (positions * 3 // 1 + 0.5) / 3, 16))
 
 
 def batches_of(catalogue, workers):

@@ -75,7 +75,9 @@ def test_numbers_and_lists_in_json(tmp_path):
 captions = st.text(st.characters(exclude_categories=["Cs", "Cc"], include_characters="\n\t"), min_size=1)
 
 
-@given(texts=st.lists(captions.map(lambda text: f"a{text}z"), min_size=1, max_size=6), delimiter=st.sampled_from(",;\t"))
+@given(
+    texts=st.lists(captions.map(lambda text: f"a{text}z"), min_size=1, max_size=6), delimiter=st.sampled_from(",;\t")
+)
 def test_any_caption_survives_a_csv_writer(tmp_path, texts, delimiter):
     rows = [(f"{number}.mp4", text) for number, text in enumerate(texts)]
     path = tmp_path / f"{len(list(tmp_path.iterdir()))}.csv"

@@ -18,6 +18,11 @@ def even_positions(frames: int, offsets: int = 1) -> np.ndarray:
     return (np.arange(frames) + within[:, None]) / frames
 
 
+def segments_of(positions: Sequence[float], count: int) -> np.ndarray:
+    """Which of `count` equal segments each position lies in."""
+    return np.minimum((np.asarray(positions) * count).astype(int), count - 1)
+
+
 def moments(start: float, end: float, positions: Sequence[float], frame_length: float) -> np.ndarray:
     """Times between `start` and `end`, in the unit of the arguments."""
     # Matroska rounds times to milliseconds. The nudge keeps a moment that falls on the boundary of

@@ -9,6 +9,7 @@ from freezeframe.core.console import warn
 from freezeframe.core.errors import ConfigError
 from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.clips import TrainingClips
+from freezeframe.datasets.memory import FramesInMemory
 from freezeframe.datasets.sampler import RunSampler
 from freezeframe.datasets.transforms import TrainView
 from freezeframe.media.reading import Reader
@@ -44,7 +45,8 @@ def objective_for(model: Model, job: Job) -> Objective:
 def training_clips(model: Model, job: Job, catalogue: Catalogue, backend: Backend) -> TrainingClips:
     size, pixels = model.architecture.video.size, model.architecture.pixels
     view = TrainView(size, job.data.augment, squash=pixels.crop is None, mode=pixels.interpolation)
-    files = Reader(job.data.reader, job.data.deadline)
+    reader = Reader(job.data.reader, job.data.deadline)
+    files = FramesInMemory(reader, job.data.memory_frames) if job.data.memory_frames else reader
     return TrainingClips(catalogue, files, view, model.tokenizer, backend.static_shapes)
 
 

@@ -1,0 +1,112 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import yaml
+
+import freezeframe
+from freezeframe.cli import main
+from tests import tiny, videos
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def run(capsys):
+    def call(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return (stop.value.code, *capsys.readouterr())
+
+    return call
+
+
+@pytest.fixture
+def config(clips):
+    Path("tiny.yaml").write_text(yaml.safe_dump(tiny.config(clips, "run")))
+    return "tiny.yaml"
+
+
+def test_train_then_eval(run, config, clips):
+    status, out, _ = run("train", config, "train.max_steps=2", "--json", "-")
+    assert status == 0 and json.loads(out) == json.loads(Path("run/results.json").read_text())
+    status, out, _ = run("eval", "run", clips, "model.num_frames=3", "--json", "scores.json")
+    results = json.loads(Path("scores.json").read_text())
+    assert status == 0 and f"{results['t2v']['MeanR']:.1f}" in out and results["protocol"]["frames"] == 3
+    assert {"R1", "R5", "R10", "R50", "MedR", "MeanR"} <= results["v2t"].keys()
+
+
+def test_the_demo_recipe_runs(run):
+    sizes = ["data.train.size=8", "data.val={path: shapes, size: 4}", "train.batch_size=4", "train.epochs=1"]
+    status, out, _ = run("train", "demo", *sizes)
+    assert status == 0 and "reversed self" in out
+
+
+def test_check(run, clips):
+    videos.write_table(Path("t.csv"), [("clip00.mp4", "a\tb"), ("clip00.mp4", "\x1b[2Jc"), ("gone.mp4", "d")])
+    status, out, _ = run("check", "t.csv", "--videos", clips.parent, "--json", "-")
+    result = json.loads(out)
+    assert (status, result["videos"], result["captions"]) == (0, 1, 2)
+    assert result["skipped"] == [{"path": str(clips.with_name("gone.mp4")), "reason": "the file does not exist"}]
+    assert run("check", "t.csv", "data.strict=true", "--videos", clips.parent)[0] == 1
+    listed = [line.split("\t") for line in run("check", "t.csv", "--list")[1].splitlines()]
+    assert [caption for _, caption in listed] == ["a b", "\ufffd[2Jc", "d"]
+
+
+def test_bench(run, config):
+    status, out, _ = run("bench", config, "train.accumulation=2", "--steps", 2, "--json", "-")
+    result = json.loads(out)
+    assert status == 0 and result["clips_per_second"] * result["seconds_per_step"] == pytest.approx(8)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train dmeo", "Did you mean 'demo'"),
+        ("train demo epochs", "key=value"),
+        ("train frozen-b32", "data.train"),
+        ("train demo --resume --overwrite", "not both"),
+        ("eval ./nothing synthetic", "./nothing does not exist"),
+        ("eval ./nothing synthetic --json .", "Cannot write"),
+        ("check nothing.csv", "nothing.csv does not exist"),
+    ],
+)
+def test_a_mistake_is_one_message(run, arguments, message):
+    status, out, error = run(*arguments.split())
+    assert status == 1 and not out and message in error and error.count("\n") == 1
+
+
+def test_help_imports_nothing_heavy():
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", str(ROOT / "run_inference.py"), "--help"], capture_output=True, text=True
+    )
+    assert "eval" in result.stdout and "typer" in result.stderr
+    assert not any(heavy in result.stderr for heavy in ("torch", "numpy", "pydantic"))
+
+
+def test_every_public_name_resolves():
+    assert all(callable(getattr(freezeframe, name)) for name in freezeframe.__all__)
+
+
+def test_sigterm_saves_and_a_second_run_is_kept_out(run, config, clips):
+    settings = ["train.epochs=9999", "data.workers=1"]
+    command = [sys.executable, str(ROOT / "run_train.py"), config, *settings]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+        try:
+            while not (Path("run/metrics.jsonl").exists() and Path("run/metrics.jsonl").stat().st_size):
+                assert process.poll() is None, process.stderr.read()
+                time.sleep(0.05)
+            assert "Another run" in run("train", config, "--overwrite")[2]
+        finally:
+            os.killpg(process.pid, signal.SIGTERM)
+        assert "--resume" in process.stderr.read()
+    assert process.returncode == 128 + signal.SIGTERM
+    stop = f"train.max_steps={max(tiny.history(Path('run'), 'loss')) + 2}"
+    assert run("train", config, *settings, stop, "--resume")[0] == 0
+    tiny.train(clips, "whole", [*settings, stop])
+    tiny.assert_same(tiny.last_weights(Path("run")), tiny.last_weights(Path("whole")))

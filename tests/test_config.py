@@ -1,0 +1,75 @@
+from pathlib import Path
+
+import pytest
+import yaml
+
+from freezeframe.config.loading import load_config
+from freezeframe.config.shipped import recipes
+from freezeframe.core.errors import ConfigError
+
+
+def from_text(text, *overrides, encoding="utf-8"):
+    Path("mine.yaml").write_text(text, encoding=encoding)
+    return load_config("mine.yaml", overrides)
+
+
+@pytest.mark.parametrize("name", recipes())
+def test_a_recipe_loads_and_its_resolved_form_loads_the_same(name):
+    config = load_config(name)
+    assert config.output == f"runs/{name}"
+    assert from_text(yaml.safe_dump(config.model_dump(mode="json"))).model_dump() == config.model_dump()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_setting_decides_the_type_of_its_value(encoding):
+    config = from_text("output: 007\ndata: {cut: no, strict: yes}\ntrain:\n  lr: 3e-5\nlog:\n", encoding=encoding)
+    assert (config.output, config.data.cut, config.data.strict, config.train.lr) == ("007", "no", True, 3e-5)
+
+
+def test_later_wins():
+    Path("base.yaml").write_text("extends: frozen-b32\nseed: 1\ntrain: {epochs: 2, max_steps: 9}\n")
+    config = from_text("extends: base.yaml\nseed: 2\ntrain: {epochs: 3}", "seed=4", "train.max_steps=null")
+    assert (config.model.max_tokens, config.train.epochs, config.seed, config.train.max_steps) == (36, 3, 4, None)
+
+
+def test_overrides_of_data_sets():
+    assert load_config("demo", ["data.train=clips #1: new.csv"]).data.train[0].path == "clips #1: new.csv"
+    assert [s.path for s in load_config("demo", ["data.train=[a.csv, b.csv]"]).data.train] == ["a.csv", "b.csv"]
+    source = load_config("demo", {"data.train.size": 9}).data.train[0]
+    assert (source.path, source.size) == ("shapes", 9)
+    assert from_text("data: {train: {path: a, cut: x}}", "data.train=b").data.train[0].cut is None
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("train: {epoch: 3}", "Did you mean 'train.epochs'"),
+        ("trian: {epochs: 3}", "Did you mean 'train'"),
+        ("lr: 0.1", "Did you mean 'train.lr'"),
+        ("model: {video: {widht: 3}}", "Did you mean 'model.video.width'"),
+        ("train.lr: 0.1", "nest it"),
+        ("train: {lr: fast}", "train.lr is 'fast'"),
+        ("train: {lr: .nan}", "train.lr"),
+        ("train: {epochs: 0}", "greater than 0"),
+        ("train: {epochs: null}", "never end"),
+        ("train: {batch_size: 1}", "no negatives"),
+        ("train: 3", "section"),
+        ("backend: tpu", "'cpu'"),
+        ("backend: cpu\ntrain: {precision: fp16}", "needs a GPU"),
+        ("seed: 1\nseed: 2", "line 2: 'seed' is set twice"),
+        ("train:\n\tlr: 1", "tabs"),
+        ("- a", "key: value"),
+        ("extends: frozen-b23", "Did you mean 'frozen-b32'"),
+        ("seed: !!python/object/apply:os.getpid []", "not valid YAML"),
+        ("a: &a [*a]", "levels"),
+    ],
+)
+def test_a_mistake_names_its_cause(text, message):
+    with pytest.raises(ConfigError, match=message):
+        from_text(text)
+
+
+def test_configs_that_extend_each_other():
+    Path("other.yaml").write_text("extends: mine.yaml")
+    with pytest.raises(ConfigError, match="extends itself"):
+        from_text("extends: other.yaml")

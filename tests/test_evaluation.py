@@ -1,0 +1,130 @@
+"""Embedding and scoring with a saved model."""
+
+import shutil
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+import freezeframe
+from freezeframe.core.errors import ConfigError, DataError, MediaError, ModelError
+from freezeframe.media.reading import Reader
+from freezeframe.models.layers import unit
+from tests import tiny, videos
+from tests.tiny import assert_same
+
+
+def rows_of(clips, count):
+    return [(str(clips.with_name(f"clip{n:02d}.mp4")), f"clip n{n}") for n in range(count)]
+
+
+def test_every_pair_is_scored_at_any_batch_size(trained):
+    first, second = (freezeframe.evaluate(trained, "synthetic", {"eval.batch_size": size}) for size in (64, 7))
+    assert (first["videos"], first["captions"]) == (1000, 1000)
+    assert first["t2v"] == pytest.approx(second["t2v"], abs=0.01)
+
+
+def test_scores_repeat_and_equal_a_users_own_script(trained, clips):
+    rows = rows_of(clips, 12)
+    table = videos.write_table(Path("t.csv"), rows)
+    results = freezeframe.evaluate(trained, table)
+    assert results == freezeframe.evaluate(trained, table, ["data.workers=0"])
+    model = freezeframe.load(trained)
+    texts, pictures = model.encode_text([text for _, text in rows]), model.encode_video([path for path, _ in rows])
+    assert_same(torch.cat([texts, pictures]).norm(dim=1), torch.ones(24), atol=1e-6)
+    assert freezeframe.retrieval_metrics(texts @ pictures.T, range(12)) == {k: results[k] for k in ("t2v", "v2t")}
+    assert results["protocol"]["frames"] == 2 and results["intervals"]["t2v"]["R5"][0] < results["t2v"]["R5"]
+
+
+def test_captions_stay_with_their_videos_around_a_bad_file(trained, clips):
+    rows = rows_of(clips, 9)
+    Path("empty.mp4").touch()
+    mixed = videos.write_table(Path("mixed.csv"), [*rows[:4], ("empty.mp4", "a"), ("empty.mp4", "b"), *rows[4:]])
+    results, clean = (freezeframe.evaluate(trained, t) for t in (mixed, videos.write_table(Path("clean.csv"), rows)))
+    assert results["skipped"] == [{"path": str(Path("empty.mp4").resolve()), "reason": "the file is empty"}]
+    assert all(results[key] == clean[key] for key in ("t2v", "v2t", "videos", "captions"))
+    with pytest.raises(DataError, match=r"empty\.mp4"):
+        freezeframe.evaluate(trained, mixed, ["data.strict=true"])
+    with pytest.raises(MediaError, match=r"empty\.mp4"):
+        freezeframe.load(trained).encode_video([rows[0][0], "empty.mp4"])
+
+
+def test_offsets_average_shifted_views(trained, clips):
+    path, model = str(clips.with_name("clip00.mp4")), freezeframe.load(trained, ["eval.offsets=2"])
+    views = [Reader().read(path, at, model.view.decode_side) for at in ([0.125, 0.625], [0.375, 0.875])]
+    frames = torch.stack([model.view(torch.from_numpy(view).permute(0, 3, 1, 2)) for view in views])
+    assert_same(model.encode_video(path)[0], unit(unit(model.model.network.video(frames)).mean(dim=0)), atol=1e-6)
+
+
+def test_inputs_of_any_count(trained, clips):
+    model, path = freezeframe.load(trained), clips.with_name("clip00.mp4")
+    assert model.encode_text([]).shape == model.encode_video([]).shape == (0, 16)
+    assert model.encode_text(["", "\ud800", "long " * 999]).shape == (3, 16)
+    assert_same(model.encode_video([path, str(path)]), model.encode_video(path).expand(2, -1))
+
+
+def test_a_non_finite_embedding_names_its_item(trained, clips):
+    model = freezeframe.load(trained)
+    model.model.network.text.embed.words.data[model.model.tokenizer.encode("once")[1]] = float("nan")
+    with pytest.raises(ModelError, match="once more"):
+        model.encode_text(["clip", "once more"])
+    model.model.network.video.head.norm.bias.data[0] = float("nan")
+    with pytest.raises(ModelError, match=r"clip03\.mp4"):
+        model.encode_video(clips.with_name("clip03.mp4"))
+
+
+def test_a_model_that_cannot_see_order_gets_half(trained, clips):
+    assert freezeframe.evaluate(trained, clips, ["eval.time_order=true", "eval.frames=1"])["time_order"] == 50
+
+
+def test_training_settings_are_refused(trained, clips):
+    with pytest.raises(ConfigError, match="training only"):
+        freezeframe.evaluate(trained, clips, ["train.batch_size=4"])
+
+
+def test_exported_embeddings_give_the_exported_ranks(trained, clips):
+    results = freezeframe.evaluate(trained, clips, export="out")
+    captions, pictures = (pq.read_table(f"out/{name}.parquet").to_pydict() for name in ("captions", "videos"))
+    scores = np.array(captions["embedding"]) @ np.array(pictures["embedding"]).T
+    own = scores[range(48), [pictures["video"].index(video) for video in captions["video"]]]
+    assert captions["rank"] == (1 + (scores > own[:, None]).sum(axis=1)).tolist()
+    assert np.mean(captions["rank"]) == pytest.approx(results["t2v"]["MeanR"])
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.links, self.text = [], [], ""
+        self.feed(Path(path).read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_a_runs_report_stands_alone(trained):
+    page = Page(trained / "report.html")
+    assert page.tags.count("svg") == 3 and "table" in page.tags and "Worst queries" in page.text
+    assert page.links and all(link.startswith("data:image/jpeg") for link in page.links)
+
+
+def test_names_and_captions_stay_text_in_a_report(trained, clips):
+    shutil.copy(clips.with_name("clip00.mp4"), "<b>.mp4")
+    rows = [("<b>.mp4", "<script>x</script>"), ("<i>.mp4", "gone"), *rows_of(clips, 2)]
+    freezeframe.evaluate(trained, videos.write_table(Path("<u>.csv"), rows), report="page.html")
+    page = Page("page.html")
+    assert {"script", "b", "i", "u"}.isdisjoint(page.tags)
+    assert all(text in page.text for text in ("<script>x</script>", "<b>.mp4", "<i>.mp4", "<u>.csv"))
+
+
+@pytest.mark.cuda
+def test_a_gpu_gives_the_cpus_vectors(trained, clips):
+    cpu, gpu = (freezeframe.load(trained, {"backend": name}) for name in ("cpu", "cuda"))
+    assert_same(gpu.encode_text(tiny.CAPTIONS), cpu.encode_text(tiny.CAPTIONS), atol=1e-3)
+    assert_same(*(model.encode_video(clips.with_name("clip00.mp4")) for model in (gpu, cpu)), atol=1e-3)

@@ -1,0 +1,173 @@
+"""Whole runs."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+
+import freezeframe
+from freezeframe.backends.torch_learner import TorchLearner
+from freezeframe.core.errors import ConfigError, DataError, TrainingError
+from freezeframe.models.losses import Objective
+from tests import pretrained, videos
+from tests.tiny import assert_same, history, last_weights, train
+
+RUN = Path("run")
+
+
+def test_the_run_folder(trained):
+    assert {path.name for path in trained.glob("[!.]*")} == {
+        *("config.yaml", "metrics.jsonl", "results.json", "report.html", "model", "checkpoints")
+    }
+    results = json.loads((trained / "results.json").read_text())
+    assert (results["videos"], results["captions"], results["run"]["steps"]) == (4, 8, 10)
+    assert results["protocol"]["chose_the_model"] and results["protocol"]["videos_trained_on"] == 0
+    assert list(history(trained, "clips_per_second")) == list(range(1, 11))
+    assert all(0 < share < 1 for share in history(trained, "data_wait").values())
+    assert list(history(trained, "val/t2v/R1")) == [5, 10]
+
+
+@pytest.mark.parametrize("loss", ["softmax", "sigmoid"])
+def test_a_run_learns_its_clips(clips, loss, capsys):
+    changes = {"train.epochs": 60, "train.batch_size": 12, "train.lr": 3e-3, "train.validate_every": 60}
+    changes.update({"data.holdout": 0, "data.augment": {"flip": False, "crop_scale": [1, 1]}, "loss.kind": loss})
+    train(clips, RUN, changes)
+    assert "the loss sees 11 negatives" in capsys.readouterr().err
+    assert freezeframe.evaluate(RUN, clips)["t2v"]["R1"] > 70  # Chance is 4.
+
+
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_resumed_run_equals_an_unbroken_one(clips, tmp_path, backend):
+    pretrained.save("distilbert", tmp_path / "text")  # It has dropout.
+    common = {"model.text": "text", "train.max_steps": 7, "train.epochs": 2, "loss.learn_temperature": True}
+    common.update({"backend": backend, "data.augment.color_jitter": [0.2, 0, 0]})
+    train(clips, "whole", common)
+    train(clips, RUN, {**common, "train.max_steps": 3})
+    shutil.rmtree("text")
+    train(clips, RUN, {**common, "data.workers": 2}, resume=True)
+    slack = 0 if backend == "cpu" else 1e-3  # CUDA sums some gradients in no fixed order.
+    assert_same(last_weights(RUN), last_weights(Path("whole")), atol=slack)
+    assert history(RUN, "loss") == pytest.approx(history(Path("whole"), "loss"), rel=slack, abs=0)
+
+
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(clips, trained, capsys):
+    shutil.copytree(trained, RUN)
+    damaged = RUN / "checkpoints/step-00000010/optimizer.safetensors"
+    damaged.write_bytes(damaged.read_bytes()[:-4] + b"oops")
+    train(clips, RUN, {"train.epochs": 2}, resume=True)
+    assert "Resuming after step 5" in capsys.readouterr().err
+    assert_same(last_weights(RUN), last_weights(trained))
+    assert history(RUN, "loss") == history(trained, "loss")
+
+
+def test_a_run_is_never_replaced_or_altered_unasked(clips, trained):
+    shutil.copytree(trained, RUN)
+    with pytest.raises(TrainingError, match=r"--resume.*--overwrite"):
+        train(clips, RUN)
+    with pytest.raises(ConfigError, match=r"train\.lr was 0\.001 and is now 0\.5"):
+        train(clips, RUN, {"train.lr": 0.5}, resume=True)
+    with pytest.raises(TrainingError, match="training data changed"):
+        train(clips, RUN, {"data.train": {"path": str(clips), "subsample": 20}}, resume=True)
+    with pytest.raises(ConfigError, match="freeze_video"):
+        train(clips, RUN, {"train.freeze_video": 9}, overwrite=True)
+    assert_same(last_weights(RUN), last_weights(trained))
+    assert train(clips, RUN, {"train.max_steps": 1}, overwrite=True)["run"]["steps"] == 1
+    assert list(history(RUN, "loss")) == [1]
+
+
+def test_early_stopping_stops(clips):
+    assert train(clips, RUN, {"train.epochs": 50, "train.lr": 0, "train.patience": 2})["run"]["steps"] == 15
+
+
+def test_the_best_model_is_kept_not_the_last(clips, monkeypatch):
+    real, calls = TorchLearner.train, []
+
+    def forgetting(self, batch, seed, rate):
+        calls.append(seed)
+        if len(calls) > 30:
+            self._network.video.head.projection.weight.data.zero_()
+            return 1.0
+        return real(self, batch, seed, rate)
+
+    monkeypatch.setattr(TorchLearner, "train", forgetting)
+    results = train(clips, RUN, {"data.val": str(clips), "train.epochs": 10, "train.validate_every": 5})
+    scores = history(RUN, "val/t2v/GeoMean")
+    assert results["run"]["best_step"] == 30 and results["t2v"]["GeoMean"] == scores[30] > scores[60]
+    assert results["protocol"]["videos_trained_on"] == 24
+
+
+def test_frozen_layers_stay_as_they_were(clips, trained):
+    train(clips, RUN, {"model.init": str(trained), "train.freeze_video": 1, "train.freeze_text": 0})
+    before = freezeframe.load(trained).model.network.state_dict()
+    for name, value in last_weights(RUN).items():
+        frozen = name.startswith(("video.embed", "video.blocks.0", "text.embed", "logit_"))
+        assert torch.equal(value, before[name]) == frozen, name
+
+
+def test_too_few_samples_gives_both_numbers(clips):
+    with pytest.raises(TrainingError, match=r"20 training video.*needs 32"):
+        train(clips, RUN, {"train.accumulation": 8})
+
+
+def test_more_frames_than_the_table_says_how_to_grow_it(clips):
+    with pytest.raises(ConfigError, match=r"model\.num_frames=3"):
+        train(clips, RUN, {"train.frames": 3})
+
+
+def test_a_non_finite_loss_stops_the_run_and_names_the_samples(clips, monkeypatch):
+    real, seen = Objective.loss, []
+
+    def overflowing(self, texts, videos, video_id, caption_id):
+        seen.append(video_id.tolist())
+        return real(self, texts, videos, video_id, caption_id) * (float("inf") if len(seen) == 3 else 1)
+
+    monkeypatch.setattr(Objective, "loss", overflowing)
+    with pytest.raises(TrainingError, match="not finite at step 3") as caught:
+        train(clips, RUN, {"train.checkpoint_every": 1, "data.holdout": 0})
+    assert all(f"clip{video:02d}.mp4" in str(caught.value) for video in seen[2])
+    assert all(value.isfinite().all() for value in last_weights(RUN).values())
+
+
+def test_bad_clips_are_left_out_or_stop_the_run(clips, tmp_path, capsys):
+    table = shutil.copytree(clips.parent, tmp_path / "clips") / "captions.csv"
+    table.with_name("clip05.mp4").write_text("<html>")
+    skipped = train(table, RUN, {"data.holdout": 0, "train.epochs": 2})["run"]["skipped"]
+    assert [Path(clip["path"]).name for clip in skipped] == ["clip05.mp4"]
+    assert capsys.readouterr().err.count("clip05.mp4") == 1
+    for changes, message in (
+        ({"data.strict": True}, r"clip05\.mp4.*web page"),
+        ({"data.max_skipped": 0}, "max_skipped"),
+    ):
+        with pytest.raises(DataError, match=message):
+            train(table, RUN, {"data.holdout": 0, **changes}, overwrite=True)
+
+
+def test_pictures_train_as_one_frame_clips(clips, tmp_path, monkeypatch):
+    for number in range(8):
+        Image.fromarray(videos.numbered(number)).save(f"{number}.png")
+    pictures = videos.write_table(tmp_path / "pictures.csv", [(f"{n}.png", f"picture {n}") for n in range(8)])
+    real, frames = TorchLearner.train, []
+    monkeypatch.setattr(TorchLearner, "train", lambda s, b, *a: frames.append(b["video"].shape[1]) or real(s, b, *a))
+    train(clips, RUN, {"data.train": [str(clips), str(pictures)], "data.holdout": 0})
+    assert sorted(frames) == [1] * 2 + [2] * 6
+
+
+def test_dashboards_get_the_same_numbers(clips, monkeypatch):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    train(clips, RUN, {"log.tensorboard": True, "log.wandb": "tests"})
+    events = EventAccumulator(str(RUN / "tensorboard")).Reload().Scalars("loss")
+    assert {event.step: event.value for event in events} == pytest.approx(history(RUN, "loss"))
+    assert b"clips_per_second" in next(RUN.glob("wandb/offline-run-*/*.wandb")).read_bytes()
+
+
+def test_training_leaves_the_process_as_it_found_it(clips):
+    torch.manual_seed(5)
+    state, threads = torch.get_rng_state(), torch.get_num_threads()
+    train(clips, RUN, {"train.max_steps": 1, "threads": 3})
+    assert torch.equal(torch.get_rng_state(), state) and torch.get_num_threads() == threads
