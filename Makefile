@@ -9,7 +9,7 @@ PINS := $(if $(filter 8,$(MINOR)),-r requirements-ipu.txt,$(if $(filter 9 10,$(M
 # An environment that is shared between checkouts must point at this one.
 STAMP := $(VENV)/.installed-$(shell echo '$(CURDIR)' | cksum | cut -d' ' -f1)
 
-.PHONY: demo install test test-real lint
+.PHONY: demo install test test-real lint docs
 
 demo: $(STAMP)
 	$(BIN)/freezeframe train demo --overwrite
@@ -28,6 +28,9 @@ lint: $(STAMP)-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(STAMP)
+	$(BIN)/python -m scripts.config_reference > docs/config.md
 
 $(STAMP): pyproject.toml requirements.txt requirements-ipu.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -6,6 +6,7 @@ import yaml
 from freezeframe.config.loading import load_config
 from freezeframe.config.shipped import recipes
 from freezeframe.core.errors import ConfigError
+from scripts import config_reference
 
 
 def from_text(text, *overrides, encoding="utf-8"):
@@ -67,6 +68,11 @@ def test_overrides_of_data_sets():
 def test_a_mistake_names_its_cause(text, message):
     with pytest.raises(ConfigError, match=message):
         from_text(text)
+
+
+def test_the_reference_page_is_up_to_date():
+    page = Path(__file__).parents[1] / "docs/config.md"
+    assert page.read_text() == config_reference.page(), "run: make docs"
 
 
 def test_configs_that_extend_each_other():

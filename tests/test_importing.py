@@ -183,7 +183,7 @@ def test_a_damaged_or_newer_model_folder_is_refused(tmp_path):
         freezeframe.load("model")
 
 
-TEXTS = ["A dog's day: it runs/jumps!", "Crème brûlée for 2", "word " * 100]
+TEXTS = ["A dog's day: it runs/jumps!", "Crème brûlée for 2 猫", "word " * 100]
 
 
 @pytest.mark.hub

@@ -32,7 +32,9 @@ class StepSettings(Settings):
     weight_decay: float = Field(0.05, ge=0)
     """Not applied to norms, biases, class tokens, position tables or the temperature."""
     betas: tuple[float, float] = (0.9, 0.98)
+    """AdamW's decay rates for its two moments."""
     eps: float = Field(1e-6, gt=0)
+    """AdamW's epsilon."""
     clip_norm: float | None = Field(1.0, gt=0)
     """The largest norm of all gradients together; `null` turns clipping off."""
     precision: Precision = "auto"

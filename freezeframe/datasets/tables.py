@@ -43,7 +43,8 @@ def read_json(path: Path, encoding: str | None = None) -> Any:
     """One JSON value, or a list of them if the file has one on each line."""
     text = path.read_text(encoding=rows.encoding_of(path, encoding))
     decoder = json.JSONDecoder()
-    values, position = [], 0
+    values: list[Any] = []
+    position = 0
     try:
         while True:
             while position < len(text) and text[position].isspace():

@@ -13,7 +13,9 @@ class Scratch(Settings):
     """A tower with random weights."""
 
     width: PositiveInt = 768
+    """The width of its tokens."""
     depth: PositiveInt = 12
+    """Its number of blocks."""
     heads: PositiveInt | None = None
     """Default: one for every 64 of the width."""
     position_std: float = Field(0.02, ge=0)

@@ -63,9 +63,10 @@ def siglip_tokenizer(sentencepiece_model: bytes) -> str:
     """
     from sentencepiece import sentencepiece_model_pb2
 
-    source = sentencepiece_model_pb2.ModelProto.FromString(sentencepiece_model)
+    source = sentencepiece_model_pb2.ModelProto.FromString(sentencepiece_model)  # type: ignore[attr-defined]
     pieces = [(piece.piece, piece.score) for piece in source.pieces]
-    backend = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, source.trainer_spec.unk_id, False))
+    spec = source.trainer_spec
+    backend = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, spec.unk_id, spec.byte_fallback))
     backend.normalizer = normalizers.Sequence(
         [
             normalizers.Lowercase(),
