@@ -7,7 +7,7 @@ model:
 loss:
   temperature: 0.02
 train:
-  batch_size: 16
+  batch_size: 8
   epochs: 5
   lr: 1e-5
   freeze_video: 10

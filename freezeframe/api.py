@@ -11,6 +11,7 @@ from freezeframe.config.loading import ConfigLike, Overrides, load_config
 from freezeframe.config.run_config import RunConfig
 from freezeframe.core.errors import ConfigError
 from freezeframe.core.files import expand
+from freezeframe.datasets.record import trained_on
 from freezeframe.datasets.settings import Source
 from freezeframe.datasets.splits import open_for_scoring
 from freezeframe.evaluation.export import export as export_parquet
@@ -18,7 +19,9 @@ from freezeframe.evaluation.report import write_report
 from freezeframe.evaluation.scoring import score
 from freezeframe.inference.embedder import Embedder
 from freezeframe.models.building import build_model
+from freezeframe.models.fingerprint import fingerprint
 from freezeframe.training.run import run_training
+from freezeframe.training.run_folder import is_run_config
 
 
 def train(
@@ -54,8 +57,12 @@ def evaluate(
     config = _inference_config(overrides)
     catalogue = open_for_scoring(config.data.complete(Source(path=os.fspath(data))), config.seed)
     embedder = _embedder(model, config)
+    about: dict[str, Any] = {"model": os.fspath(model), "model_fingerprint": fingerprint(embedder.model.network)}
+    for run in (expand(model), expand(model).parent):
+        if is_run_config(run / "config.yaml") and (seen := trained_on(run, catalogue)) is not None:
+            about["videos_trained_on"] = seen
     with closing(embedder.encoder):
-        evaluation = score(embedder, catalogue, config.eval, {"model": os.fspath(model)})
+        evaluation = score(embedder, catalogue, config.eval, about)
     if export is not None:
         export_parquet(evaluation, expand(export))
     if report is not None:
@@ -66,6 +73,10 @@ def evaluate(
 def _inference_config(overrides: Overrides) -> RunConfig:
     config = load_config(None, overrides)
     idle = sorted(config.model_fields_set & {"train", "loss", "log", "output"})
+    idle += [f"data.{name}" for name in ("train", "val", "test", "holdout") if name in config.data.model_fields_set]
+    idle += [
+        f"model.{name}" for name in ("init", "video", "text", "embed_dim") if name in config.model.model_fields_set
+    ]
     if idle:
         raise ConfigError(f"'{idle[0]}' is for training only. Embedding reads the eval, model and data settings.")
     return config

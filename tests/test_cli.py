@@ -69,6 +69,7 @@ def test_bench(run, config):
     [
         ("train dmeo", "Did you mean 'demo'"),
         ("train demo epochs", "key=value"),
+        ("train demo model.init=other model.video.depth=9", "no effect"),
         ("train frozen-b32", "data.train"),
         ("train demo --resume --overwrite", "not both"),
         ("eval ./nothing synthetic", "./nothing does not exist"),

@@ -1,5 +1,6 @@
 """Embedding and scoring with a saved model."""
 
+import json
 import shutil
 from html.parser import HTMLParser
 from pathlib import Path
@@ -52,6 +53,16 @@ def test_captions_stay_with_their_videos_around_a_bad_file(trained, clips):
         freezeframe.load(trained).encode_video([rows[0][0], "empty.mp4"])
 
 
+def test_a_run_knows_what_it_trained_on(trained, clips):
+    assert freezeframe.evaluate(trained / "model", clips)["protocol"]["videos_trained_on"] == 20
+    again, first = (
+        freezeframe.evaluate(trained, trained / "splits.parquet"),
+        json.loads((trained / "results.json").read_text()),
+    )
+    assert again["t2v"] == first["t2v"]
+    assert all(again["protocol"][key] == first["protocol"][key] for key in ("data_fingerprint", "model_fingerprint"))
+
+
 def test_offsets_average_shifted_views(trained, clips):
     path, model = str(clips.with_name("clip00.mp4")), freezeframe.load(trained, ["eval.offsets=2"])
     views = [Reader().read(path, at, model.view.decode_side) for at in ([0.125, 0.625], [0.375, 0.875])]
@@ -80,9 +91,10 @@ def test_a_model_that_cannot_see_order_gets_half(trained, clips):
     assert freezeframe.evaluate(trained, clips, ["eval.time_order=true", "eval.frames=1"])["time_order"] == 50
 
 
-def test_training_settings_are_refused(trained, clips):
+@pytest.mark.parametrize("setting", ["train.batch_size=4", "model.embed_dim=4", "data.val=a.csv"])
+def test_training_settings_are_refused(trained, clips, setting):
     with pytest.raises(ConfigError, match="training only"):
-        freezeframe.evaluate(trained, clips, ["train.batch_size=4"])
+        freezeframe.evaluate(trained, clips, [setting])
 
 
 def test_exported_embeddings_give_the_exported_ranks(trained, clips):

@@ -166,6 +166,23 @@ def test_a_hold_out_takes_whole_videos(clips):
     assert pairs(splits.val) != pairs(open_splits(DataSettings(train=str(clips), holdout=0.25), seed=1).val)
 
 
+@pytest.mark.parametrize("pattern", ["/data/{}.mp4", "/data/{}/video.mp4"])
+def test_sorting_or_moving_a_table_changes_neither_its_hold_out_nor_its_fingerprint(pattern):
+    def facts(numbers, pattern):
+        catalogue = Catalogue.from_rows("", [pattern.format(n) for n in numbers], [str(n) for n in numbers])
+        return set(catalogue.select(catalogue.draw(9, "", 0)).captions.to_pylist()), catalogue.fingerprint(False)
+
+    held, fingerprint = facts(range(90), pattern)
+    assert facts(range(89, -1, -1), f"/moved{pattern}") == (held, fingerprint)
+    more, other = facts(range(91), pattern)
+    assert len(more & held) >= 8 and other != fingerprint
+
+
+def test_naming_a_validation_set_keeps_the_test_split(root, clips):
+    frozen(root)
+    assert pairs(open_splits(DataSettings(train=str(root), val=str(clips)), seed=0).test) == QUERIES
+
+
 @pytest.mark.parametrize("named_as_val", [False, True])
 def test_a_test_list_never_chooses_the_model(root, named_as_val):
     frozen(root)

@@ -57,6 +57,7 @@ def _workbook(path, **sheets):
     [
         ("t.json", lambda path: path.write_text(json.dumps(RECORDS))),
         ("t.json", lambda path: path.write_text(json.dumps({"info": {}, "annotations": RECORDS}))),
+        ("t.json", lambda path: path.write_text(json.dumps({v: [c for w, c in ROWS if w == v] for v, _ in ROWS}))),
         ("t.jsonl", lambda path: path.write_text("\n".join(map(json.dumps, RECORDS)))),
         ("t.parquet", lambda path: pq.write_table(pa.Table.from_pylist(RECORDS), path)),
         ("t.xlsx", _workbook),
@@ -113,6 +114,20 @@ def test_half_empty_rows_are_named(tmp_path, capsys):
     assert "lonely.mp4" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("text", "doubt"),
+    [
+        ('video,caption\na.mp4,"a dog\nb.mp4,a screen of 40"\n', "unclosed quote"),
+        ("video,start,end,caption\na.mp4,1,2,x\n", "whole file"),
+        ("video,caption,caption_2\na.mp4,x,y\n", "not from 'caption_2'"),
+        ("video,caption\na.mp4,\"['x', 'y']\"\n", "looks like a list"),
+    ],
+)
+def test_likely_mistakes_are_pointed_out(tmp_path, capsys, text, doubt):
+    (tmp_path / "t.csv").write_text(text)
+    assert len(rows_in(tmp_path / "t.csv")) == 1 and doubt in capsys.readouterr().err
+
+
 def test_columns_and_sheets_can_be_named(tmp_path):
     (tmp_path / "t.csv").write_text("film,what\na,x\n")
     assert rows_in(tmp_path / "t.csv", video_column="film", caption_column="what") == [("a", "x")]
@@ -132,6 +147,7 @@ def test_columns_and_sheets_can_be_named(tmp_path):
         ("t.csv", 'video,caption\na.mp4,"a dog\nb.mp4,a cat\n', "line 2"),
         ("t.csv", "video,text,sentence\na,b,c\n", "data.caption_column"),
         ("t.csv", "video,caption,split\na,b,fold1\n", "fold1"),
+        ("t.csv", "video,caption\nscheme://a.mp4,b\n", "Download it"),
         ("t.json", '[{"video": "a",', "not valid JSON"),
         ("t.json", '[{"video": "a", "caption": {"en": "b"}}]', "row 1"),
         ("t.json", "[" * 100_000, "nested"),

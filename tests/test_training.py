@@ -1,6 +1,7 @@
 """Whole runs."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import freezeframe
 from freezeframe.backends.torch_learner import TorchLearner
 from freezeframe.core.errors import ConfigError, DataError, TrainingError
 from freezeframe.models.losses import Objective
+from freezeframe.training.progress import Progress
 from tests import pretrained, videos
 from tests.tiny import assert_same, history, last_weights, train
 
@@ -20,7 +22,7 @@ RUN = Path("run")
 
 def test_the_run_folder(trained):
     assert {path.name for path in trained.glob("[!.]*")} == {
-        *("config.yaml", "metrics.jsonl", "results.json", "report.html", "model", "checkpoints")
+        *("config.yaml", "metrics.jsonl", "results.json", "report.html", "model", "checkpoints", "splits.parquet")
     }
     results = json.loads((trained / "results.json").read_text())
     assert (results["videos"], results["captions"], results["run"]["steps"]) == (4, 8, 10)
@@ -78,6 +80,37 @@ def test_a_run_is_never_replaced_or_altered_unasked(clips, trained):
     assert list(history(RUN, "loss")) == [1]
 
 
+def test_a_copied_run_resumes_in_its_own_folder(trained):
+    shutil.copytree(trained, RUN)
+    assert freezeframe.train(RUN, {"train.epochs": 3}, resume=True)["run"]["output"] == "run"
+    assert (max(history(RUN, "loss")), max(history(trained, "loss"))) == (15, 10)
+
+
+def test_a_run_resumes_from_another_folder(clips, monkeypatch):
+    train(os.path.relpath(clips), RUN, {"train.max_steps": 1})
+    monkeypatch.chdir(RUN)
+    assert freezeframe.train(".", {"train.max_steps": 2}, resume=True)["run"]["steps"] == 2
+
+
+def test_a_finished_model_survives_mistakes(clips, trained):
+    shutil.copytree(trained, RUN)
+    for source in ("run", "run/model"):
+        with pytest.raises(TrainingError, match="would delete"):
+            train(clips, RUN, {"model.init": source}, overwrite=True)
+    for checkpoint in RUN.glob("checkpoints/step-*"):
+        shutil.rmtree(checkpoint)
+    with pytest.raises(TrainingError, match="no checkpoints"):
+        train(clips, RUN, resume=True)
+    assert (RUN / "model/model.safetensors").read_bytes() == (trained / "model/model.safetensors").read_bytes()
+
+
+def test_a_validation_at_a_stop_has_no_bearing_on_patience():
+    progress = Progress()
+    for score, scheduled in ((1, True), (9, False), (2, True)):
+        progress.judge({"t2v": {"R1": score}}, "t2v/R1", scheduled)
+    assert (progress.without_gain, progress.best_score) == (0, 9)
+
+
 def test_early_stopping_stops(clips):
     assert train(clips, RUN, {"train.epochs": 50, "train.lr": 0, "train.patience": 2})["run"]["steps"] == 15
 
@@ -110,6 +143,7 @@ def test_frozen_layers_stay_as_they_were(clips, trained):
 def test_too_few_samples_gives_both_numbers(clips):
     with pytest.raises(TrainingError, match=r"20 training video.*needs 32"):
         train(clips, RUN, {"train.accumulation": 8})
+    assert not RUN.exists()
 
 
 def test_more_frames_than_the_table_says_how_to_grow_it(clips):

@@ -15,6 +15,7 @@ from freezeframe.config.yaml_text import parse_yaml
 from freezeframe.core.errors import ConfigError, DataError, did_you_mean
 from freezeframe.core.files import expand
 from freezeframe.datasets.rows import encoding_of
+from freezeframe.training.run_folder import is_run_config
 
 ConfigLike = Union[str, "os.PathLike[str]", Mapping[str, Any], None]
 Overrides = Union[Iterable[str], Mapping[str, Any]]
@@ -30,13 +31,19 @@ def load_config(config: ConfigLike = None, overrides: Overrides = ()) -> RunConf
         values = _with_parents(dict(config or {}), Path(), ())
     else:
         path = _find(os.fspath(config), Path())
-        values = {"output": f"runs/{path.stem}", **_read(path, ())}
-    for key, value in _pairs(overrides):
+        values = {"output": str(path.parent) if is_run_config(path) else f"runs/{path.stem}", **_read(path, ())}
+    pairs = list(_pairs(overrides))
+    for key, value in pairs:
         _assign(values, key, value)
     try:
-        return RunConfig.model_validate(values)
+        checked = RunConfig.model_validate(values)
     except ValidationError as error:
         raise ConfigError(explain(error)) from None
+    # A recipe's own towers give way to `model.init`, but someone who types both expects both to count.
+    for key, _ in pairs:
+        if checked.model.init and f"{key}.".startswith(("model.video.", "model.text.", "model.embed_dim.")):
+            raise ConfigError(f"{key} has no effect, because the whole model comes from {checked.model.init}.")
+    return checked
 
 
 def _find(name: str, beside: Path, itself: Path | None = None) -> Path:
@@ -63,6 +70,8 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     values = parse_yaml(text, str(path))
     if not isinstance(values, dict):
         raise ConfigError(f"{path} must hold settings as `key: value`, such as `extends: frozen-b32`.")
+    if is_run_config(path):
+        values.pop("output", None)  # The run may have been moved or copied since.
     return _with_parents(values, path.parent, (*children, path.resolve()))
 
 

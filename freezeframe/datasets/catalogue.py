@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import hashlib
+import os
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Protocol, Sequence
+from typing import Any, Iterable, Iterator, Protocol, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from freezeframe.core.errors import DataError
-from freezeframe.core.seeding import rng_for
 from freezeframe.media.pictures import PICTURE_SUFFIXES
 
 
@@ -116,19 +116,39 @@ class Catalogue:
         )
 
     def draw(self, count: int, purpose: str, seed: int) -> np.ndarray:
-        """(V,) bool, true for a seeded choice of `count` videos."""
-        return rng_for(purpose, seed).permutation(len(self)) < count
+        """(V,) bool, true for a seeded choice of `count` videos.
+
+        Each video's name decides its lot, so sorting a table or adding to it hardly changes the choice.
+        """
+        lots = np.fromiter(_digests(_texts(self._names()), f"{purpose} {seed}"), np.uint64, len(self))
+        chosen = np.zeros(len(self), bool)
+        chosen[np.argsort(lots, kind="stable")[:count]] = True
+        return chosen
 
     def also_in(self, other: Catalogue) -> np.ndarray:
         """(V,) bool, true for the videos that `other` has too."""
         return pc.is_in(self.paths, value_set=other.paths).to_numpy(zero_copy_only=False)
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, ordered: bool = True) -> str:
         """Changes with any file name, caption or pairing, but not when the folder moves."""
-        digest = hashlib.sha256(self.video_of_caption.astype("<i8").tobytes())
-        for column, is_path in ((self.paths, True), (self.captions, False)):
-            for start in range(0, len(column), 1 << 16):
-                texts = column[start : start + (1 << 16)].to_pylist()
-                names = (text.rpartition("/")[2] for text in texts) if is_path else texts
-                digest.update("\0".join([*names, ""]).encode())
-        return digest.hexdigest()[:16]
+        pairs = zip(_texts(self._names().take(self.video_of_caption)), _texts(self.captions))
+        rows = np.fromiter(_digests(map("\0".join, pairs)), "<u8", len(self.captions))
+        return hashlib.sha256((rows if ordered else np.sort(rows)).tobytes()).hexdigest()[:16]
+
+    def _names(self) -> pa.Array:
+        """(V,) file names, with as much of their paths as tells them apart."""
+        names = pc.replace_substring_regex(self.paths, "^.*/", "")
+        if pc.count_distinct(names).as_py() == len(self):
+            return names
+        shared = os.path.commonprefix(list(pc.min_max(self.paths).as_py().values()))  # noqa: RUF071
+        return pc.utf8_slice_codeunits(self.paths, shared.rfind("/") + 1)
+
+
+def _texts(column: pa.Array) -> Iterator[str]:
+    for start in range(0, len(column), 1 << 16):
+        yield from column[start : start + (1 << 16)].to_pylist()
+
+
+def _digests(texts: Iterable[str], salt: str = "") -> Iterator[int]:
+    for text in texts:
+        yield int.from_bytes(hashlib.blake2b(f"{salt}\0{text}".encode(), digest_size=8).digest(), "little")

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Sequence
 
-from freezeframe.core.errors import DataError
+from freezeframe.core.console import warn
+from freezeframe.core.errors import DataError, some_of
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,19 @@ def match(header: Sequence[str], columns: Sequence[Column], where: object) -> di
             fix = f"Set data.{role}_column, or rename one." if role in ("video", "caption") else "Rename one."
             both = " and ".join(f"'{header[place]}'" for place in found)
             raise DataError(f"{where}: columns {both} could each be the {role}. {fix}")
+    if "caption" in places:
+        used = {found[0] for found in places.values()}
+        _name_ignored(str(where), header[places["caption"][0]], *(n for p, n in enumerate(header) if p not in used))
     return {role: found[0] for role, found in places.items()}
+
+
+@lru_cache(maxsize=64)  # Once for a file, however often it is looked at.
+def _name_ignored(where: str, caption: str, *others: str) -> None:
+    captions = [name for name in others if re.fullmatch(r"(caption|sentence|text|description|label)\d*", _plain(name))]
+    if captions:
+        warn(f"{where}: captions come from '{caption}' (data.caption_column), not from {some_of(map(repr, captions))}.")
+    if any(re.fullmatch(r"start(time|s|sec|seconds|frame)?", _plain(name)) for name in others):
+        warn(f"{where}: start and end times are not read, so each caption stands for its whole file.")
 
 
 def missing(header: Sequence[str], columns: Sequence[Column], where: object) -> DataError:

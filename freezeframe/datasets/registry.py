@@ -44,6 +44,10 @@ def kinds() -> dict[str, _Kind]:
     return _kinds
 
 
+def built_in_names() -> list[str]:
+    return [name for name, kind in kinds().items() if kind.detect is None]
+
+
 def kind_of(source: Source) -> str:
     name = source.kind or source.path
     if name not in kinds() and (source.kind or not expand(source.path).exists()):
@@ -52,7 +56,7 @@ def kind_of(source: Source) -> str:
         if source.kind not in _kinds:
             raise DataError(f"There is no data set kind '{source.kind}'. {did_you_mean(source.kind, _kinds)}")
         return source.kind
-    built_in = [known for known, kind in _kinds.items() if kind.detect is None]
+    built_in = built_in_names()
     if source.path in built_in:
         return source.path
     path = expand(source.path)
@@ -62,6 +66,7 @@ def kind_of(source: Source) -> str:
         raise DataError(
             f"{source.path} does not exist. Give a caption table, a data set's folder, "
             f"or a built-in's name: {', '.join(built_in)}."
+            + (" Write several as [a.csv,b.csv]." * ("," in source.path))
         )
     _load_plugins()
     folder = expand(source.metadata or source.path)

@@ -13,6 +13,8 @@ from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.registry import open_first, open_split
 from freezeframe.datasets.settings import DataSettings, Source, Split
 
+_FEW_VIDEOS = 20
+
 
 @dataclass(frozen=True)
 class Splits:
@@ -45,11 +47,15 @@ def open_splits(data: DataSettings, seed: int) -> Splits:
         own = [_own_split(source, "val") for source in sources]
         divided = [(part, found) if found else _hold_out(part, data.holdout, seed) for part, found in zip(parts, own)]
         parts, val = [part for part, _ in divided], _joined([held for _, held in divided])
-    if test is None and data.val is None:
+    if test is None:
         test = _joined([_own_split(source, "test") for source in sources])
     splits = Splits(Catalogue.join(parts), val, test)
     for catalogue in filter(None, (splits.train, val, test)):
         _require_files(catalogue)
+    if val is not None and len(val) < _FEW_VIDEOS:
+        warn(
+            f"only {len(val)} videos validate, so luck will choose the best model. Raise data.holdout, or set it to 0."
+        )
     for catalogue in filter(None, (val, test)):
         seen = catalogue.also_in(splits.train).sum()
         if seen:

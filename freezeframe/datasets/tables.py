@@ -82,7 +82,7 @@ def from_records(records: Any, columns: Sequence[Column], where: object) -> Tabl
 
 
 def _records(content: Any, columns: Sequence[Column], path: Path) -> Any:
-    """The rows in a JSON value: itself, or the one list of rows that it holds."""
+    """The rows in a JSON value: itself, the one list of rows that it holds, or its captions by video."""
     if not isinstance(content, dict):
         return content
     lists = [
@@ -93,6 +93,9 @@ def _records(content: Any, columns: Sequence[Column], path: Path) -> Any:
     ]
     if len(lists) > 1:
         raise DataError(f"{path} holds several lists of captions. Save the one you mean by itself.")
+    by_video = all(isinstance(value, (str, list)) for value in content.values())
+    if not lists and by_video and not any(match(list(content), [column], path) for column in columns):
+        return [{"video": video, "caption": captions} for video, captions in content.items()]
     return lists[0] if lists else [content]
 
 

@@ -80,7 +80,7 @@ def _protocol(embedder: Embedder, catalogue: Catalogue) -> dict[str, Any]:
     view = embedder.view
     return {
         "data": catalogue.name,
-        "data_fingerprint": catalogue.fingerprint(),
+        "data_fingerprint": catalogue.fingerprint(ordered=False),
         "frames": embedder.frames,
         "offsets": embedder.settings.offsets,
         "image_size": view.size,

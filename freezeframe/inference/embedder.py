@@ -65,7 +65,11 @@ class Embedder:
 
     def encode_video(self, paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> Tensor:
         """float32 unit rows (N, dim), on the CPU. Pictures work too. An unreadable file raises."""
-        names = [str(expand(path)) for path in ([paths] if isinstance(paths, (str, os.PathLike)) else paths)]
+        listed = [paths] if isinstance(paths, (str, os.PathLike)) else list(paths)
+        for number, path in enumerate(listed):
+            if not isinstance(path, (str, os.PathLike)):
+                raise DataError(f"Video {number} is a {type(path).__name__}, not a file's path.")
+        names = [str(expand(path)) for path in listed]
         catalogue = Catalogue.from_rows("the given files", names, [""] * len(names))
 
         def refuse(video: int, reason: str) -> None:

@@ -151,7 +151,7 @@ def read_frames(path: str | os.PathLike[str], num_frames: int) -> torch.Tensor:
     """Upright uint8 (T, 3, H, W): the middle frame of each of `num_frames` equal stretches of time."""
     import torch
 
-    if num_frames < 1:
-        raise ConfigError(f"num_frames must be 1 or more, not {num_frames}.")
+    if not isinstance(num_frames, (int, np.integer)) or num_frames < 1:
+        raise ConfigError(f"num_frames must be a whole number from 1, not {num_frames!r}.")
     frames = _default_reader.read(os.fspath(path), even_positions(num_frames)[0])
     return torch.from_numpy(frames).permute(0, 3, 1, 2).contiguous()

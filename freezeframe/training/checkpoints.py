@@ -82,7 +82,9 @@ def load_newest(folder: Path) -> Checkpoint | None:
         except StorageError as error:
             warn(f"passing over a checkpoint: {error}")
     if paths:
-        raise StorageError(f"Every checkpoint in {folder} is damaged. Start a new run with model.init set.")
+        raise StorageError(
+            f"Every checkpoint in {folder} is damaged. Start from its model with model.init and another output."
+        )
     return None
 
 

@@ -100,8 +100,8 @@ class Loop:
         if not math.isfinite(loss):
             raise TrainingError(
                 f"The loss or its gradient is not finite at step {step + 1}, on "
-                f"{some_of(map(catalogue.path, batch['video_id'].tolist()), 64)}. Earlier checkpoints are "
-                "intact. Lower train.lr, or set train.precision=fp32."
+                f"{some_of(map(catalogue.path, batch['video_id'].tolist()), 64)}. Nothing of this step "
+                "was saved. Lower train.lr, or set train.precision=fp32."
             )
         self.progress.step += self.arithmetic.steps_per_call
         self.meter.add(loss, self.arithmetic.rows_per_call)
@@ -141,3 +141,4 @@ class Loop:
         self.progress.skipped = {str(video): reason for video, reason in self.skipped.reasons.items()}
         checkpoint = Checkpoint(self.model, self.learner.state(), self.progress, self.identity)
         save_checkpoint(self.folder.checkpoints, checkpoint, self.job.train.keep_checkpoints)
+        self.folder.unsaved.unlink(missing_ok=True)

@@ -12,6 +12,7 @@ class Progress:
     validated_at: int | None = None
     best_step: int | None = None
     best_score: float | None = None  # Signed so that more is better.
+    best_on_schedule: float | None = None
     without_gain: int = 0
     skipped: dict[str, str] = field(default_factory=dict)  # Unreadable training videos, by row.
 
@@ -19,13 +20,13 @@ class Progress:
         """Takes in a validation, and says whether this step is now the best.
 
         A tie goes to the later step, which has trained for longer, but is no gain. A validation outside
-        the schedule, at a stop, does not use up patience: an unbroken run would not have had it.
+        the schedule, at a stop, has no bearing on patience: an unbroken run would not have had it.
         """
         direction, metric = monitor.split("/")
         score = results[direction][metric] * (-1 if metric in ("MedR", "MeanR") else 1)
         self.validated_at = self.step
-        if self.best_score is None or score > self.best_score:
-            self.without_gain = 0
+        if scheduled and (self.best_on_schedule is None or score > self.best_on_schedule):
+            self.best_on_schedule, self.without_gain = score, 0
         elif scheduled:
             self.without_gain += 1
         if self.best_score is None or score >= self.best_score:

@@ -11,12 +11,14 @@ from freezeframe.core.console import say
 from freezeframe.core.errors import TrainingError
 from freezeframe.core.files import write_json
 from freezeframe.core.optional import require
+from freezeframe.datasets.record import write_record
 from freezeframe.datasets.splits import Splits, open_splits
 from freezeframe.evaluation.report import write_report
 from freezeframe.evaluation.scoring import score
 from freezeframe.inference.embedder import Embedder
 from freezeframe.media.reading import Reader
 from freezeframe.models.building import build_model
+from freezeframe.models.fingerprint import fingerprint
 from freezeframe.models.settings import ModelSettings
 from freezeframe.training import preparation
 from freezeframe.training.checkpoints import Checkpoint, load_newest
@@ -70,6 +72,7 @@ def _train(job: Job, folder: RunFolder, splits: Splits, backend: Backend, resume
         say(f"Batch: {preparation.describe_batch(arithmetic)}")
         # Only now, with every setting known to work, is anything in the folder replaced.
         folder.begin(job, afresh=progress.step == 0)
+        write_record(folder.path, splits)
         log = stack.enter_context(closing(MetricLog(folder.metrics, job, progress.step)))
         Loop(job, folder, splits, schedule, backend, model, learner, embedder, log, progress, identity).run()
     return progress
@@ -85,7 +88,7 @@ def _resumable(job: Job, folder: RunFolder, identity: dict[str, Any]) -> Checkpo
         if saved.identity.get(name) != value:
             raise TrainingError(
                 f"Cannot resume {folder.path}: its {name} changed since the checkpoint. Put that back, "
-                f"or start a new run with model.init={folder.path}."
+                f"or set model.init={folder.path} and another output."
             )
     say(f"Resuming after step {saved.progress.step}.")
     return saved
@@ -99,6 +102,7 @@ def _conclude(job: Job, folder: RunFolder, splits: Splits, backend: Backend, pro
         embedder = Embedder(build_model(ModelSettings(init=str(folder.model))), backend, job.eval, job.data)
         about = {
             "model": str(folder.model),
+            "model_fingerprint": fingerprint(embedder.model.network),
             "chose_the_model": splits.test is None,
             "videos_trained_on": int(catalogue.also_in(splits.train).sum()),
         }

@@ -6,12 +6,14 @@ import errno
 import fcntl
 import shutil
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Iterator, Mapping
 
 import yaml
 
 from freezeframe.core.errors import ConfigError, StorageError, TrainingError
 from freezeframe.core.files import expand, remove_drafts, settled, write_text
+from freezeframe.datasets.registry import built_in_names
 from freezeframe.training.settings import Job
 
 _CONTENTS = (
@@ -22,6 +24,7 @@ _CONTENTS = (
     "model",
     "checkpoints",
     "tensorboard",
+    "splits.parquet",
 )
 # These change where, how fast or for how long a run goes, but not what its steps are.
 _FREE_ON_RESUME = (
@@ -34,16 +37,23 @@ _FREE_ON_RESUME = (
 )
 
 
+def is_run_config(path: Path) -> bool:
+    return path.name == "config.yaml" and path.is_file() and path.read_bytes().startswith(_HEADER.encode())
+
+
 class RunFolder:
     def __init__(self, output: str) -> None:
         self.path = expand(output)
         self.config, self.metrics = self.path / "config.yaml", self.path / "metrics.jsonl"
         self.results, self.report = self.path / "results.json", self.path / "report.html"
         self.model, self.checkpoints = self.path / "model", self.path / "checkpoints"
+        # Tells a run that was killed before its first checkpoint from one whose checkpoints were deleted.
+        self.unsaved = self.checkpoints / ".none-yet"
 
     @contextmanager
     def claim(self, resume: bool, overwrite: bool) -> Iterator[None]:
         """Holds the folder against other runs. Nothing in it changes until `begin`."""
+        is_new = not self.path.exists()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = (self.path / ".lock").open("w")
@@ -57,25 +67,26 @@ class RunFolder:
                 if error.errno in (errno.EACCES, errno.EAGAIN):  # Else the file system has no locks.
                     raise TrainingError(f"Another run is writing to {self.path}. Set another output.") from None
             self._require_permission(resume, overwrite)
-            yield
+            try:
+                yield
+            finally:
+                if is_new and [path.name for path in self.path.glob("*")] == [".lock"]:
+                    shutil.rmtree(self.path, ignore_errors=True)
 
     def _require_permission(self, resume: bool, overwrite: bool) -> None:
         found = [name for name in _CONTENTS if (self.path / name).exists()]
-        if found and not self._is_a_run():
+        if found and not is_run_config(self.config):
             raise TrainingError(f"{self.path} holds a {found[0]} that no run wrote. Set another output.")
         if found and not (resume or overwrite):
             raise TrainingError(
                 f"{self.path} already holds a run. Pass --resume to carry it on or --overwrite to replace it, "
                 "or set another output."
             )
-        if resume and not overwrite and self.model.exists() and not self.checkpoints.exists():
+        if resume and self.model.exists() and not (self.unsaved.exists() or any(self.checkpoints.glob("step-*"))):
             raise TrainingError(
                 f"{self.path} has a model but no checkpoints to resume from. "
                 "Start from the model with model.init, into another output."
             )
-
-    def _is_a_run(self) -> bool:
-        return self.config.is_file() and self.config.read_bytes().startswith(_HEADER.encode())
 
     def require_same_run(self, job: Job) -> None:
         before = _flat(yaml.safe_load(self.config.read_text(encoding="utf-8")))
@@ -88,10 +99,14 @@ class RunFolder:
         if changes:
             raise ConfigError(
                 f"Cannot resume {self.path} with other settings: {'; '.join(changes)}. "
-                f"Resume with {self.config} as the config, or start a new run with model.init={self.path}."
+                f"Resume with {self.path} as the config, or set model.init={self.path} and another output."
             )
 
     def begin(self, job: Job, afresh: bool) -> None:
+        source = expand(job.model.init).resolve() if job.model.init else None
+        doomed = [self.path.resolve() / name for name in _CONTENTS]
+        if afresh and source and (source == self.path.resolve() or {source, *source.parents} & set(doomed)):
+            raise TrainingError(f"Starting this run would delete {job.model.init}, its model.init. Set another output.")
         if settled(self.model) != self.model:
             settled(self.model).rename(self.model)
         for path in [self.path / name for name in _CONTENTS[1:]] if afresh else [self.results, self.report]:
@@ -100,9 +115,17 @@ class RunFolder:
             else:
                 path.unlink(missing_ok=True)
         self.checkpoints.mkdir(exist_ok=True)
+        if afresh:
+            self.unsaved.touch()
         remove_drafts(self.path)
         remove_drafts(self.checkpoints)
-        write_text(self.config, _HEADER + yaml.safe_dump(job.model_dump(mode="json"), sort_keys=False))
+        settings = job.model_dump(mode="json")
+        data = settings["data"]
+        for holder in filter(None, [data, *data["train"], data["val"], data["test"]]):
+            for key in ("path", "videos", "metadata"):
+                if holder.get(key) and holder[key] not in built_in_names() and expand(holder[key]).exists():
+                    holder[key] = str(expand(holder[key]).absolute())  # So that it resumes from any folder.
+        write_text(self.config, _HEADER + yaml.safe_dump(settings, sort_keys=False))
 
 
 _HEADER = "# Every setting of this freezeframe run.\n"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
 from freezeframe.backends.settings import MachineSettings, StepSettings
 from freezeframe.core.settings import Settings
@@ -37,7 +37,7 @@ class TrainSettings(StepSettings):
     """Epochs between validations. The last step is always validated."""
     validate_first: bool = False
     """Also validate before training, so that the best model is never worse than the start."""
-    monitor: str = Field("t2v/GeoMean", pattern=r"^(t2v|v2t)/(R1|R5|R10|R50|MedR|MeanR|GeoMean)$")
+    monitor: str = "t2v/GeoMean"
     """The validation metric that chooses the best model, such as `t2v/R1` or `v2t/MeanR`."""
     patience: PositiveInt | None = None
     """Stop after this many validations in a row without a better score."""
@@ -45,6 +45,14 @@ class TrainSettings(StepSettings):
     """Steps between checkpoints. One is also written at each validation, and on Ctrl-C or SIGTERM."""
     keep_checkpoints: PositiveInt = 2
     """How many of the newest to keep."""
+
+    @field_validator("monitor")
+    @classmethod
+    def _is_a_metric(cls, monitor: str) -> str:
+        metrics = ("R1", "R5", "R10", "R50", "MedR", "MeanR", "GeoMean")
+        if monitor not in [f"{way}/{metric}" for way in ("t2v", "v2t") for metric in metrics]:
+            raise ValueError(f"write t2v/ or v2t/ and then one of {', '.join(metrics)}")
+        return monitor
 
 
 class LogSettings(Settings):

@@ -28,6 +28,12 @@ _SPELLINGS = {
 }
 
 
+_DOUBTS = {
+    r"\n[^\n,;\t]+\.\w{2,4}[,;\t]": "seems to have swallowed other rows; look for an unclosed quote",
+    r"""^\[['"].*['"]\]$""": "looks like a list, but is read as one caption; give each its own row",
+}
+
+
 def _tables_in(folder: Path) -> list[Path]:
     return [path for path in folder.glob("[!.]*") if path.suffix.lower() in set(TABLE_SUFFIXES) - {".txt"}]
 
@@ -50,7 +56,7 @@ def open_table(source: Source, split: Split) -> Catalogue | None:
         table, name = rows_of_split(table, split, path), f"{name} ({split})"
         if len(table["video"]) == 0:
             return None
-    elif split != (source.split or "train"):
+    elif split != "train":
         return None
     videos = option_folder(source, "videos")
     return catalogue_of(name, table, [videos] if videos else [home, home / "videos"])
@@ -61,7 +67,12 @@ def _read(
     path: Path, columns: tuple[Column, ...], encoding: str | None, sheet: str | None, version: tuple[int, ...]
 ) -> Table:
     """A run asks each table for three splits; `version` tells a file that has changed meanwhile."""
-    return read_table(path, columns, encoding, sheet)
+    table = read_table(path, columns, encoding, sheet)
+    for pattern, doubt in _DOUBTS.items():
+        found = table["caption"].filter(pc.match_substring_regex(table["caption"], pattern))
+        if len(found):
+            warn(f"{path}: the caption {found[0].as_py()[:120]!r} {doubt}.")
+    return table
 
 
 def rows_of_split(table: Table, split: Split, where: object) -> Table:
@@ -90,6 +101,13 @@ def complete_rows(name: str, table: Table) -> Table:
     return table if keep.all() else {role: column.filter(pa.array(keep)) for role, column in table.items()}
 
 
+def _require_local(name: str, table: Table) -> None:
+    remote = table["video"].filter(pc.match_substring_regex(table["video"], r"^\w\w+://"))
+    if len(remote):
+        raise DataError(f"{name} has the address {remote[0]} for a video. Download it, and give its path.")
+
+
 def catalogue_of(name: str, table: Table, folders: Sequence[Path]) -> Catalogue:
     table = complete_rows(name, table)
+    _require_local(name, table)
     return Catalogue.from_rows(name, locate(table["video"], folders), table["caption"])
