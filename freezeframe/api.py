@@ -9,6 +9,7 @@ from typing import Any
 from freezeframe.backends.choosing import choose_backend
 from freezeframe.config.loading import ConfigLike, Overrides, load_config
 from freezeframe.config.run_config import RunConfig
+from freezeframe.core.console import say
 from freezeframe.core.errors import ConfigError
 from freezeframe.core.files import expand
 from freezeframe.datasets.record import trained_on
@@ -57,11 +58,12 @@ def evaluate(
     config = _inference_config(overrides)
     catalogue = open_for_scoring(config.data.complete(Source(path=os.fspath(data))), config.seed)
     embedder = _embedder(model, config)
+    say(f"Back end: {embedder.backend.summary()}")
     about: dict[str, Any] = {"model": os.fspath(model), "model_fingerprint": fingerprint(embedder.model.network)}
     for run in (expand(model), expand(model).parent):
         if is_run_config(run / "config.yaml") and (seen := trained_on(run, catalogue)) is not None:
             about["videos_trained_on"] = seen
-    with closing(embedder.encoder):
+    with closing(embedder):
         evaluation = score(embedder, catalogue, config.eval, about)
     if export is not None:
         export_parquet(evaluation, expand(export))
@@ -85,6 +87,10 @@ def _inference_config(overrides: Overrides) -> RunConfig:
 def _embedder(model: str | os.PathLike[str], config: RunConfig) -> Embedder:
     if not os.fspath(model):
         raise ConfigError("The model's name is empty.")
+    if config.ipu and (config.ipu.compile_only or config.ipu.synthetic_data):
+        raise ConfigError("ipu.compile_only and ipu.synthetic_data give no embeddings. They are for train and bench.")
     backend = choose_backend(config)
+    if backend.team.size > 1:
+        raise ConfigError("Embedding runs in one instance. Start it without poprun, and set ipu.replicas.")
     built = build_model(config.model.model_copy(update={"init": os.fspath(model)}), config.seed)
     return Embedder(built, backend, config.eval, config.data)

@@ -8,6 +8,7 @@ from typing import Any, Iterator, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
+from freezeframe.backends.ipu.settings import IpuSettings, Placement
 from freezeframe.config.run_config import RunConfig
 from freezeframe.config.shipped import recipes
 from freezeframe.models.settings import ScratchText, ScratchVideo
@@ -32,8 +33,13 @@ train:
 Paths may hold `~` and environment variables. They are relative to the working folder, except that `extends` is
 relative to its own file. An unknown or repeated key is an error. A config may have 1 MiB, 100,000 values and 32 levels.
 """
-# Settings that take either a name or a section.
-_ALSO_SECTIONS: dict[str, type[BaseModel]] = {"model.video": ScratchVideo, "model.text": ScratchText}
+# Settings whose default is not a section, but that take one.
+_ALSO_SECTIONS: dict[str, type[BaseModel]] = {
+    "model.video": ScratchVideo,
+    "model.text": ScratchText,
+    "ipu": IpuSettings,
+    "ipu.placement": Placement,
+}
 
 
 def _choices(annotation: Any) -> list[str]:
@@ -50,7 +56,11 @@ def _rows(section: type[BaseModel], prefix: str) -> Iterator[tuple[str, str]]:
             continue
         if not field.description:
             raise ValueError(f"{key} has no docstring.")
-        default = field.default if isinstance(field.default, str) else json.dumps(field.default)
+        default = (
+            field.default
+            if isinstance(field.default, str)
+            else json.dumps(None if field.is_required() else field.default)
+        )
         choices = ", ".join(_choices(field.annotation))
         meaning = " ".join(field.description.split()) + (f" One of {choices}." if choices else "")
         yield key, f"| `{key}` | `{default}` | {meaning} |"

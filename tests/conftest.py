@@ -1,4 +1,6 @@
+import importlib.util
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+DOUBLES = Path(__file__).with_name("doubles")
 
 
 def pytest_configure(config):
@@ -25,6 +28,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs the real data in ../shared")
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("ipu") and importlib.util.find_spec("poptorch") is None:
+        pytest.skip("needs PopTorch, from the Poplar SDK; see docs/ipu.md")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -35,9 +40,26 @@ def _own_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _isolated(request, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
+    if "rack" not in request.fixturenames and not request.node.get_closest_marker("ipu"):
+        monkeypatch.setitem(sys.modules, "poptorch", None)  # On a pod, `auto` would compile for every test.
     if not request.node.get_closest_marker("hub"):
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
+@pytest.fixture
+def rack(monkeypatch):
+    """Puts the doubles in PopTorch's and popdist's place for one test, and gives their hardware."""
+
+    def ours():
+        return [name for name in sys.modules if name.partition(".")[0] in ("poptorch", "popdist")]
+
+    for name in ours():
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.syspath_prepend(DOUBLES)
+    yield importlib.import_module("poptorch._device").Rack
+    for name in ours():
+        del sys.modules[name]
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from freezeframe.backends.base import Arithmetic
+from freezeframe.backends.base import Arithmetic, Shape
 from freezeframe.backends.choosing import choose_backend
 from freezeframe.backends.parameter_groups import parameter_groups
 from freezeframe.backends.settings import MachineSettings, StepSettings
@@ -21,7 +21,9 @@ CUDA = pytest.mark.cuda
 
 def learner_of(built, device="cpu", **settings):
     objective = Objective(built.network, LossSettings(learn_temperature=True))
-    return choose_backend(MachineSettings(backend=device)).learner(objective, built.new, StepSettings(**settings))
+    return choose_backend(MachineSettings(backend=device)).learner(
+        objective, built.new, StepSettings(**settings), Shape(2, 16, 8)
+    )
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=CUDA)])

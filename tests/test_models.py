@@ -81,7 +81,7 @@ def loss_of(texts, videos, video_id, caption_id, **settings):
     return Objective(network, LossSettings(**settings)).loss(texts, videos, *ids)
 
 
-TEXTS, VIDEOS = torch.randn(2, 3, 8, generator=torch.Generator().manual_seed(0))
+TEXTS, VIDEOS = torch.randn(2, 3, 16, generator=torch.Generator().manual_seed(0))
 LOGITS = 10 * unit(TEXTS) @ unit(VIDEOS).T
 
 
@@ -102,6 +102,27 @@ def test_rows_of_one_video_or_caption_are_not_negatives(ids):
     assert_same(loss_of(TEXTS, VIDEOS, *ids), expected, atol=1e-5)
     sigmoid = -F.logsigmoid((2 * torch.eye(3) - 1) * (logits - 3)).sum() / 3
     assert_same(loss_of(TEXTS, VIDEOS, *ids, kind="sigmoid"), sigmoid, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["softmax", "sigmoid"])
+def test_an_empty_queue_changes_nothing(kind):
+    ids = [0, 1, 2], [0, 1, 2]
+    assert_same(loss_of(TEXTS, VIDEOS, *ids, kind=kind, queue=4), loss_of(TEXTS, VIDEOS, *ids, kind=kind), atol=1e-6)
+
+
+def test_the_queue_adds_the_newest_unrelated_pairs_as_negatives():
+    objective = Objective(tiny.model().network, LossSettings(queue=5))
+    texts, videos = unit(torch.randn(2, 8, 16, generator=torch.Generator().manual_seed(0))).requires_grad_()
+    video_id, caption_id = torch.tensor([[0, 1, 2, 3, 4, 5, 4, 7], [0, 1, 2, 3, 4, 5, 6, 5]], dtype=torch.int32)
+    for rows in torch.arange(8).chunk(4):
+        loss = objective.loss(texts[rows], videos[rows], video_id[rows], caption_id[rows])
+        loss.backward(retain_graph=True)
+    logits = texts @ videos.T * objective.network.logit_scale.exp()
+    # Row 1 has left the queue. Row 6 has the video of row 4, and row 7 the caption of row 5.
+    candidates = [[6, 7, 0, 2, 3, 5], [7, 6, 0, 2, 3, 4]]
+    expected = sum(-way[own[0], own].log_softmax(0)[0] for way in (logits, logits.T) for own in candidates) / 2
+    assert_same(loss, expected, atol=1e-5)
+    assert objective.queue.video_id.dtype == torch.int32 and not objective.queue.texts.requires_grad
 
 
 def test_a_learned_temperature_is_capped_but_can_come_back():

@@ -6,9 +6,12 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ContextManager, Iterator, Mapping, Sized
 
+import torch
 from torch import Tensor
 
+from freezeframe.backends.ipu.settings import IpuSettings
 from freezeframe.backends.settings import Precision, StepSettings
+from freezeframe.backends.team import Team
 from freezeframe.datasets.clips import Batch, EvalClips, TrainingClips
 from freezeframe.models.dual_encoder import DualEncoder
 from freezeframe.models.losses import Objective
@@ -26,6 +29,11 @@ class Arithmetic:
     replicas: int = 1
     steps_per_call: int = 1
 
+    @classmethod
+    def of(cls, settings: StepSettings, ipu: IpuSettings | None) -> Arithmetic:
+        """Rows are laid out as (steps, accumulation, replicas, micro-batch), which is PopTorch's order."""
+        return cls(settings.batch_size, settings.accumulation, *((ipu.replicas, ipu.device_iterations) if ipu else ()))
+
     @property
     def rows_per_step(self) -> int:
         return self.micro_batch * self.accumulation * self.replicas
@@ -33,6 +41,23 @@ class Arithmetic:
     @property
     def rows_per_call(self) -> int:
         return self.rows_per_step * self.steps_per_call
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The size of a sample, which a compiling back end must know before it sees one."""
+
+    frames: int
+    side: int
+    tokens: int
+
+    def blank(self, rows: int) -> Batch:
+        """The `INPUTS` of a batch."""
+        return {
+            "video": torch.zeros(rows, self.frames, 3, self.side, self.side, dtype=torch.uint8),
+            **{name: torch.ones(rows, self.tokens, dtype=torch.int32) for name in ("tokens", "mask")},
+            **{name: torch.zeros(rows, dtype=torch.int32) for name in ("video_id", "caption_id")},
+        }
 
 
 class Learner(ABC):
@@ -47,13 +72,15 @@ class Learner(ABC):
         `seed` fixes dropout. After a result that is not finite, the weights must not be used.
         """
 
-    @abstractmethod
-    def pause(self) -> None:
-        """Brings the host's network up to date and frees the device for an encoder, until the next `train`."""
+    def sync(self) -> None:  # noqa: B027
+        """Brings the host's network up to date."""
+
+    def pause(self) -> None:  # noqa: B027
+        """Does `sync`, and frees the device for an encoder until the next `train`."""
 
     @abstractmethod
     def state(self) -> dict[str, Tensor]:
-        """All but the weights that the next step depends on. Call `pause` first."""
+        """All but the weights that the next step depends on. Call `sync` first."""
 
     def close(self) -> None:  # noqa: B027
         """Gives up the device for good."""
@@ -63,6 +90,12 @@ class Encoder(ABC):
     """A network on a device, for embedding. Results are float32 unit rows on the host."""
 
     precision: str
+    # How many to hand over at once. Any number works.
+    clips_per_call: int
+    texts_per_call: int
+
+    def prepare(self, shape: Shape) -> None:  # noqa: B027
+        """Compiles now what the first calls would have."""
 
     @abstractmethod
     def text(self, tokens: Tensor, mask: Tensor) -> Tensor:
@@ -82,8 +115,15 @@ class Encoder(ABC):
 class Backend(ABC):
     name: str
     description: str
+    reason = ""  # Why `auto` chose it.
+    team = Team()
+    optimizer_format = "torch"
+    compile_only = False
     # If true, every batch must have one shape: text is padded to its limit, and pictures are repeated.
     static_shapes = False
+
+    def summary(self) -> str:
+        return f"{self.name} ({self.description})" + (f", because {self.reason}" if self.reason else "")
 
     @abstractmethod
     def session(self) -> ContextManager[None]:
@@ -98,6 +138,7 @@ class Backend(ABC):
         objective: Objective,
         new: frozenset[str],
         settings: StepSettings,
+        shape: Shape,
         state: Mapping[str, Tensor] | None = None,
     ) -> Learner:
         """`new` names the network's parameters that get `lr_new`; `state` comes from `Learner.state`."""
@@ -109,10 +150,10 @@ class Backend(ABC):
     def training_batches(
         self, clips: TrainingClips, draws: Sized, settings: StepSettings, workers: int
     ) -> ContextManager[Iterator[Batch]]:
-        """Batches of one call's rows."""
+        """Batches of this process's rows of one call. A batch's memory may be reused for the next."""
 
     @abstractmethod
     def eval_batches(
         self, clips: EvalClips, videos: Sized, batch_size: int, workers: int
     ) -> ContextManager[Iterator[Batch]]:
-        """Batches that hold each of `videos` once; the last may be short."""
+        """Batches that hold each of `videos` once, for an encoder of this `batch_size`; the last may be short."""

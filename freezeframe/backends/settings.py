@@ -6,14 +6,17 @@ from typing import Literal
 
 from pydantic import Field, PositiveInt, field_validator
 
+from freezeframe.backends.ipu.settings import IpuSettings
 from freezeframe.core.settings import Settings
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
 
 class MachineSettings(Settings):
-    backend: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` takes CUDA if there is a GPU."""
+    backend: Literal["auto", "cpu", "cuda", "ipu", "ipu-model"] = "auto"
+    """`auto` takes IPUs, then a GPU, then the IPU Model if the config has an `ipu` section, then the CPU."""
+    ipu: IpuSettings | None = None
+    """Settings for IPUs. Other back ends keep to their batch arithmetic, to rehearse a pod's run."""
     threads: PositiveInt | None = None
     """Threads for arithmetic on the CPU. Default: torch's choice."""
 
@@ -38,7 +41,8 @@ class StepSettings(Settings):
     clip_norm: float | None = Field(1.0, gt=0)
     """The largest norm of all gradients together; `null` turns clipping off."""
     precision: Precision = "auto"
-    """Of products; weights stay float32. `auto` takes 16 bits where the device and the model gain."""
+    """Of products; weights stay float32. `auto` takes 16 bits where the device and the model gain.
+    IPUs follow `ipu.weights` instead."""
 
     @field_validator("betas")
     @classmethod

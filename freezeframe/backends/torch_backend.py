@@ -8,13 +8,13 @@ from typing import ContextManager, Iterator, Mapping, Sized
 import torch
 from torch import Tensor, nn
 
-from freezeframe.backends.base import Arithmetic, Backend, Encoder, Learner
+from freezeframe.backends.base import Arithmetic, Backend, Encoder, Learner, Shape
 from freezeframe.backends.precision import autocast, resolve
 from freezeframe.backends.settings import MachineSettings, Precision, StepSettings
 from freezeframe.backends.torch_learner import TorchLearner
 from freezeframe.core.machine import processor_name
 from freezeframe.datasets.clips import Batch, EvalClips, TrainingClips
-from freezeframe.datasets.loader import load_batches
+from freezeframe.datasets.loader import load_batches, load_in_pieces
 from freezeframe.models.dual_encoder import DualEncoder
 from freezeframe.models.layers import unit
 from freezeframe.models.losses import Objective
@@ -24,6 +24,7 @@ class TorchEncoder(Encoder):
     def __init__(self, network: DualEncoder, batch_size: int, precision: Precision, device: torch.device) -> None:
         self._network, self._batch_size, self._device = network.to(device), batch_size, device
         self.precision = resolve(precision, device, network.architecture.video.width)
+        self.clips_per_call, self.texts_per_call = batch_size, 8 * batch_size  # Captions are far cheaper.
 
     def text(self, tokens: Tensor, mask: Tensor) -> Tensor:
         return self._embed(self._network.text, tokens, mask)
@@ -42,6 +43,8 @@ class TorchEncoder(Encoder):
 class TorchBackend(Backend):
     def __init__(self, name: str, settings: MachineSettings) -> None:
         self.name, self._device, self._threads = name, torch.device(name), settings.threads
+        self._ipu = settings.ipu
+        self.static_shapes = settings.ipu is not None  # A rehearsal gets the very batches that a pod would.
         if name == "cuda":
             self.description = torch.cuda.get_device_name()
         else:
@@ -58,13 +61,14 @@ class TorchBackend(Backend):
             torch.set_num_threads(before)
 
     def arithmetic(self, settings: StepSettings) -> Arithmetic:
-        return Arithmetic(settings.batch_size, settings.accumulation)
+        return Arithmetic.of(settings, self._ipu)
 
     def learner(
         self,
         objective: Objective,
         new: frozenset[str],
         settings: StepSettings,
+        shape: Shape,
         state: Mapping[str, Tensor] | None = None,
     ) -> Learner:
         learner = TorchLearner(objective, new, settings, self.arithmetic(settings), self._device)
@@ -78,7 +82,10 @@ class TorchBackend(Backend):
     def training_batches(
         self, clips: TrainingClips, draws: Sized, settings: StepSettings, workers: int
     ) -> ContextManager[Iterator[Batch]]:
-        return load_batches(clips, draws, self.arithmetic(settings).rows_per_call, workers, self.name == "cuda")
+        rows = self.arithmetic(settings).rows_per_call
+        if self.static_shapes and rows > settings.batch_size:
+            return load_in_pieces(clips, draws, rows, settings.batch_size, workers)
+        return load_batches(clips, draws, rows, workers, self.name == "cuda")
 
     def eval_batches(
         self, clips: EvalClips, videos: Sized, batch_size: int, workers: int

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from typing import Any, Mapping
 
@@ -36,6 +37,8 @@ class TorchLearner(Learner):
         fused = device.type == "cuda" or torch.__version__ >= "2.4"
         self._optimizer = torch.optim.AdamW(groups, betas=settings.betas, eps=settings.eps, fused=fused or None)
         self._scaler = _grad_scaler(self.precision == "fp16")
+        queue = objective.queue
+        self._queues = [] if queue is None else [copy.deepcopy(queue) for _ in range(arithmetic.replicas)]
 
     def train(self, batch: Batch, seed: int, rate: float) -> float:
         self._objective.train()
@@ -44,14 +47,16 @@ class TorchLearner(Learner):
             torch.cuda.manual_seed(seed)
         for group, peak in zip(self._optimizer.param_groups, self._peak_rates):
             group["lr"] = peak * rate
-        inputs = [batch[name].to(self._device, non_blocking=True) for name in INPUTS]
-        steps = zip(*(tensor.split(self._arithmetic.rows_per_step) for tensor in inputs))
+        steps = zip(*(batch[name].split(self._arithmetic.rows_per_step) for name in INPUTS))
         return sum(self._step(rows) for rows in steps) / self._arithmetic.steps_per_call
 
     def _step(self, rows: tuple[Tensor, ...]) -> float:
         micro_batches = list(zip(*(tensor.split(self._arithmetic.micro_batch) for tensor in rows)))
         total = torch.zeros((), device=self._device)
-        for video, tokens, mask, *ids in micro_batches:
+        for number, micro_batch in enumerate(micro_batches):
+            video, tokens, mask, *ids = (tensor.to(self._device, non_blocking=True) for tensor in micro_batch)
+            if self._queues:
+                self._objective.queue = self._queues[number % len(self._queues)]
             with autocast(self.precision, self._device):
                 texts, videos = self._network.text(tokens, mask), self._network.video(video)
             loss = self._objective.loss(texts, videos, *ids) / len(micro_batches)
@@ -70,9 +75,6 @@ class TorchLearner(Learner):
         self._optimizer.zero_grad(set_to_none=True)
         return result
 
-    def pause(self) -> None:
-        """The network is the one that trains, and an encoder shares its device."""
-
     def state(self) -> dict[str, Tensor]:
         state = {
             f"{moment}/{name}": self._optimizer.state[parameter][moment]
@@ -80,6 +82,7 @@ class TorchLearner(Learner):
             if self._optimizer.state.get(parameter)
             for moment in _MOMENTS
         }
+        state.update(self._queue_buffers())
         scaler = self._scaler.state_dict()
         if scaler:
             state["loss_scale"] = torch.tensor([scaler["scale"], scaler["_growth_tracker"]], dtype=torch.float64)
@@ -93,9 +96,17 @@ class TorchLearner(Learner):
             if f"step/{names[parameter]}" in state
         }
         self._optimizer.load_state_dict({**self._optimizer.state_dict(), "state": moments})
+        for name, buffer in self._queue_buffers().items():
+            buffer.copy_(state[name])
         if "loss_scale" in state and self._scaler.is_enabled():
             scale, streak = state["loss_scale"].tolist()
             self._scaler.load_state_dict({**self._scaler.state_dict(), "scale": scale, "_growth_tracker": int(streak)})
+
+    def _queue_buffers(self) -> dict[str, Tensor]:
+        return {f"queue/{n}/{name}": b for n, queue in enumerate(self._queues) for name, b in queue.named_buffers()}
+
+    def close(self) -> None:
+        self._optimizer.state.clear()
 
 
 def _grad_scaler(enabled: bool) -> Any:

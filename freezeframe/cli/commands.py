@@ -15,7 +15,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-CONFIG = typer.Argument(..., metavar="CONFIG", help="A YAML file, a run folder or a recipe's name.")
+CONFIG = typer.Argument(..., metavar="CONFIG", help="A recipe's name, a run folder, or a YAML or JSON file.")
 MODEL = typer.Argument(..., metavar="MODEL", help="A run or model folder, a hub name or an original checkpoint.")
 DATA = typer.Argument(..., metavar="DATA", help="A caption table, a data set's folder, shapes or synthetic.")
 OVERRIDES = typer.Argument(None, metavar="[KEY=VALUE]...", help="Settings, such as backend=cpu.")
@@ -119,7 +119,9 @@ def check(
 def bench(
     config: str = CONFIG,
     overrides: Optional[List[str]] = OVERRIDES,
-    steps: Optional[int] = typer.Option(None, min=1, help="Steps to time. Default: ten seconds' worth, 3 at least."),
+    steps: Optional[int] = typer.Option(
+        None, min=1, help="Steps (on IPUs, calls) to time. Default: ten seconds' worth, 3 at least."
+    ),
     json_file: Optional[str] = JSON,
 ) -> None:
     """Measure training throughput on synthetic data."""
@@ -129,3 +131,21 @@ def bench(
 
     output.require_writable(json_file)
     output.emit(benchmark.bench(load_config(config, overrides or []), steps), json_file, output.describe_bench)
+
+
+@app.command(epilog="Example: freezeframe plan pod16-webvid-4f train.batch_size=12")
+def plan(config: str = CONFIG, overrides: Optional[List[str]] = OVERRIDES, json_file: Optional[str] = JSON) -> None:
+    """Estimate how a config lies on IPUs: placement, memory and batch arithmetic. It needs no SDK.
+
+    The status is 1 if PopTorch would refuse the config, or an IPU is estimated not to fit.
+    """
+    from freezeframe.cli import output
+    from freezeframe.config.loading import load_config
+    from freezeframe.core.errors import ConfigError
+    from freezeframe.training import plan as planning
+
+    output.require_writable(json_file)
+    result = planning.plan(load_config(config, overrides or []))
+    output.emit(result, json_file, output.describe_plan)
+    if result["overflow"]:
+        raise ConfigError(result["overflow"])

@@ -23,6 +23,10 @@ def require_writable(*targets: str | None) -> None:
 
 
 def emit(result: Any, json_file: str | None, describe: Callable[[Any], str]) -> None:
+    if result == {}:  # Another process of the team reports.
+        return
+    if isinstance(result, dict) and "compiled" in result:
+        describe = _describe_compiled
     if json_file == "-":
         print(json.dumps(result, indent=2))
         return
@@ -59,6 +63,33 @@ def describe_bench(result: Mapping[str, Any]) -> str:
         "frame(s); median of {steps_timed} steps)\n{model}\n{backend} ({device}), {precision}; "
         "{compile_seconds:.1f} s to compile or warm up"
     ).format(**result)
+
+
+def _describe_compiled(result: Mapping[str, Any]) -> str:
+    return "Compiled into {cache} in {seconds:.0f} s. Nothing was run.".format(**result["compiled"])
+
+
+def describe_plan(plan: Mapping[str, Any]) -> str:
+    kinds = list(plan["ipus"][0]["memory_mb"])
+    lines = [
+        "{model}; {frames} frame(s), {tokens} tokens".format(**plan),
+        f"Estimates, not the compiler's figures. Memory is in MB, of {plan['capacity_mb']:.0f}; compute is one "
+        "micro-batch's forward pass.\n",
+        "IPU" + "".join(f"  {kind}" for kind in kinds) + "   GFLOP  layers",
+    ]
+    for number, ipu in enumerate(plan["ipus"]):
+        memory = "".join(f"{ipu['memory_mb'][kind]:{len(kind) + 2}.0f}" for kind in kinds)
+        # "video block 3, video block 4, video block 5" reads better as "video blocks 3-5".
+        layers = re.sub(r"(\w+) block (\d+)(?:, \1 block (\d+))+", r"\1 blocks \2-\3", ", ".join(ipu["layers"]))
+        lines.append(f"{number:3}{memory}{ipu['forward_gflop']:8.1f}  {layers}")
+    lines.append(
+        "\nPipeline: {stages} stage(s), about {efficiency:.0%} efficient ({balance:.0%} balanced, {fill:.0%} full)\n"
+        "IPUs: {total_ipus} in {replicas} replica(s), from {least_instances} instance(s) or more\n"
+        "Rows: {rows_per_step} a step, or update ({micro_batch} x {accumulation} accumulated x {replicas} replica(s)); "
+        "{rows_per_call} a call of {device_iterations} step(s)\n"
+        "Negatives: {negatives} for each pair".format(**plan)
+    )
+    return "\n".join([*lines, f"Placement: 'ipu.placement={json.dumps(plan['placement'])}'"])
 
 
 def describe_rows(rows: list[dict[str, str]]) -> str:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import json
 import os
 from pathlib import Path
 from typing import Any, Iterable, Mapping, Union
 
 from pydantic import ValidationError
 
+from freezeframe.compat.configs import is_foreign, translate
 from freezeframe.config.messages import explain
 from freezeframe.config.run_config import RunConfig
 from freezeframe.config.shipped import recipes
 from freezeframe.config.yaml_text import parse_yaml
+from freezeframe.core.console import say
 from freezeframe.core.errors import ConfigError, DataError, did_you_mean
 from freezeframe.core.files import expand
 from freezeframe.datasets.rows import encoding_of
@@ -67,12 +70,32 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
     except DataError:
         raise ConfigError(f"{path} is not text. Save it as UTF-8.") from None
-    values = parse_yaml(text, str(path))
+    values = _parse_json(text, path) if path.suffix.lower() == ".json" else parse_yaml(text, str(path))
     if not isinstance(values, dict):
         raise ConfigError(f"{path} must hold settings as `key: value`, such as `extends: frozen-b32`.")
+    if is_foreign(values):
+        return _translated(values, path)
     if is_run_config(path):
         values.pop("output", None)  # The run may have been moved or copied since.
     return _with_parents(values, path.parent, (*children, path.resolve()))
+
+
+def _parse_json(text: str, path: Path) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ConfigError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
+    except RecursionError:
+        raise ConfigError(f"{path} is nested too deeply.") from None
+
+
+def _translated(theirs: dict[str, Any], path: Path) -> dict[str, Any]:
+    try:
+        values, notes = translate(theirs)
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
+    say("\n  ".join([f"Reading {path} as a config of Frozen in Time:", *notes]))
+    return values
 
 
 def _with_parents(values: dict[str, Any], beside: Path, chain: tuple[Path, ...]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any, Iterator
 
 from pydantic import BaseModel, ValidationError
 
+from freezeframe.backends.ipu.settings import IpuSettings
 from freezeframe.config.run_config import RunConfig
 from freezeframe.core.errors import did_you_mean
 
@@ -25,7 +26,7 @@ def _sentence(finding: Any) -> str:
         message = "it should be a section of `key: value` settings"
     given = "" if isinstance(finding["input"], dict) else f" is {finding['input']!r:.80}, but"
     if finding["type"] == "value_error" or not given:
-        return f"{'.'.join(place)}{': ' if place else ''}{message}."
+        return f"{'.'.join(place)}{': ' if place else ''}{message.rstrip('.')}."
     return f"{'.'.join(place)}{given} {message[0].lower()}{message[1:]}."
 
 
@@ -35,7 +36,7 @@ def _unknown(place: list[str], key: str, known: list[str]) -> str:
         return (
             f"Unknown setting '{full}'. In a file, nest it: `{': {'.join(key.split('.'))}: ...{'}' * key.count('.')}`."
         )
-    elsewhere = [name for name in _keys(RunConfig(), "") if name.rpartition(".")[2] == key]
+    elsewhere = [name for name in _keys(RunConfig(ipu=IpuSettings()), "") if name.rpartition(".")[2] == key]
     close = difflib.get_close_matches(key, known, n=1, cutoff=0.6 if not elsewhere else 0.9)
     options = [".".join([*place, name]) for name in close] or elsewhere
     hint = f"Did you mean {' or '.join(map(repr, options))}?" if options else did_you_mean(key, known)

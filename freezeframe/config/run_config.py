@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pydantic import model_validator
 
+from freezeframe.backends.ipu.rules import require_full_pipeline
 from freezeframe.training.settings import Job
 
 
@@ -17,4 +18,11 @@ class RunConfig(Job):
             raise ValueError("train.batch_size must be 2 or more: a batch of one gives the loss no negatives")
         if self.backend == "cpu" and "fp16" in (train.precision, self.eval.precision):
             raise ValueError("fp16 needs a GPU; with backend=cpu use bf16, fp32 or auto")
+        if self.backend.startswith("ipu"):
+            if train.precision != "auto" or self.eval.precision not in ("auto", "fp32"):
+                raise ValueError("IPUs take their precision from ipu.weights, not train.precision or eval.precision")
+            if self.ipu and "train" in self.model_fields_set:
+                require_full_pipeline(self.ipu, train.accumulation)
+        if self.ipu and self.ipu.compile_only and self.backend not in ("auto", "ipu"):
+            raise ValueError(f"ipu.compile_only compiles for hardware, so it needs backend=ipu, not {self.backend}")
         return self

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 import time
+from contextlib import contextmanager
 from types import TracebackType
+from typing import Iterator
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -13,6 +15,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _SECONDS_BETWEEN_LINES = 15.0
+_quiet = False
 
 
 def printable(text: str) -> str:
@@ -20,8 +23,20 @@ def printable(text: str) -> str:
     return _CONTROL.sub("\ufffd", text)
 
 
+@contextmanager
+def quiet(active: bool = True) -> Iterator[None]:
+    """Holds back all but warnings, so that one process of many does the talking."""
+    global _quiet
+    before, _quiet = _quiet, _quiet or active
+    try:
+        yield
+    finally:
+        _quiet = before
+
+
 def say(message: str) -> None:
-    _console.print(printable(message))
+    if not _quiet:
+        _console.print(printable(message))
 
 
 def warn(message: str) -> None:
@@ -48,7 +63,7 @@ class Bar:
             # A refresh thread could hold a lock at the moment a loader forks its workers.
             auto_refresh=False,
             # Older versions of rich allow one live display at a time.
-            disable=not _console.is_terminal or Bar._open > 0,
+            disable=not _console.is_terminal or Bar._open > 0 or _quiet,
         )
         self._task = self._progress.add_task(label, total=total, completed=done, note="")
 

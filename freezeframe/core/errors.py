@@ -34,6 +34,10 @@ class TrainingError(FreezeframeError):
     """A run cannot start or go on."""
 
 
+class DeviceError(FreezeframeError):
+    """An accelerator or its software is missing, or refuses the work."""
+
+
 class MediaError(FreezeframeError):
     """A video or picture cannot be read."""
 

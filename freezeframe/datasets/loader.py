@@ -45,6 +45,27 @@ def load_batches(
         stop_workers(batches)
 
 
+@contextmanager
+def load_in_pieces(
+    clips: TrainingClips, keys: Any, batch_size: int, piece: int, workers: int
+) -> Iterator[Iterator[Batch]]:
+    """Whole batches of one shape, all in the same memory. A pod's batch has gigabytes, and workers that made
+    whole ones would each hold several."""
+
+    def joined(pieces: Iterator[Batch]) -> Iterator[Batch]:
+        batch: Batch = {}
+        for number, part in enumerate(pieces):
+            batch = batch or {name: tensor.new_empty(batch_size, *tensor.shape[1:]) for name, tensor in part.items()}
+            start = number * piece % batch_size
+            for name, tensor in part.items():
+                batch[name][start : start + piece] = tensor
+            if start + piece == batch_size:
+                yield batch
+
+    with load_batches(clips, keys, piece, workers) as pieces:
+        yield joined(pieces)
+
+
 def stop_workers(batches: object) -> None:
     """Not left to garbage collection: at exit torch counts on SIGTERM, which these workers ignore."""
     getattr(batches, "_shutdown_workers", lambda: None)()

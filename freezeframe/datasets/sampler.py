@@ -33,9 +33,13 @@ class RunSampler:
     batches_per_epoch: int
     start: int
     stop: int
+    # A batch's rows are dealt out to `processes` in runs of `run`, and this one is number `rank`.
+    processes: int = 1
+    rank: int = 0
+    run: int = 1
 
     def __len__(self) -> int:
-        return max(0, self.stop - self.start) * self.batch_rows
+        return max(0, self.stop - self.start) * self.batch_rows // self.processes
 
     def __iter__(self) -> Iterator[Draw]:
         batches = None
@@ -44,7 +48,7 @@ class RunSampler:
             if batches is None or place == 0:
                 batches = self.epoch(epoch)
             frames = 1 if self.is_picture[batches[place]].all() else self.frames
-            for video in batches[place].tolist():
+            for video in batches[place].reshape(-1, self.processes, self.run)[:, self.rank].ravel().tolist():
                 yield Draw(self.seed, epoch, video, frames)
 
     def epoch(self, epoch: int) -> np.ndarray:

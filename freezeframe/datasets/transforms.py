@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import dataclass
-from typing import Callable, Sequence
+from typing import Sequence
 
 import numpy as np
 import torch
@@ -109,17 +109,17 @@ def _jitter(clip: Tensor, strengths: Sequence[float], rng: np.random.Generator) 
 
 
 @dataclass(frozen=True)
-class _Normalised:
+class Normalised:
     view: TrainView | EvalView
     mean: Sequence[float]
     std: Sequence[float]
 
-    def __call__(self, clip: Tensor) -> Tensor:
+    def __call__(self, clip: Tensor, may_flip: bool = True) -> Tensor:
         if clip.ndim == 3:
-            return self(clip[None])[0]
+            return self(clip[None], may_flip)[0]
         if isinstance(self.view, TrainView):
             # Drawn from torch's generator, which `manual_seed` and a DataLoader's workers seed.
-            clip = self.view(clip, np.random.default_rng(int(torch.randint(2**62, ()))))
+            clip = self.view(clip, np.random.default_rng(int(torch.randint(2**62, ()))), may_flip)
         else:
             clip = self.view(clip)
         unit = clip / 255 if clip.dtype == torch.uint8 else clip
@@ -134,13 +134,13 @@ def init_transform_dict(
     color_jitter: tuple[float, float, float] = (0, 0, 0),
     norm_mean: Sequence[float] = (0.485, 0.456, 0.406),
     norm_std: Sequence[float] = (0.229, 0.224, 0.225),
-) -> dict[str, Callable[[Tensor], Tensor]]:
+) -> dict[str, Normalised]:
     """The `training` and `inference` transforms, for code that loads its own frames.
 
     Each takes (T, 3, H, W) or (3, H, W), uint8 or float in [0, 1], to normalised floats of side `input_res`.
     """
     augment = Augment(crop_scale=randcrop_scale, color_jitter=color_jitter)
     return {
-        "training": _Normalised(TrainView(input_res, augment), norm_mean, norm_std),
-        "inference": _Normalised(EvalView(input_res, center_crop, center_crop), norm_mean, norm_std),
+        "training": Normalised(TrainView(input_res, augment), norm_mean, norm_std),
+        "inference": Normalised(EvalView(input_res, center_crop, center_crop), norm_mean, norm_std),
     }

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from freezeframe.backends.base import Backend
+from freezeframe.backends.base import Backend, Shape
 from freezeframe.core.console import Bar
 from freezeframe.core.errors import DataError, MediaError, ModelError
 from freezeframe.core.files import expand
@@ -23,9 +23,6 @@ from freezeframe.inference.settings import EmbedSettings
 from freezeframe.media.reading import Reader
 from freezeframe.models.dual_encoder import Model
 from freezeframe.models.layers import unit
-
-# Captions are far cheaper than clips.
-_TEXTS_PER_CLIP = 8
 
 
 class Embedder:
@@ -43,6 +40,14 @@ class Embedder:
     def dim(self) -> int:
         return self.model.architecture.embed_dim
 
+    def prepare(self) -> None:
+        """Compiles now what the first calls would have."""
+        self.encoder.prepare(Shape(self.frames, self.view.size, self.model.tokenizer.max_tokens))
+
+    def close(self) -> None:
+        """Frees the IPUs, if it holds any."""
+        self.encoder.close()
+
     def encode_text(self, texts: str | Iterable[str]) -> Tensor:
         """float32 unit rows (N, dim), on the CPU."""
         texts = [texts] if isinstance(texts, str) else list(texts)
@@ -54,7 +59,7 @@ class Embedder:
         # Equal captions are embedded once, so that they tie exactly; sorted, so that little is padding.
         distinct = sorted(set(rows), key=lambda row: (len(row), row))
         vectors = torch.empty(len(distinct), self.dim)
-        size = self.settings.batch_size * _TEXTS_PER_CLIP
+        size = self.encoder.texts_per_call
         with self.backend.session(), Bar("embedding text", len(distinct)) as bar:
             for start in range(0, len(distinct), size):
                 part = distinct[start : start + size]

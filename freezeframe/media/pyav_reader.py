@@ -34,6 +34,12 @@ def read_video(path: str, positions: Sequence[float], short_side: int | None) ->
         return _by_count(path, positions, short_side)
 
 
+def count_frames(path: str) -> int:
+    """From the packets, without decoding; at least one."""
+    with open_video(path) as (container, stream):
+        return max(1, sum(not packet.is_discard for packet in demux(container, stream)))
+
+
 @contextmanager
 def open_video(path: str) -> Iterator[tuple[Any, Any]]:
     """The container and its video stream. FFmpeg's errors inside the block become MediaError."""

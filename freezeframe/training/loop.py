@@ -38,7 +38,7 @@ class Loop:
     model: Model
     learner: Learner
     embedder: Embedder
-    log: MetricLog
+    log: MetricLog | None  # Only a team's writer has one.
     progress: Progress
     identity: dict[str, Any]
 
@@ -61,7 +61,8 @@ class Loop:
             self.model, job, self.splits.train, self.backend, self.schedule.steps_per_epoch, steps
         )
         loader = self.backend.training_batches(clips, draws, settings, worker_count(job.data.workers))
-        with loader as batches, deferred_signals() as stop, Bar("step", self.schedule.last_step, steps.start) as bar:
+        signals = deferred_signals(self.backend.team.can_agree)
+        with loader as batches, signals as stop, Bar("step", self.schedule.last_step, steps.start) as bar:
             for batch in self.meter.timed(batches):
                 self.train_on(batch)
                 bar.advance(self.arithmetic.steps_per_call, self.meter.note())
@@ -101,7 +102,7 @@ class Loop:
             raise TrainingError(
                 f"The loss or its gradient is not finite at step {step + 1}, on "
                 f"{some_of(map(catalogue.path, batch['video_id'].tolist()), 64)}. Nothing of this step "
-                "was saved. Lower train.lr, or set train.precision=fp32."
+                "was saved. Lower train.lr, or train in 32 bits (train.precision, ipu.weights)."
             )
         self.progress.step += self.arithmetic.steps_per_call
         self.meter.add(loss, self.arithmetic.rows_per_call)
@@ -112,33 +113,45 @@ class Loop:
             "epoch": round(self.progress.step / self.schedule.steps_per_epoch, 4),
         }
 
+    def write_row(self, values: dict[str, float]) -> None:
+        if self.log is not None:
+            self.log.write({**self.position(), **values})
+
     def write_training_row(self) -> None:
         rate = self.schedule.rate(self.progress.step - self.arithmetic.steps_per_call)
-        self.log.write({**self.position(), **self.meter.reading(), "lr": self.job.train.lr * rate})
+        self.write_row({**self.meter.reading(), "lr": self.job.train.lr * rate})
         self.meter.reset()
 
     def validate(self, scheduled: bool) -> None:
         """Also keeps the best model; without a validation set, that is the latest."""
         progress, monitor = self.progress, self.job.train.monitor
-        self.learner.pause()
         if self.splits.val is None:
+            self.learner.sync()
             progress.validated_at = progress.best_step = progress.step
-            save_model(self.folder.model, self.model, progress.step, {})
+            self.save_best({})
             return
+        self.learner.pause()
         settings = self.job.eval.model_copy(update={"time_order": False})
         results = score(self.embedder, self.splits.val, settings, {}, self.skipped_in_val).results
         self.embedder.encoder.pause()
         metrics = {f"val/{way}/{name}": value for way in ("t2v", "v2t") for name, value in results[way].items()}
-        self.log.write({**self.position(), **metrics})
+        self.write_row(metrics)
         best = progress.judge(results, monitor, scheduled)
         if best:
-            save_model(self.folder.model, self.model, progress.step, {f"val/{monitor}": metrics[f"val/{monitor}"]})
+            self.save_best({f"val/{monitor}": metrics[f"val/{monitor}"]})
         recalls = "  ".join(f"R@{k} {results['t2v'][f'R{k}']:.1f}" for k in (1, 5, 10))
         say(f"epoch {self.position()['epoch']:g}, step {progress.step}: {recalls}{'  (best)' if best else ''}")
 
+    def save_best(self, notes: dict[str, float]) -> None:
+        self.backend.team.write(lambda: save_model(self.folder.model, self.model, self.progress.step, notes))
+
     def checkpoint(self) -> None:
-        self.learner.pause()
+        self.learner.sync()
         self.progress.skipped = {str(video): reason for video, reason in self.skipped.reasons.items()}
         checkpoint = Checkpoint(self.model, self.learner.state(), self.progress, self.identity)
-        save_checkpoint(self.folder.checkpoints, checkpoint, self.job.train.keep_checkpoints)
-        self.folder.unsaved.unlink(missing_ok=True)
+
+        def save() -> None:
+            save_checkpoint(self.folder.checkpoints, checkpoint, self.job.train.keep_checkpoints)
+            self.folder.unsaved.unlink(missing_ok=True)
+
+        self.backend.team.write(save)

@@ -4,19 +4,30 @@ from __future__ import annotations
 
 import numpy as np
 
-from freezeframe.backends.base import Arithmetic, Backend
+from freezeframe.backends.base import Backend, Shape
 from freezeframe.core.console import warn
 from freezeframe.core.errors import ConfigError
 from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.clips import TrainingClips
 from freezeframe.datasets.memory import FramesInMemory
+from freezeframe.datasets.registry import open_first
 from freezeframe.datasets.sampler import RunSampler
+from freezeframe.datasets.settings import Source
 from freezeframe.datasets.transforms import TrainView
 from freezeframe.media.reading import Reader
 from freezeframe.models.building import build_model
 from freezeframe.models.dual_encoder import Model
 from freezeframe.models.losses import Objective, start_temperature
 from freezeframe.training.settings import Job
+
+
+def synthetic(rows: int) -> Catalogue:
+    return open_first(Source(path="synthetic", size=rows), ["train"])[0]
+
+
+def training_shape(model: Model, job: Job) -> Shape:
+    frames = model.frames_for(job.train.frames, "train.frames")
+    return Shape(frames, model.architecture.video.size, model.tokenizer.max_tokens)
 
 
 def new_model(job: Job, catalogue: Catalogue) -> Model:
@@ -62,6 +73,9 @@ def draws(model: Model, job: Job, catalogue: Catalogue, backend: Backend, per_ep
         batches_per_epoch=per_epoch // per_call,
         start=steps.start // per_call,
         stop=steps.stop // per_call,
+        processes=backend.team.size,
+        rank=backend.team.rank,
+        run=arithmetic.micro_batch * arithmetic.replicas // backend.team.size,
     )
 
 
@@ -72,5 +86,6 @@ def describe_model(model: Model) -> str:
     return f"{spec.family} at {spec.size} pixels, {total / 1e6:.1f} M parameters, {trained / 1e6:.1f} M trained"
 
 
-def describe_batch(arithmetic: Arithmetic) -> str:
-    return f"{arithmetic.rows_per_step} clips a step; the loss sees {arithmetic.micro_batch - 1} negatives for each"
+def negatives(job: Job) -> int:
+    """How many wrong candidates the loss sees for each query."""
+    return job.train.batch_size - 1 + job.loss.queue

@@ -7,8 +7,8 @@ from typing import Any
 
 from freezeframe.backends.base import Backend
 from freezeframe.backends.choosing import choose_backend
-from freezeframe.core.console import say
-from freezeframe.core.errors import TrainingError
+from freezeframe.core.console import quiet, say
+from freezeframe.core.errors import ConfigError, TrainingError
 from freezeframe.core.files import write_json
 from freezeframe.core.optional import require
 from freezeframe.datasets.record import write_record
@@ -16,12 +16,11 @@ from freezeframe.datasets.splits import Splits, open_splits
 from freezeframe.evaluation.report import write_report
 from freezeframe.evaluation.scoring import score
 from freezeframe.inference.embedder import Embedder
-from freezeframe.media.reading import Reader
-from freezeframe.models.building import build_model
 from freezeframe.models.fingerprint import fingerprint
-from freezeframe.models.settings import ModelSettings
+from freezeframe.models.formats.folder import read_model
 from freezeframe.training import preparation
 from freezeframe.training.checkpoints import Checkpoint, load_newest
+from freezeframe.training.compiling import compile_programs
 from freezeframe.training.logs import MetricLog, read_history
 from freezeframe.training.loop import Loop
 from freezeframe.training.progress import Progress
@@ -31,51 +30,66 @@ from freezeframe.training.settings import Job
 
 
 def run_training(job: Job, resume: bool = False, overwrite: bool = False) -> dict[str, Any]:
-    """What `results.json` holds."""
+    """What `results.json` holds; nothing in a process that is not its team's writer."""
+    backend, folder = choose_backend(job), RunFolder(job.output)
+    _require_possible(job, backend)
+    if backend.compile_only:
+        return compile_programs(job, backend)
+    writer = backend.team.is_writer
+    access = folder.claim(resume, overwrite) if writer else folder.follow(resume)
+    with access, backend.session(), quiet(not writer):
+        return _run(job, folder, backend, resume)
+
+
+def _require_possible(job: Job, backend: Backend) -> None:
     for package in ("tensorboard", "wandb"):
         if getattr(job.log, package):
             require(package, f"log.{package}")
-    backend, folder = choose_backend(job), RunFolder(job.output)
-    with folder.claim(resume, overwrite), backend.session():
-        splits = open_splits(job.data, job.seed)
-        progress = _train(job, folder, splits, backend, resume)
-        return _conclude(job, folder, splits, backend, progress)
+    if job.ipu and job.ipu.synthetic_data:
+        raise ConfigError("With ipu.synthetic_data the device sends back no loss. Use it with `freezeframe bench`.")
+    if job.train.max_minutes and not backend.team.can_agree:
+        raise ConfigError("Instances could not agree on when train.max_minutes is over. Use train.max_steps.")
 
 
-def _train(job: Job, folder: RunFolder, splits: Splits, backend: Backend, resume: bool) -> Progress:
+def _run(job: Job, folder: RunFolder, backend: Backend, resume: bool) -> dict[str, Any]:
     arithmetic = backend.arithmetic(job.train)
+    splits = open_splits(job.data, job.seed)
     schedule = Schedule.of(job.train, arithmetic, len(splits.train))
     identity = {
         "training data": splits.train.fingerprint(),
         "validation data": splits.val.fingerprint() if splits.val else None,
+        "kind of optimizer (torch or PopTorch)": backend.optimizer_format,
+        "number of rows in a step and in a call": [arithmetic.rows_per_step, arithmetic.rows_per_call],
     }
     saved = _resumable(job, folder, identity) if resume else None
     model = saved.model if saved else preparation.new_model(job, splits.train)
     progress = saved.progress if saved else Progress()
-    objective = preparation.objective_for(model, job)
-    with ExitStack() as stack:
-        learner = backend.learner(objective, model.new, job.train, saved.learner_state if saved else None)
-        stack.enter_context(closing(learner))
-        del saved  # It holds a second copy of the optimizer's state.
-        embedder = Embedder(model, backend, job.eval, job.data)
-        stack.enter_context(closing(embedder.encoder))
-        say(f"Back end: {backend.name} ({backend.description}), {learner.precision}")
-        say(f"Model: {preparation.describe_model(model)}")
-        for role, catalogue in (
-            ("Training", splits.train),
-            ("Validation", splits.val),
-            ("Test", splits.test),
-        ):
-            if catalogue:
-                say(f"{role}: {catalogue.name}, {len(catalogue):,} videos, {len(catalogue.captions):,} captions")
-        say(f"Steps: {schedule.last_step:,}, {schedule.steps_per_epoch:,} an epoch")
-        say(f"Batch: {preparation.describe_batch(arithmetic)}")
-        # Only now, with every setting known to work, is anything in the folder replaced.
-        folder.begin(job, afresh=progress.step == 0)
-        write_record(folder.path, splits)
-        log = stack.enter_context(closing(MetricLog(folder.metrics, job, progress.step)))
-        Loop(job, folder, splits, schedule, backend, model, learner, embedder, log, progress, identity).run()
-    return progress
+    objective, shape = preparation.objective_for(model, job), preparation.training_shape(model, job)
+    embedder = Embedder(model, backend, job.eval, job.data)
+    say(f"Back end: {backend.summary()}")
+    say(f"Model: {preparation.describe_model(model)}")
+    for role, catalogue in (("Training", splits.train), ("Validation", splits.val), ("Test", splits.test)):
+        if catalogue:
+            say(f"{role}: {catalogue.name}, {len(catalogue):,} videos, {len(catalogue.captions):,} captions")
+    say(f"Steps: {schedule.last_step:,}, {schedule.steps_per_epoch:,} an epoch")
+
+    with closing(embedder):
+        if splits.val or splits.test:
+            embedder.prepare()  # What cannot compile should fail now, not after an epoch.
+        with ExitStack() as stack:
+            learner = backend.learner(objective, model.new, job.train, shape, saved.learner_state if saved else None)
+            stack.enter_context(closing(learner))
+            del saved  # It holds a second copy of the optimizer's state.
+            negatives = f"the loss sees {preparation.negatives(job)} negatives for each"
+            say(f"Batch: {arithmetic.rows_per_step} clips a step in {learner.precision}; {negatives}")
+            log = None
+            if backend.team.is_writer:
+                # Only now, with every setting known to work, is anything in the folder replaced.
+                folder.begin(job, afresh=progress.step == 0)
+                write_record(folder.path, splits)
+                log = stack.enter_context(closing(MetricLog(folder.metrics, job, progress.step)))
+            Loop(job, folder, splits, schedule, backend, model, learner, embedder, log, progress, identity).run()
+        return _conclude(job, folder, splits, embedder, progress)
 
 
 def _resumable(job: Job, folder: RunFolder, identity: dict[str, Any]) -> Checkpoint | None:
@@ -85,7 +99,7 @@ def _resumable(job: Job, folder: RunFolder, identity: dict[str, Any]) -> Checkpo
         return None
     folder.require_same_run(job)
     for name, value in identity.items():
-        if saved.identity.get(name) != value:
+        if saved.identity.get(name, value) != value:
             raise TrainingError(
                 f"Cannot resume {folder.path}: its {name} changed since the checkpoint. Put that back, "
                 f"or set model.init={folder.path} and another output."
@@ -94,28 +108,29 @@ def _resumable(job: Job, folder: RunFolder, identity: dict[str, Any]) -> Checkpo
     return saved
 
 
-def _conclude(job: Job, folder: RunFolder, splits: Splits, backend: Backend, progress: Progress) -> dict[str, Any]:
+def _conclude(job: Job, folder: RunFolder, splits: Splits, embedder: Embedder, progress: Progress) -> dict[str, Any]:
     """Scores the model as saved, not as held in memory: that is the one that users will load."""
-    catalogue, evaluation = splits.test or splits.val, None
-    results: dict[str, Any] = {}
+    catalogue, evaluation, network = splits.test or splits.val, None, embedder.model.network
+    writer = embedder.backend.team.is_writer
     if catalogue:
-        embedder = Embedder(build_model(ModelSettings(init=str(folder.model))), backend, job.eval, job.data)
+        if writer:  # The others only keep their devices in step, and their scores are dropped.
+            network.load_state_dict(read_model(folder.model)[0].weights)
         about = {
             "model": str(folder.model),
-            "model_fingerprint": fingerprint(embedder.model.network),
+            "model_fingerprint": fingerprint(network),
             "chose_the_model": splits.test is None,
             "videos_trained_on": int(catalogue.also_in(splits.train).sum()),
         }
-        with closing(embedder.encoder):
-            evaluation = score(embedder, catalogue, job.eval, about)
-        results = evaluation.results
+        evaluation = score(embedder, catalogue, job.eval, about)
+    if not writer:
+        return {}
+    results = evaluation.results if evaluation else {"format_version": 1}
     results["run"] = {
         "output": str(folder.path),
         "steps": progress.step,
         "best_step": progress.best_step,
         "skipped": [{"path": splits.train.path(int(v)), "reason": why} for v, why in progress.skipped.items()],
     }
-    write_json(folder.results, {"format_version": 1, **results})
-    files = Reader(job.data.reader, job.data.deadline)
-    write_report(folder.report, str(folder.path), evaluation, files, read_history(folder.metrics))
+    write_json(folder.results, results)
+    write_report(folder.report, str(folder.path), evaluation, embedder.files, read_history(folder.metrics))
     return results

@@ -31,6 +31,8 @@ _FREE_ON_RESUME = (
     *("output", "backend", "threads", "log", "eval.batch_size", "eval.time_order", "train.precision"),
     *("train.epochs", "train.max_steps", "train.max_minutes", "train.patience", "train.validate_every"),
     *("train.checkpoint_every", "train.keep_checkpoints"),
+    *("ipu.ipus", "ipu.placement", "ipu.memory_proportion", "ipu.recompute", "ipu.loader", "ipu.executable_cache"),
+    *("ipu.inference_iterations", "ipu.floating_point_exceptions", "ipu.version"),
     # The data are compared by their fingerprints, so that they may move.
     *("data.train", "data.val", "data.test", "data.videos", "data.metadata"),
     *("data.workers", "data.deadline", "data.strict", "data.max_skipped"),
@@ -72,6 +74,16 @@ class RunFolder:
             finally:
                 if is_new and [path.name for path in self.path.glob("*")] == [".lock"]:
                     shutil.rmtree(self.path, ignore_errors=True)
+
+    @contextmanager
+    def follow(self, resume: bool) -> Iterator[None]:
+        """For a process that does not write. Resuming without the writer's files would restart it from step 0."""
+        if resume and not is_run_config(self.config):
+            raise TrainingError(
+                f"This process sees no run in {self.path}. To resume, every host needs that folder; "
+                "for a first start, leave out --resume."
+            )
+        yield
 
     def _require_permission(self, resume: bool, overwrite: bool) -> None:
         found = [name for name in _CONTENTS if (self.path / name).exists()]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from freezeframe.backends.base import Arithmetic
 from freezeframe.core.errors import TrainingError
@@ -24,9 +24,12 @@ class Schedule:
     def of(cls, settings: TrainSettings, arithmetic: Arithmetic, videos: int) -> Schedule:
         rows = min(videos, settings.samples_per_epoch or videos)
         if rows < arithmetic.rows_per_call:
+            counts = astuple(arithmetic)
+            keys = ("train.batch_size", "train.accumulation", "ipu.replicas", "ipu.device_iterations")
+            factors = [f"{key} ({count})" for key, count in zip(keys, counts) if count > 1]
             raise TrainingError(
-                f"An epoch has {rows} training video(s), but one step needs {arithmetic.rows_per_call}. "
-                "Add videos, or lower train.batch_size or train.accumulation."
+                f"An epoch has {rows} training video(s), but one {'call' if arithmetic.steps_per_call > 1 else 'step'} "
+                f"needs {arithmetic.rows_per_call}. Add videos, or lower {' or '.join(factors)}."
             )
         per_call = arithmetic.steps_per_call
         per_epoch = rows // arithmetic.rows_per_call * per_call

@@ -23,7 +23,7 @@ class StopRequest:
 
 
 @contextmanager
-def deferred_signals() -> Iterator[StopRequest]:
+def deferred_signals(active: bool = True) -> Iterator[StopRequest]:
     """The first signal is only noted. A second Ctrl-C stops at once."""
     request = StopRequest()
 
@@ -33,7 +33,8 @@ def deferred_signals() -> Iterator[StopRequest]:
         request.signal = number
 
     # Python lets only the main thread set handlers.
-    numbers = [signal.SIGINT, signal.SIGTERM] if threading.current_thread() is threading.main_thread() else []
+    active = active and threading.current_thread() is threading.main_thread()
+    numbers = [signal.SIGINT, signal.SIGTERM] if active else []
     before = {number: signal.signal(number, note) for number in numbers}
     try:
         yield request

@@ -1,0 +1,1 @@
+"""Graphcore IPUs and the IPU Model, through PopTorch. Only `sdk` imports it."""

@@ -1,0 +1,73 @@
+"""IPU hardware, an offline target, or the IPU Model."""
+
+from __future__ import annotations
+
+from typing import ContextManager, Iterator, Mapping, Sized
+
+import torch
+from torch import Tensor
+
+from freezeframe.backends.base import Arithmetic, Backend, Encoder, Learner, Shape
+from freezeframe.backends.ipu import rules
+from freezeframe.backends.ipu.encoder import IpuEncoder
+from freezeframe.backends.ipu.learner import IpuLearner
+from freezeframe.backends.ipu.loading import load_batches
+from freezeframe.backends.ipu.options import Target
+from freezeframe.backends.settings import Precision, StepSettings
+from freezeframe.backends.team import Team
+from freezeframe.core.errors import ConfigError
+from freezeframe.datasets.clips import Batch, EvalClips, TrainingClips
+from freezeframe.models.dual_encoder import DualEncoder
+from freezeframe.models.losses import Objective
+
+
+class IpuBackend(Backend):
+    static_shapes = True
+    optimizer_format = "PopTorch"
+
+    def __init__(self, target: Target) -> None:
+        self._target, ipu, instances = target, target.ipu, target.instances
+        self.name, self.team = "ipu-model" if target.emulated else "ipu", instances or Team()
+        self.compile_only = ipu.compile_only
+        if instances and instances.replicas != ipu.replicas:
+            raise ConfigError(
+                f"poprun has --num-replicas {instances.replicas}, but ipu.replicas={ipu.replicas}. Make them equal."
+            )
+        if target.emulated:
+            turns = f", taking {ipu.replicas} replicas in turn" if ipu.replicas > 1 else ""
+            self.description = f"{ipu.ipus_per_replica} IPU(s) emulated on the CPU{turns}"
+        else:
+            rules.require_attachable(ipu, self.team.size)
+            where = "offline" if ipu.compile_only else f"{self.team.size} instance(s)"
+            self.description = f"{ipu.replicas} replica(s) of {ipu.ipus_per_replica} IPU(s), {where}"
+
+    def session(self) -> ContextManager[None]:
+        return torch.random.fork_rng(devices=[])
+
+    def arithmetic(self, settings: StepSettings) -> Arithmetic:
+        rules.require_full_pipeline(self._target.ipu, settings.accumulation)
+        return Arithmetic.of(settings, self._target.ipu)
+
+    def learner(
+        self,
+        objective: Objective,
+        new: frozenset[str],
+        settings: StepSettings,
+        shape: Shape,
+        state: Mapping[str, Tensor] | None = None,
+    ) -> Learner:
+        return IpuLearner(objective, new, settings, shape, self._target, state)
+
+    def encoder(self, network: DualEncoder, batch_size: int, precision: Precision) -> Encoder:
+        return IpuEncoder(network, batch_size, self._target)
+
+    def training_batches(
+        self, clips: TrainingClips, draws: Sized, settings: StepSettings, workers: int
+    ) -> ContextManager[Iterator[Batch]]:
+        options = self._target.training_options(settings.accumulation)
+        return load_batches(options, clips, draws, settings.batch_size, workers, self._target.ipu.loader)
+
+    def eval_batches(
+        self, clips: EvalClips, videos: Sized, batch_size: int, workers: int
+    ) -> ContextManager[Iterator[Batch]]:
+        return load_batches(self._target.inference_options(), clips, videos, batch_size, workers)

@@ -1,0 +1,28 @@
+"""The processes that train one model together."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Callable
+
+
+@dataclass(frozen=True)
+class Team:
+    """This process's place in it. The default is a process on its own."""
+
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def is_writer(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def can_agree(self) -> bool:
+        """Whether all can stop at the same step for a reason that only one sees, such as a signal or the clock."""
+        return self.size == 1
+
+    def write(self, action: Callable[[], object]) -> None:
+        """Every process calls this at the same point, and only the writer acts."""
+        if self.is_writer:
+            action()

@@ -1,0 +1,183 @@
+"""The JSON configs of Frozen in Time and of Graphcore's port, as ours.
+
+Where such a config is silent, the value is its own trainer's default, not ours.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Dict
+
+from freezeframe.compat.datasets import is_strict, reader_of, source_of
+from freezeframe.compat.foreign import Foreign
+from freezeframe.compat.ipu_options import ipu_settings
+from freezeframe.core.errors import ConfigError, first_line
+
+Section = Dict[str, Any]
+
+_VITS = {
+    "base_patch16_224": ("google/vit-base-patch16-224", 16),
+    "base_patch32_224": ("google/vit-base-patch32-224-in21k", 32),
+}
+_TEXT_MODELS = {
+    "distilbert-base-uncased": "distilbert/distilbert-base-uncased",
+    "bert-base-uncased": "google-bert/bert-base-uncased",
+}
+_METRICS = {
+    **{name: name for name in ("R1", "R5", "R10", "R50", "MedR", "MeanR")},
+    "geometric_mean_R1-R5-R10": "GeoMean",
+}
+
+
+def is_foreign(values: Section) -> bool:
+    return "arch" in values and "data_loader" in values
+
+
+def translate(values: Section) -> tuple[Section, list[str]]:
+    """Our settings, and a line on each of theirs that has no effect or is treated otherwise."""
+    root = Foreign(values)
+    ours: Section = {name: {} for name in ("data", "model", "loss", "train", "eval")}
+    try:
+        for part in (_model, _data, _optimizer, _loss, _trainer, _ipu):
+            part(root, ours)
+    except (TypeError, ValueError, AttributeError) as error:
+        if isinstance(error, ConfigError):
+            raise
+        raise ConfigError(f"a value has the wrong type ({first_line(error)}).") from None
+    return ours, [*root.notes, *(f"{key}: has no effect." for key in root.unread())]
+
+
+def _model(root: Foreign, ours: Section) -> None:
+    root.section("arch").choose("type", {"FrozenInTime": None}, "FrozenInTime")
+    arguments = root.section("arch").section("args")
+    video, text = arguments.section("video_params"), arguments.section("text_params")
+    video.choose("model", {"SpaceTimeTransformer": None}, "SpaceTimeTransformer")
+    video.choose("attention_style", {"frozen-in-time": None}, "frozen-in-time")
+    arguments.choose("projection", {"minimal": None}, "minimal")
+    video.note("time_init", "time attention starts with ordinary weights under a zero output, whatever this says.")
+    vit, patch = video.choose("arch_config", _VITS, "base_patch16_224")
+    name = text.get("model", "distilbert-base-uncased")
+    text.get("pretrained")
+    growth = {"zeros": "zeros", "interp": "nearest", "bilinear": "linear"}
+    model = ours["model"] = {
+        "video": vit if video.get("pretrained", True) else {"patch": patch},
+        "text": _TEXT_MODELS.get(name, name),
+        "num_frames": video.get("num_frames", 4),
+        "max_tokens": text.get("max_length"),
+        "init": arguments.get("load_checkpoint") or None,
+        "grow_frames": arguments.choose("load_temporal_fix", growth, "zeros"),
+    }
+    for tower, section, sizes in (("video", video, {"patch": patch}), ("text", text, {})):
+        if "num_layers" in section:
+            model[tower] = {**sizes, "depth": section.get("num_layers")}
+            section.note("num_layers", "a tower of another depth starts from random weights.")
+
+
+def _data(root: Foreign, ours: Section) -> None:
+    sections = root.sections("data_loader")
+    for section in sections:
+        section.choose("type", {"TextVideoDataLoader": None}, "TextVideoDataLoader")
+    ported = "training" in sections[0]
+    loaders = [section.section("training" if ported else "args") for section in sections]
+    scoring = sections[0].section("inference") if "inference" in sections[0] else loaders[0]
+    sources = [source_of(loader) for loader in loaders]
+    for loader in {*loaders, scoring}:
+        loader.get("split")
+    for loader in loaders:
+        if not loader.get("shuffle", True):
+            loader.note("shuffle", "training always shuffles.")
+
+    def shared(what: str, values: list[Any]) -> Any:
+        if len(set(values)) > 1:
+            root.notes.append(f"data_loader: all data sets share one {what}, {max(values)}.")
+        return max(values)
+
+    videos = [loader.section("video_params") for loader in loaders]
+    ours["data"] = {
+        "train": sources,
+        "reader": shared("reader", [reader_of(loader) for loader in loaders]),
+        "strict": not shared("lax loading", [not is_strict(loader) for loader in loaders]),
+        "workers": max(loader.get("num_workers", 1) for loader in loaders),
+    }
+    ours["model"]["image_size"] = shared("size", [video.get("input_res", 224) for video in videos])
+    ours["train"]["frames"] = shared("frame count for clips", [video.get("num_frames", 4) for video in videos])
+    ours["train"]["batch_size"] = shared("batch size", [loader.get("batch_size", 1) for loader in loaders])
+    ours["eval"] = {
+        "frames": scoring.section("video_params").get("num_frames", 4) if ported else ours["train"]["frames"],
+        "batch_size": scoring.get("batch_size", 8),
+    }
+    if scoring is not loaders[0] and (source := source_of(scoring)) not in sources:
+        ours["data"]["val"] = source
+    if any(source.get("kind") == "msrvtt" for source in (*sources, ours["data"].get("val", {}))):
+        root.notes.append("data_loader: MSR-VTT's test list is scored at the end, and does not choose the best epoch.")
+    transform = loaders[0].section("tsfm_params")
+    ours["data"]["augment"] = {
+        "crop_scale": transform.get("randcrop_scale", (0.5, 1.0)),
+        "color_jitter": transform.get("color_jitter", (0, 0, 0)),
+    }
+
+
+def _optimizer(root: Foreign, ours: Section) -> None:
+    optimizer, ported = root.section("optimizer"), "IPU_options" in root
+    if optimizer.get("type", "AdamW") != "AdamW":
+        optimizer.note("type", "the optimizer is always AdamW.")
+    arguments = optimizer.section("args")
+    ours["train"].update(
+        lr=arguments.get("lr", 1e-3),
+        betas=arguments.get("betas", (0.9, 0.999)),
+        eps=arguments.get("eps", 1e-8 if ported else 1e-6),
+        weight_decay=arguments.get("weight_decay", 0.01 if ported else 0.0),
+        clip_norm=arguments.get("max_grad_norm"),
+        warmup_steps=0,
+        decay="constant",
+    )
+    arguments.note("weight_decay", "it spares norms, biases, position tables and the temperature.")
+    if arguments.get("accum_type", "FP32") != "FP32":
+        arguments.note("accum_type", "gradients always accumulate in float32.")
+    root.note("lr_scheduler", "has no effect; set train.decay and train.warmup_steps.")
+
+
+def _loss(root: Foreign, ours: Section) -> None:
+    loss = root.section("loss")
+    learned = loss.choose("type", {"NormSoftmaxLoss": False, "CrossEntropy": True}, "NormSoftmaxLoss")
+    temperature = loss.section("args").get("temperature", 0.07 if learned else 0.05)
+    # A checkpoint brings the temperature that it had learned.
+    ours["loss"] = {
+        "learn_temperature": learned,
+        "temperature": None if learned and ours["model"]["init"] else temperature,
+    }
+    if learned:
+        loss.note("type", "the two directions are summed, not averaged, so the logged loss is twice the port's.")
+
+
+def _trainer(root: Foreign, ours: Section) -> None:
+    trainer = root.section("trainer")
+    ours["output"] = f"{trainer.get('save_dir', 'exps')}/{root.get('name', 'run')}"
+    ours["train"].update(
+        epochs=trainer.get("epochs", 10),
+        samples_per_epoch=trainer.get("max_samples_per_epoch"),
+        patience=trainer.get("early_stop"),
+        validate_first=trainer.get("init_val", True),
+    )
+    direction, _, metric = trainer.get("monitor", "").split(" ")[-1].partition("_metrics@")
+    if metric in _METRICS:
+        ours["train"]["monitor"] = f"{direction}/{_METRICS[metric]}"
+    else:
+        trainer.note("monitor", "the best epoch is chosen by the geometric mean of text-to-video R@1, 5 and 10.")
+    trainer.note("save_period", "a checkpoint is written at every validation, and the newest two are kept.")
+    trainer.note("wandb", "nothing is sent until you set log.wandb=PROJECT.")
+    root.note("metrics", "both directions are always scored.")
+
+
+def _ipu(root: Foreign, ours: Section) -> None:
+    if "IPU_options" not in root:
+        return
+    options = root.section("IPU_options")
+    ipu, ours["train"]["accumulation"] = ipu_settings(options)
+    ipu["weights"] = root.section("arch").choose(
+        "precision", {"16.16": "fp16", "16.32": "fp32", "32.32": "fp32"}, "16.16"
+    )
+    ipu["loss_scaling"] = root.section("optimizer").section("args").get("loss_scaling", 1.0)
+    for tower, places in ipu.get("placement", {}).items():
+        if isinstance(ours["model"][tower], dict) and "depth" in ours["model"][tower]:
+            del places[1 + ours["model"][tower]["depth"] : -1]  # The port ignores entries beyond a tower's depth.
+    ours.update(ipu=ipu, seed=options.get("random_seed", 0))

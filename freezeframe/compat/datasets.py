@@ -1,0 +1,41 @@
+"""The arguments of their `TextVideoDataLoader`, as our data settings."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from freezeframe.compat.foreign import Foreign
+
+_KINDS = {"MSRVTT": "msrvtt", "WebVid": "webvid", "synthetic": "synthetic", "ConceptualCaptions3M": "table"}
+
+
+def source_of(loader: Foreign) -> dict[str, Any]:
+    kind = loader.choose("dataset_name", _KINDS, "")
+    if kind == "synthetic":
+        return {"path": "synthetic"}
+    if kind == "table":
+        loader.note("dataset_name", "read as pictures; the folder must hold one caption table (see docs/data.md).")
+    share = float(loader.get("subsample", 1))
+    if share > 1:
+        loader.note("subsample", "1 or more means all of the data.")
+    return {
+        "path": loader.get("data_dir"),
+        "kind": kind,
+        "metadata": loader.get("metadata_dir"),
+        "cut": loader.get("cut"),
+        "subsample": share if share < 1 else None,
+    }
+
+
+def reader_of(loader: Foreign) -> str:
+    if loader.get("reader") == "cv2":
+        loader.note("reader", "cv2 means PyAV.")
+    return loader.choose("reader", {"cv2": "pyav", "av": "pyav", "decord": "decord"}, "av")
+
+
+def is_strict(loader: Foreign) -> bool:
+    video = loader.section("video_params")
+    strict = video.choose("loading", {"strict": True, "lax": False}, "strict")
+    if not strict:
+        video.note("loading", "a bad clip is named and left out, not replaced by black frames.")
+    return strict

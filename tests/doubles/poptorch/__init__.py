@@ -1,0 +1,27 @@
+"""A test double of the part of PopTorch 3.4 that freezeframe uses. See ../README.md."""
+
+from . import optim
+from ._device import Error
+from ._device import Rack as _Rack
+from ._executor import PoplarExecutor, inferenceModel, trainingModel
+from ._loader import DataLoader
+from ._ops import BeginBlock, identity_loss, recomputationCheckpoint
+from ._options import (
+    AutoStage,
+    DataLoaderMode,
+    Options,
+    OutputMode,
+    PipelinedExecution,
+    ReductionType,
+    TensorLocationSettings,
+)
+
+__all__ = [
+    "AutoStage", "BeginBlock", "DataLoader", "DataLoaderMode", "Error", "Options", "OutputMode", "PipelinedExecution",
+    "PoplarExecutor", "ReductionType", "TensorLocationSettings", "identity_loss", "inferenceModel",
+    "ipuHardwareIsAvailable", "optim", "recomputationCheckpoint", "trainingModel",
+]  # fmt: skip
+
+
+def ipuHardwareIsAvailable(num_ipus=1):
+    return num_ipus <= _Rack.ipus

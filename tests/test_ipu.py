@@ -1,0 +1,276 @@
+"""The IPU back end against the CPU's.
+
+Tests that take `ipu` run against the double and, under `pytest -m ipu`, against real PopTorch.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+
+import freezeframe
+from freezeframe.backends.choosing import choose_backend
+from freezeframe.config.loading import load_config
+from freezeframe.core.errors import ConfigError, DeviceError, TrainingError
+from freezeframe.training.bench import bench
+from tests import pretrained, tiny
+from tests.conftest import DOUBLES
+from tests.tiny import assert_same, history, last_weights
+
+RUN, CPU = Path("run"), Path("cpu")
+# 20 training videos make two calls of 8 rows an epoch. A large epsilon keeps AdamW from turning rounding noise in
+# a gradient that should be zero into a whole step.
+STEPS = {"train.batch_size": 2, "train.epochs": 5, "train.eps": 1e-3, "train.lr_new": 3e-3, "eval.batch_size": 3}
+PIPELINE = {**STEPS, "ipu.ipus": 2, "train.accumulation": 4, "ipu.executable_cache": "cache"}
+
+
+class Sdk:
+    def __init__(self, backend, slack):
+        self.backend, self.slack = backend, slack
+
+    def train(self, clips, changes, output=RUN, **options):
+        return tiny.train(clips, output, {**PIPELINE, "backend": self.backend, **changes}, **options)
+
+    def assert_trains_as_the_cpu(self, clips, changes):
+        results = self.train(clips, changes)
+        expected = self.train(clips, {**changes, "backend": "cpu"}, CPU)
+        assert results["protocol"]["backend"] == self.backend and results["videos"] == expected["videos"]
+        assert history(RUN, "loss") == pytest.approx(history(CPU, "loss"), rel=10 * self.slack, abs=self.slack)
+        assert history(RUN, "val/t2v/MeanR") == pytest.approx(history(CPU, "val/t2v/MeanR"), abs=100 * self.slack)
+        assert_same(last_weights(RUN), last_weights(CPU), atol=self.slack)
+
+
+@pytest.fixture(params=["double", pytest.param("real", marks=pytest.mark.ipu)])
+def ipu(request, monkeypatch):
+    if request.param == "double":
+        monkeypatch.delitem(sys.modules, "poptorch", raising=False)
+        request.getfixturevalue("rack")
+        return Sdk("ipu", 2e-5)
+    import poptorch
+
+    # An IPU's GELU is the tanh approximation, up to 5e-4 from torch's. Ten steps move weights by 1e-2.
+    return Sdk("ipu" if poptorch.ipuHardwareIsAvailable(4) else "ipu-model", 2e-3)
+
+
+@pytest.fixture
+def double(rack):
+    return Sdk("ipu", 2e-5)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"ipu.ipus": 1, "train.accumulation": 1, "ipu.replicas": 2, "ipu.device_iterations": 2, "train.max_steps": 10},
+        {"ipu.loader": "async", "loss.learn_temperature": True, "train.validate_first": True, "ipu.recompute": "none"},
+        {"ipu.loader": "async-rebatched", "data.workers": 1, "loss.kind": "sigmoid", "train.freeze_text": 1},
+        {"loss.queue": 5, "ipu.optimizer_state": "off-chip", "ipu.recompute": "stages"},
+    ],
+    ids=["pipeline", "replicas", "async", "rebatched", "queue"],
+)
+def test_ten_steps_equal_the_cpus(ipu, clips, changes):
+    ipu.assert_trains_as_the_cpu(clips, changes)
+    assert max(history(RUN, "loss")) == 10
+    start = tiny.train(clips, "start", {"train.lr": 0, "train.max_steps": 1})["run"]["output"]
+    moved = (
+        last_weights(RUN)["video.blocks.0.mlp.up.weight"] - last_weights(Path(start))["video.blocks.0.mlp.up.weight"]
+    )
+    assert moved.abs().max() > 3 * ipu.slack, "the comparison must be able to fail"
+
+
+@pytest.mark.parametrize("kind", ["clip", "siglip"])
+def test_frame_wise_models_train_as_on_the_cpu(ipu, clips, tmp_path, kind):
+    pretrained.save(kind, tmp_path / kind)
+    model = {"init": kind, "temporal_layers": 1, "max_tokens": None}
+    ipu.assert_trains_as_the_cpu(clips, {"model": model, "train.epochs": 2})
+
+
+def test_each_replica_has_its_own_queue(ipu, clips):
+    if ipu.backend == "ipu-model":
+        pytest.skip("the IPU Model runs one replica")
+    changes = {"loss.queue": 6, "ipu.replicas": 2, "train.accumulation": 3, "train.validate_every": 5}
+    ipu.assert_trains_as_the_cpu(clips, changes)
+
+
+@pytest.mark.parametrize("weights", ["fp32", "fp16"])
+def test_a_resumed_run_equals_an_unbroken_one(ipu, clips, tmp_path, weights):
+    pretrained.save("distilbert", tmp_path / "text")  # It has dropout.
+    # The stop comes at the end of warm-up, so the rate then changes to the very one that the config names.
+    changes = {"model.text": "text", "loss.queue": 3, "ipu.weights": weights, "train.decay": "constant"}
+    ipu.train(clips, changes, Path("whole"))
+    ipu.train(clips, {**changes, "train.max_steps": 1})
+    ipu.train(clips, changes, resume=True)
+    assert_same(last_weights(RUN), last_weights(Path("whole")), atol=ipu.slack / 10)
+    assert {value.dtype for value in last_weights(RUN).values()} == {torch.float32}
+
+
+@pytest.mark.parametrize("ipus", [1, 4])
+def test_every_sample_is_embedded_by_each_tower_alone(ipu, clips, trained, ipus):
+    settings = {"backend": ipu.backend, "ipu.ipus": ipus, "ipu.executable_cache": None, "eval.batch_size": 5}
+    paths, texts = sorted(clips.parent.glob("*.mp4"))[:23], [f"clip n{n}" + " more" * (n % 3) for n in range(23)]
+    ours, cpu = freezeframe.load(trained, settings), freezeframe.load(trained, {"backend": "cpu"})
+    for _ in range(2):  # The second time, each tower has to take the device back.
+        assert_same(ours.encode_text(texts), cpu.encode_text(texts), atol=ipu.slack)
+        assert_same(ours.encode_video(paths), cpu.encode_video(paths), atol=ipu.slack)
+    ours.close()
+    results = freezeframe.evaluate(trained, clips, settings)
+    assert (results["videos"], results["captions"]) == (24, 48)
+
+
+def test_compiling_for_an_offline_target(ipu, clips):
+    result = ipu.train(clips, {"backend": "ipu", "ipu.compile_only": True})
+    assert result["compiled"]["cache"] == "cache" and not RUN.exists()
+
+
+def test_the_ipu_model_takes_replicas_in_turn(rack, clips):
+    rack.ipus = 0
+    Sdk("ipu-model", 2e-5).assert_trains_as_the_cpu(clips, {"ipu.ipus": 3, "ipu.replicas": 2, "train.accumulation": 5})
+
+
+def test_settings_reach_the_compiler(double, rack, clips):
+    settings = {
+        "placement": {"text": [0, 0, 1, 1], "video": [1, 0, 0, 0]},
+        "replicas": 2,
+        "weights": "fp16",
+        "partials": "fp16",
+        "memory_proportion": [0.2, 0.4],
+        "optimizer_state": "off-chip",
+        "shard_optimizer": True,
+        "synthetic_data": True,
+        "floating_point_exceptions": True,
+    }
+    config = load_config(
+        tiny.config(clips, RUN), {**PIPELINE, "backend": "ipu", "train.accumulation": 5, "ipu": settings}
+    )
+    result = bench(config, calls=1)
+    assert (result["rows_per_step"], result["precision"]) == (20, "fp16")
+    (program,) = rack.programs
+    values = program._values
+    assert (program._trace.ipus, program._trace.checkpoints, program._optimizer.loss_scaling) == ([0, 1, 0], 4, 1024)
+    assert values["optimizer_location"].values == {"on_chip": False, "sharded": True}
+    assert (values["memory"], values["partials"], values["cache"]) == ({"IPU0": 0.2, "IPU1": 0.4}, torch.half, "cache")
+    assert values["stochastic_rounding"] and values["synthetic"] and values["exceptions"] and not values["emulated"]
+    assert program._signature[0][1] == torch.uint8 and rack.holder is None
+
+
+def test_norms_get_an_epsilon_that_16_bits_can_hold(double, rack, clips, tmp_path):
+    pretrained.save("distilbert", tmp_path / "text")
+    double.train(clips, {"model.text": "text", "ipu.weights": "fp16", "train.max_steps": 1})
+    norms = [m for program in rack.programs for m in program._model.modules() if isinstance(m, torch.nn.LayerNorm)]
+    assert len(rack.programs) == 3 and all(torch.tensor(norm.eps).half() > 0 for norm in norms)
+    assert freezeframe.load(RUN, {"backend": "cpu"}).model.architecture.text.eps == 1e-12
+
+
+def test_only_weights_move_between_back_ends(double, clips):
+    double.train(clips, {"train.max_steps": 1})
+    with pytest.raises(TrainingError, match=r"kind of optimizer.*model\.init"):
+        double.train(clips, {"backend": "cpu"}, resume=True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"train.accumulation": 2}, ConfigError, r"train\.accumulation=3"),
+        ({"train.accumulation": 2, "backend": "auto"}, ConfigError, r"train\.accumulation=3"),
+        ({"ipu.replicas": 3}, ConfigError, "powers of two"),
+        ({"ipu.replicas": 64}, ConfigError, "poprun"),
+        ({"ipu.replicas": 16}, DeviceError, "32 IPU"),
+        ({"ipu.device_iterations": 3}, TrainingError, r"20 training video.*call needs 24.*device_iterations"),
+        ({"ipu.placement": {"text": [0, 0, 0], "video": [1, 1, 1, 1]}}, ConfigError, "needs 4"),
+        ({"ipu.synthetic_data": True}, ConfigError, "bench"),
+        ({"train.precision": "bf16"}, ConfigError, r"ipu\.weights"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_training_compiles(double, rack, clips, changes, error, message):
+    with pytest.raises(error, match=message):
+        double.train(clips, changes)
+    assert not any(program._training for program in rack.programs) and not RUN.exists()
+
+
+def test_poptorchs_errors_come_with_a_remedy(double, rack, clips):
+    rack.holder = "another user's job"
+    with pytest.raises(DeviceError, match=r"(?s)compiling the text tower.*gc-monitor"):
+        double.train(clips, {})
+
+
+@pytest.mark.parametrize(
+    ("ipus", "gpu", "section", "name", "reason"),
+    [
+        (4, True, None, "ipu", "finds IPUs"),
+        (0, True, {}, "cuda", "finds a GPU"),
+        (0, False, {}, "ipu-model", "has IPU settings"),
+        (0, False, None, "cpu", "finds no IPU"),
+    ],
+)
+def test_auto_says_what_it_took_and_why(rack, monkeypatch, ipus, gpu, section, name, reason):
+    rack.ipus = ipus
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: gpu)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a GPU")
+    backend = choose_backend(load_config({"ipu": section}))
+    assert backend.name == name and reason in backend.summary()
+
+
+def test_without_the_sdk(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert "not installed" in choose_backend(load_config("ipu-tiny")).summary()
+    for name in ("ipu", "ipu-model"):
+        with pytest.raises(DeviceError, match=r"Poplar SDK.*backend=cpu"):
+            choose_backend(load_config("ipu-tiny", {"backend": name}))
+
+
+def test_the_tiny_recipe_runs(rack):
+    rack.ipus = 0
+    results = freezeframe.train("ipu-tiny", {"backend": "ipu-model"})
+    assert (results["run"]["steps"], results["videos"]) == (20, 32)
+
+
+def poprun(*arguments):
+    """Two instances of one replica each; the second sees no run folder unless it is resuming."""
+    meeting = Path(f"meeting{len(list(Path().iterdir()))}").absolute()
+    shared = {
+        "DOUBLE_INSTANCES": "2",
+        "DOUBLE_REPLICAS": "2",
+        "DOUBLE_MEETING": str(meeting),
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    path = os.pathsep.join([str(DOUBLES), *filter(None, [os.environ.get("PYTHONPATH")])])
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-m", "freezeframe", "train", *arguments, "--json", "-", *own],
+            env={**os.environ, **shared, "DOUBLE_INSTANCE": str(rank), "PYTHONPATH": path},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for rank, own in enumerate([[], [] if "--resume" in arguments else ["output=elsewhere"]])
+    ]
+    outputs = [process.communicate(timeout=300) for process in processes]
+    assert [process.returncode for process in processes] == [0, 0], outputs
+    return outputs
+
+
+def test_two_instances_equal_one(clips):
+    changes = {**PIPELINE, "ipu.replicas": 2, "train.accumulation": 3, "train.epochs": 4}
+    Path("job.yaml").write_text(yaml.safe_dump(load_config(tiny.config(clips, RUN), changes).model_dump(mode="json")))
+    writer, other = poprun("job.yaml", "backend=auto", "train.max_steps=2")
+    assert json.loads(writer[0])["run"]["steps"] == 2 and other[0] == "" and "Back end" not in other[1]
+    assert not Path("elsewhere").exists()
+    poprun("job.yaml", "backend=auto", "--resume")
+    tiny.train(clips, CPU, changes)
+    assert_same(last_weights(RUN), last_weights(CPU), atol=2e-5)
+
+
+def test_a_rehearsal_checkpoints_every_replicas_queue(clips):
+    changes = {**PIPELINE, "ipu.replicas": 2, "train.accumulation": 3, "loss.queue": 4}
+    tiny.train(clips, CPU, changes)
+    tiny.train(clips, RUN, {**changes, "train.max_steps": 2})
+    state = load_file(str(RUN / "checkpoints/step-00000002/optimizer.safetensors"))
+    assert set(state["queue/0/video_id"].tolist()).isdisjoint(state["queue/1/video_id"].tolist())
+    tiny.train(clips, RUN, changes, resume=True)
+    assert_same(last_weights(RUN), last_weights(CPU))
