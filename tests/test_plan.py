@@ -56,7 +56,9 @@ def test_no_other_split_fits_better_or_runs_faster(sizes, ipus):
 
     def cost(placement):
         parts = [[layer for layer, at in zip(layers, placement) if at == ipu] for ipu in range(ipus)]
-        return sum(max(0, memory(p, 0) - CAPACITY) for p in parts), max(sum(x.flops for x in p) for p in parts)
+        sizes = [memory(part, 0) for part in parts]
+        slowest = max(sum(layer.flops for layer in part) for part in parts)
+        return sum(max(0, size - CAPACITY) for size in sizes), slowest, max(sizes)
 
     cuts = itertools.combinations(range(1, len(layers)), ipus - 1)
     splits = [[sum(number >= cut for cut in chosen) for number in range(len(layers))] for chosen in cuts]

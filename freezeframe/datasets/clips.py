@@ -95,7 +95,9 @@ class TrainingClips(Dataset):
 
     def collate(self, samples: list[dict[str, Any]]) -> Batch:
         tokens, mask = self.text.pad([sample.pop("tokens") for sample in samples], self.fixed_length)
-        return {**default_collate(samples), "tokens": tokens, "mask": mask}
+        batch = default_collate(samples)
+        # Decoders put the channels innermost. PopTorch would reorder them itself, in the main process.
+        return {**batch, "video": batch["video"].contiguous(), "tokens": tokens, "mask": mask}
 
 
 @dataclass(eq=False)

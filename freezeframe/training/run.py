@@ -124,7 +124,7 @@ def _conclude(job: Job, folder: RunFolder, splits: Splits, embedder: Embedder, p
         evaluation = score(embedder, catalogue, job.eval, about)
     if not writer:
         return {}
-    results = evaluation.results if evaluation else {"format_version": 1}
+    results: dict[str, Any] = evaluation.results if evaluation else {"format_version": 1}
     results["run"] = {
         "output": str(folder.path),
         "steps": progress.step,

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import logging
 import os
+import threading
+import time
 from contextlib import contextmanager
 from typing import Any, Iterator
+
+import torch
 
 from freezeframe.backends.ipu import sdk
 from freezeframe.datasets.clips import Batch, EvalClips, TrainingClips
@@ -32,7 +36,14 @@ class _KeysInChild:
     def __iter__(self) -> Iterator[Any]:
         if os.getpid() != self._parent:
             _leave_process_group()
+            torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
+            threading.Thread(target=self._end_with_parent, daemon=True).start()
         return iter(self._keys)
+
+    def _end_with_parent(self) -> None:
+        while os.getppid() == self._parent:
+            time.sleep(1)
+        os._exit(1)
 
 
 @contextmanager
@@ -73,7 +84,9 @@ def load_batches(
             persistent_workers=False,
             worker_init_fn=leave_signals_alone if mode == "sync" else _leave_process_group,
             mode=getattr(poptorch.DataLoaderMode, _MODES[mode]),
-            async_options={"load_indefinitely": False},
+            # The default, a fork server, dies of a scheduler's SIGTERM before the checkpoint is written, and gives
+            # each worker its own copy of the catalogue.
+            async_options={"load_indefinitely": False, "sharing_strategy": poptorch.SharingStrategy.Fork},
             rebatched_worker_size=micro_batch if mode == "async-rebatched" else None,
         )
     batches = iter(loader)

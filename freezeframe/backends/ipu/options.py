@@ -76,7 +76,10 @@ class Target:
             options.useOfflineIpuTarget(ipu.version)
         if ipu.executable_cache and not self.emulated:
             options.enableExecutableCaching(str(expand(ipu.executable_cache)))
-        options.setExecutionStrategy(poptorch.PipelinedExecution(poptorch.AutoStage.AutoIncrement))
+        # Stages numbered as their IPUs are the well-trodden way, but cannot return to an earlier IPU.
+        places = ipu.placement.in_order if ipu.placement else []
+        stages = poptorch.AutoStage.SameAsIpu if places == sorted(places) else poptorch.AutoStage.AutoIncrement
+        options.setExecutionStrategy(poptorch.PipelinedExecution(stages))
         options.Precision.setPartialsType(DTYPES[ipu.partials])
         options.Precision.enableFloatingPointExceptions(ipu.floating_point_exceptions)
         return options

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Callable, Sequence
+from typing import Callable, List, Sequence, Tuple
 
 from freezeframe.backends.ipu.costs import Layer
 from freezeframe.backends.ipu.settings import IpuSettings
@@ -15,6 +15,8 @@ CAPACITY = 900_000_000
 _RESERVED = CAPACITY // 5
 
 Memory = Callable[[Sequence[Layer], int], int]
+# (bytes that overflow, the slowest stage's compute, the fullest IPU's bytes), and each layer's IPU.
+Candidate = Tuple[Tuple[int, int, int], List[int]]
 
 
 def memory_of(layers: Sequence[Layer], in_flight: int, ipu: IpuSettings, local_replicas: int) -> dict[str, int]:
@@ -39,22 +41,28 @@ def memory_of(layers: Sequence[Layer], in_flight: int, ipu: IpuSettings, local_r
 
 
 def balance(layers: Sequence[Layer], ipus: int, memory: Memory) -> list[int]:
-    """Consecutive layers for each IPU: the least overflow, then the fastest slowest stage, then the most even.
+    """Consecutive layers for each IPU: the least overflow, then the fastest slowest stage, then the most room.
 
     `memory(layers, ipu)` is what those layers would need on that IPU.
     """
-    # The best (overflow, slowest, unevenness) and placement for the first so many layers, on the IPUs so far.
-    best: dict[int, tuple[tuple[int, int, int], list[int]]] = {0: ((0, 0, 0), [])}
+    (_, slowest, _), _ = _split(layers, ipus, memory, 0)
+    # A stage gains nothing by beating the slowest, so the second search spends that slack on memory.
+    return _split(layers, ipus, memory, slowest)[1]
+
+
+def _split(layers: Sequence[Layer], ipus: int, memory: Memory, fast_enough: int) -> Candidate:
+    # The best candidate for the first so many layers, on the IPUs so far.
+    best: dict[int, Candidate] = {0: ((0, fast_enough, 0), [])}
     for ipu in range(ipus):
-        options: dict[int, list[tuple[tuple[int, int, int], list[int]]]] = {}
-        for start, ((overflow, slowest, squares), placed) in best.items():
+        options: dict[int, list[Candidate]] = {}
+        for start, ((overflow, slowest, fullest), placed) in best.items():
             for stop in range(start + 1, len(layers) + 1):
                 part = layers[start:stop]
-                flops, over = sum(layer.flops for layer in part), max(0, memory(part, ipu) - CAPACITY)
-                cost = (overflow + over, max(slowest, flops), squares + flops**2)
+                flops, size = sum(layer.flops for layer in part), memory(part, ipu)
+                cost = (overflow + max(0, size - CAPACITY), max(slowest, flops), max(fullest, size))
                 options.setdefault(stop, []).append((cost, placed + [ipu] * len(part)))
         best = {stop: min(found) for stop, found in options.items()}
-    return best[len(layers)][1]
+    return best[len(layers)]
 
 
 def place_alone(layers: Sequence[Layer], ipu: IpuSettings) -> list[int]:

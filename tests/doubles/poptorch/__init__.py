@@ -13,12 +13,13 @@ from ._options import (
     OutputMode,
     PipelinedExecution,
     ReductionType,
+    SharingStrategy,
     TensorLocationSettings,
 )
 
 __all__ = [
     "AutoStage", "BeginBlock", "DataLoader", "DataLoaderMode", "Error", "Options", "OutputMode", "PipelinedExecution",
-    "PoplarExecutor", "ReductionType", "TensorLocationSettings", "identity_loss", "inferenceModel",
+    "PoplarExecutor", "ReductionType", "SharingStrategy", "TensorLocationSettings", "identity_loss", "inferenceModel",
     "ipuHardwareIsAvailable", "optim", "recomputationCheckpoint", "trainingModel",
 ]  # fmt: skip
 

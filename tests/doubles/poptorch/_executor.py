@@ -53,6 +53,7 @@ class PoplarExecutor:
         faults = {
             "a training graph needs exactly one loss": self._training and self._trace.losses != 1,
             "too little accumulation for the pipeline": self._training and values["accumulation"] < 2 * stages - 1,
+            "stages are out of order": ipus != sorted(ipus) and not values["strategy"]._may_return,
             "too few iterations for the pipeline": not self._training and values["iterations"] < stages,
             "buffers that change cannot be broadcast": changes_buffers
             and values["replicas"] > 1
@@ -72,6 +73,7 @@ class PoplarExecutor:
             self.compile(*args, **kwargs)
         if [(tensor.shape, tensor.dtype) for tensor in args] != self._signature:
             raise Error("the inputs differ from those it was compiled for")
+        assert all(tensor.is_contiguous() for tensor in args), "PopTorch would copy the batch, and warn"
         if not self.isAttachedToDevice():
             self.attachToDevice()
         update = (lambda: self._device.adamw(self._groups, self._optimizer.max_grad_norm)) if self._training else None

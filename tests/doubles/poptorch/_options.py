@@ -21,9 +21,14 @@ class ReductionType(IntEnum):
     Mean = 1
 
 
+class SharingStrategy(IntEnum):
+    Fork = 2
+
+
 class PipelinedExecution:
     def __init__(self, *args):
         assert args in ((), (AutoStage.SameAsIpu,), (AutoStage.AutoIncrement,))
+        self._may_return = args == (AutoStage.AutoIncrement,)
 
 
 class _Group:
