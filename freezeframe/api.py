@@ -7,6 +7,7 @@ from contextlib import closing
 from typing import Any
 
 from freezeframe.backends.choosing import choose_backend
+from freezeframe.backends.torchrun import join_team
 from freezeframe.config.loading import ConfigLike, Overrides, load_config
 from freezeframe.config.run_config import RunConfig
 from freezeframe.core.console import say
@@ -23,6 +24,7 @@ from freezeframe.models.building import build_model
 from freezeframe.models.fingerprint import fingerprint
 from freezeframe.training.run import run_training
 from freezeframe.training.run_folder import is_run_config
+from freezeframe.training.stores import fill_stores
 
 
 def train(
@@ -36,6 +38,13 @@ def train(
     if resume and overwrite:
         raise ConfigError("Pass either --resume or --overwrite, not both.")
     return run_training(load_config(config, overrides), resume, overwrite)
+
+
+def preprocess(config: ConfigLike, out: str | os.PathLike[str], overrides: Overrides = ()) -> dict[str, Any]:
+    """Fills stores for the config's data under `out`, and returns what was kept, read, written and rejected."""
+    team = join_team()
+    report = fill_stores(load_config(config, overrides), expand(out), team)
+    return report if team.is_writer else {}
 
 
 def load(model: str | os.PathLike[str], overrides: Overrides = ()) -> Embedder:
@@ -74,8 +83,10 @@ def evaluate(
 
 def _inference_config(overrides: Overrides) -> RunConfig:
     config = load_config(None, overrides)
-    idle = sorted(config.model_fields_set & {"train", "loss", "log", "output"})
-    idle += [f"data.{name}" for name in ("train", "val", "test", "holdout") if name in config.data.model_fields_set]
+    idle = sorted(config.model_fields_set & {"train", "loss", "log", "output", "preprocess"})
+    idle += [
+        f"data.{name}" for name in ("train", "val", "test", "holdout", "store") if name in config.data.model_fields_set
+    ]
     idle += [
         f"model.{name}" for name in ("init", "video", "text", "embed_dim") if name in config.model.model_fields_set
     ]

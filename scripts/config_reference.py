@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from freezeframe.backends.ipu.settings import IpuSettings, Placement
 from freezeframe.config.run_config import RunConfig
 from freezeframe.config.shipped import recipes
-from freezeframe.models.settings import ScratchText, ScratchVideo
+from freezeframe.models.settings import ScratchText, ScratchVideo, SpeechSettings
 
 _INTRODUCTION = """\
 # Configs
@@ -37,6 +37,7 @@ relative to its own file. An unknown or repeated key is an error. A config may h
 _ALSO_SECTIONS: dict[str, type[BaseModel]] = {
     "model.video": ScratchVideo,
     "model.text": ScratchText,
+    "model.audio": SpeechSettings,
     "ipu": IpuSettings,
     "ipu.placement": Placement,
 }

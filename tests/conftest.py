@@ -69,6 +69,16 @@ def clips(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def siglip(tmp_path_factory):
+    """The folder of a tiny random SigLIP."""
+    from tests import pretrained
+
+    folder = tmp_path_factory.mktemp("siglip")
+    pretrained.save("siglip", folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
 def trained(tmp_path_factory, clips):
     """A finished run. Tests must not change it."""
     from tests.tiny import train

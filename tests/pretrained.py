@@ -11,11 +11,14 @@ WORDS = 40
 _VISION = {**STACK, "image_size": 16, "patch_size": 8}
 _TEXT = {**STACK, "vocab_size": WORDS, "max_position_embeddings": 12}
 _IDS = {"bos_token_id": 0, "eos_token_id": WORDS - 1, "pad_token_id": 0}
+_SPEECH = {**STACK, "conv_dim": (16,) * 7, "num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 2}
 _CONFIGS = {
     "distilbert": {"vocab_size": WORDS, "dim": 32, "n_layers": 2, "n_heads": 2, "hidden_dim": 48},
     "bert": _TEXT,
     "roberta": {**_TEXT, "max_position_embeddings": 14},
     "vit": _VISION,
+    "wav2vec2": _SPEECH,
+    "hubert": {**_SPEECH, "do_stable_layer_norm": True, "feat_extract_norm": "layer"},
     "clip": {"text_config": {**_TEXT, **_IDS}, "vision_config": _VISION, "projection_dim": 24},
     "siglip": {"text_config": {**_TEXT, **_IDS}, "vision_config": _VISION},
 }
@@ -35,3 +38,9 @@ def save(kind, folder):
 def features(output):
     """transformers 5 wraps what 4 returned bare."""
     return getattr(output, "pooler_output", output)
+
+
+def use_words_of(table, folder):
+    """Gives a saved model a tokenizer that knows that table's words."""
+    captions = [line.partition(",")[2] for line in table.read_text().splitlines()[1:]]
+    (folder / "tokenizer.json").write_text(word_tokenizer(captions))

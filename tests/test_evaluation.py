@@ -63,6 +63,25 @@ def test_a_run_knows_what_it_trained_on(trained, clips):
     assert all(again["protocol"][key] == first["protocol"][key] for key in ("data_fingerprint", "model_fingerprint"))
 
 
+def test_rescoring_is_named_and_the_bank_travels_with_the_model(trained, clips, siglip):
+    plain, bank, dual = (
+        freezeframe.evaluate(trained / "model", clips, {"eval.rescore": name})
+        for name in ("none", "bank", "dual-softmax")
+    )
+    assert (bank["protocol"]["rescore"], bank["protocol"]["bank_captions"], dual["protocol"]["rescore"]) == (
+        "bank",
+        40,
+        "dual-softmax",
+    )
+    assert bank["v2t"] == plain["v2t"] != dual["v2t"] and bank["t2v"] != plain["t2v"]
+    from_table = freezeframe.evaluate(
+        trained, clips, {"eval.rescore": "bank", "eval.bank": str(trained / "splits.parquet")}
+    )
+    assert from_table["t2v"] == bank["t2v"]
+    with pytest.raises(ConfigError, match=r"eval\.bank"):
+        freezeframe.evaluate(siglip, clips, {"eval.rescore": "bank"})
+
+
 def test_offsets_average_shifted_views(trained, clips):
     path, model = str(clips.with_name("clip00.mp4")), freezeframe.load(trained, ["eval.offsets=2"])
     views = [Reader().read(path, at, model.view.decode_side) for at in ([0.125, 0.625], [0.375, 0.875])]

@@ -14,7 +14,7 @@ from freezeframe.core.errors import ConfigError, ModelError, NewerFormatError
 from freezeframe.models.building import build_model
 from freezeframe.models.layers import unit
 from freezeframe.models.settings import ModelSettings
-from freezeframe.training.checkpoints import save_model
+from freezeframe.training.saving import ModelSaver
 from tests import pretrained, tiny
 from tests.conftest import SHARED
 from tests.pretrained import WORDS, features
@@ -164,7 +164,7 @@ def test_a_model_of_the_wrong_kind_says_where_it_goes(tmp_path):
 def test_all_that_a_model_needs_travels_with_it(tmp_path, clips, kind):
     pretrained.save(kind, tmp_path / "theirs")
     before = freezeframe.load("theirs", ["model.num_frames=3", "model.temporal_layers=1", "model.image_size=24"])
-    save_model(tmp_path / "ours", tiny.shaken(before.model), 0, {})
+    ModelSaver(tiny.shaken(before.model), tmp_path / "scratch").save(tmp_path / "ours", 0, {})
     (tmp_path / "theirs").rename(tmp_path / "gone")
     after = freezeframe.load("ours")
     assert_same(after.encode_text(tiny.CAPTIONS), before.encode_text(tiny.CAPTIONS))
@@ -172,7 +172,7 @@ def test_all_that_a_model_needs_travels_with_it(tmp_path, clips, kind):
 
 
 def test_a_damaged_or_newer_model_folder_is_refused(tmp_path):
-    save_model(tmp_path / "model", tiny.model(), 0, {})
+    ModelSaver(tiny.model(), tmp_path / "scratch").save(tmp_path / "model", 0, {})
     weights = {name: value.clone() for name, value in load_file("model/model.safetensors").items()}
     del weights["video.head.norm.bias"]
     save_file(weights, "model/model.safetensors")

@@ -18,6 +18,7 @@ import freezeframe
 from freezeframe.backends.choosing import choose_backend
 from freezeframe.config.loading import load_config
 from freezeframe.core.errors import ConfigError, DeviceError, TrainingError
+from freezeframe.training import run_folder
 from freezeframe.training.bench import bench
 from tests import pretrained, tiny
 from tests.conftest import DOUBLES
@@ -46,7 +47,7 @@ class Sdk:
         assert_same(last_weights(RUN), last_weights(CPU), atol=self.slack)
 
 
-@pytest.fixture(params=["double", pytest.param("real", marks=pytest.mark.ipu)])
+@pytest.fixture(params=["double", *(pytest.param(name, marks=pytest.mark.ipu) for name in ("hardware", "emulator"))])
 def ipu(request, monkeypatch):
     if request.param == "double":
         monkeypatch.delitem(sys.modules, "poptorch", raising=False)
@@ -54,8 +55,10 @@ def ipu(request, monkeypatch):
         return Sdk("ipu", 2e-5)
     import poptorch
 
+    if request.param == "hardware" and not poptorch.ipuHardwareIsAvailable(4):
+        pytest.skip("PopTorch finds no set of 4 IPUs")
     # An IPU's GELU is the tanh approximation, up to 5e-4 from torch's. Ten steps move weights by 1e-2.
-    return Sdk("ipu" if poptorch.ipuHardwareIsAvailable(4) else "ipu-model", 2e-3)
+    return Sdk("ipu" if request.param == "hardware" else "ipu-model", 2e-3)
 
 
 @pytest.fixture
@@ -89,6 +92,14 @@ def test_frame_wise_models_train_as_on_the_cpu(ipu, clips, tmp_path, kind):
     pretrained.save(kind, tmp_path / kind)
     model = {"init": kind, "temporal_layers": 1, "max_tokens": None}
     ipu.assert_trains_as_the_cpu(clips, {"model": model, "train.epochs": 2})
+
+
+def test_16_bits_stay_near_the_cpus_32(ipu, clips):
+    changes = {"ipu.weights": "fp16", "ipu.partials": "fp16", "ipu.loss_scaling": 128}
+    ipu.train(clips, changes)
+    ipu.train(clips, {**changes, "backend": "cpu"}, CPU)
+    assert history(RUN, "loss") == pytest.approx(history(CPU, "loss"), rel=0.1)
+    assert_same(last_weights(RUN), last_weights(CPU), atol=1e-2)
 
 
 def test_each_replica_has_its_own_queue(ipu, clips):
@@ -184,13 +195,15 @@ def test_only_weights_move_between_back_ends(double, clips):
         ({"ipu.device_iterations": 3}, TrainingError, r"20 training video.*call needs 24.*device_iterations"),
         ({"ipu.placement": {"text": [0, 0, 0], "video": [1, 1, 1, 1]}}, ConfigError, "needs 4"),
         ({"ipu.synthetic_data": True}, ConfigError, "bench"),
+        ({"train.precision": "bf16", "backend": "auto"}, ConfigError, r"ipu\.weights"),
+        ({"model.image_size": 1024, "train.batch_size": 4}, ConfigError, "IPU . needs an estimated"),
         ({"train.precision": "bf16"}, ConfigError, r"ipu\.weights"),
     ],
 )
-def test_what_cannot_work_is_refused_before_training_compiles(double, rack, clips, changes, error, message):
+def test_what_cannot_work_is_refused_before_compiling(double, rack, clips, changes, error, message):
     with pytest.raises(error, match=message):
         double.train(clips, changes)
-    assert not any(program._training for program in rack.programs) and not RUN.exists()
+    assert not rack.programs and not RUN.exists()
 
 
 def test_poptorchs_errors_come_with_a_remedy(double, rack, clips):
@@ -264,6 +277,12 @@ def test_two_instances_equal_one(clips):
     poprun("job.yaml", "backend=auto", "--resume")
     tiny.train(clips, CPU, changes)
     assert_same(last_weights(RUN), last_weights(CPU), atol=2e-5)
+
+
+def test_an_instance_does_not_resume_from_a_copy_of_the_folder(trained, monkeypatch):
+    monkeypatch.setattr(run_folder, "_SECONDS_FOR_THE_WRITER", 0)
+    with pytest.raises(TrainingError, match="same folder"), run_folder.RunFolder(str(trained)).follow(resume=True):
+        pass
 
 
 def test_a_rehearsal_checkpoints_every_replicas_queue(clips):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from freezeframe import retrieval_metrics
 from freezeframe.core.errors import DataError
-from freezeframe.evaluation import ranking
+from freezeframe.evaluation import ranking, rescoring
 from freezeframe.evaluation.metrics import intervals
 from freezeframe.evaluation.ranking import Ranks, cosine_scorer, rank_both_ways
 
@@ -87,6 +87,21 @@ def test_memory_is_bounded():
 def test_bad_scores_are_named(scores, owners, message):
     with pytest.raises(DataError, match=message):
         retrieval_metrics(scores, owners)
+
+
+def test_rescorings_follow_their_definitions(monkeypatch):
+    monkeypatch.setattr(ranking, "_BLOCK_SCORES", 20)
+    rows = torch.nn.functional.normalize(torch.randn(27, 4, generator=torch.Generator().manual_seed(0)))
+    texts, videos, bank = rows.split([7, 5, 15])
+    scores, whole = texts @ videos.T, (slice(None), slice(None))
+    there, back = rescoring.bank_scorers(texts.numpy(), videos.numpy(), bank.numpy(), 0.1)
+    assert np.exp(there(*whole) / 0.1) == pytest.approx(
+        ((scores / 0.1).exp() / (bank @ videos.T / 0.1).exp().sum(0)).numpy(), rel=1e-4
+    )
+    assert back(*whole) == pytest.approx(scores.numpy(), abs=1e-6)
+    for axis, scorer in enumerate(rescoring.dual_softmax_scorers(texts.numpy(), videos.numpy(), 0.1)):
+        expected = (scores * (scores / 0.1).softmax(axis)).numpy()
+        assert scorer(slice(2, 5), slice(1, 4)) == pytest.approx(expected[2:5, 1:4], rel=1e-4)
 
 
 def interval_of(hits, groups):

@@ -1,6 +1,10 @@
 """Models and runs that take a moment."""
 
 import json
+import os
+import socket
+import subprocess
+import sys
 
 import torch
 from safetensors.torch import load_file
@@ -70,3 +74,17 @@ def history(run, key):
 
 def assert_same(actual, expected, atol=0.0, rtol=0.0):
     torch.testing.assert_close(actual, expected, atol=atol, rtol=rtol)
+
+
+def torchrun(*arguments, restarts=0, program=("-m", "freezeframe")):
+    """Two ranks, which meet on loopback."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", f"--max_restarts={restarts}"]
+    command = [*launcher, "--master_addr=127.0.0.1", f"--master_port={port}", *program, *arguments]
+    done = subprocess.run(
+        command, capture_output=True, text=True, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"}, timeout=300
+    )
+    assert done.returncode == 0, done.stderr
+    return done

@@ -53,6 +53,22 @@ def write_sound(path):
     return path
 
 
+def write_with_sound(path, samples, rate=16000):
+    """A grey clip with float (channels, n) samples, stored without loss."""
+    layout = "mono" if len(samples) == 1 else "stereo"
+    with av.open(str(path), "w") as container:
+        video, audio = container.add_stream("libx264", rate=10), container.add_stream("pcm_f32le", rate=rate)
+        video.width = video.height = 16
+        audio.codec_context.layout = layout
+        container.mux(video.encode(av.VideoFrame.from_ndarray(np.full((16, 16, 3), 128, np.uint8), format="rgb24")))
+        container.mux(video.encode(None))
+        frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples, np.float32), format="fltp", layout=layout)
+        frame.sample_rate = rate
+        container.mux(audio.encode(frame))
+        container.mux(audio.encode(None))
+    return path
+
+
 def set_rotation(path, clockwise):
     """Rewrites an MP4's display matrix, as a phone would have set it."""
     data = bytearray(path.read_bytes())

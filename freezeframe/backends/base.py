@@ -18,6 +18,8 @@ from freezeframe.models.losses import Objective
 
 # The tensors of a batch that `Objective` takes, in its order.
 INPUTS = ("video", "tokens", "mask", "video_id", "caption_id")
+# A model that hears also takes these. Stored vectors and sound are for torch only.
+SOUND = ("sound", "heard")
 
 
 @dataclass(frozen=True)
@@ -102,8 +104,8 @@ class Encoder(ABC):
         """(B, L) twice -> (B, E), for any B."""
 
     @abstractmethod
-    def video(self, frames: Tensor) -> Tensor:
-        """uint8 (B, T, 3, S, S) -> (B, E), for any B."""
+    def video(self, frames: Tensor, *sound: Tensor) -> Tensor:
+        """uint8 (B, T, 3, S, S), and for a model that hears, the batch's `SOUND` -> (B, E), for any B."""
 
     def pause(self) -> None:  # noqa: B027
         """Frees the device. The next call takes up whatever weights the network then has."""
@@ -116,11 +118,13 @@ class Backend(ABC):
     name: str
     description: str
     reason = ""  # Why `auto` chose it.
+    device = torch.device("cpu")  # Where torch's own work runs.
     team = Team()
     optimizer_format = "torch"
     compile_only = False
     # If true, every batch must have one shape: text is padded to its limit, and pictures are repeated.
     static_shapes = False
+    takes_vectors = True
 
     def summary(self) -> str:
         return f"{self.name} ({self.description})" + (f", because {self.reason}" if self.reason else "")
@@ -131,6 +135,9 @@ class Backend(ABC):
 
     @abstractmethod
     def arithmetic(self, settings: StepSettings) -> Arithmetic: ...
+
+    def require_room(self, network: DualEncoder, settings: StepSettings, shape: Shape) -> None:  # noqa: B027
+        """Refuses, before anything is compiled, a model that cannot train here."""
 
     @abstractmethod
     def learner(

@@ -14,7 +14,18 @@ from freezeframe.backends.torch_backend import TorchBackend
 from freezeframe.core.errors import ConfigError, DeviceError
 
 
-def choose_backend(settings: MachineSettings) -> Backend:
+def choose_torch(settings: MachineSettings) -> TorchBackend:
+    """For work that is left to torch even where there are IPUs."""
+    has_gpu = torch.cuda.is_available()
+    return _torch(settings.backend if settings.backend in ("cpu", "cuda") else "cuda" if has_gpu else "cpu", settings)
+
+
+def choose_backend(settings: MachineSettings, needs_torch: str = "") -> Backend:
+    """`needs_torch` names what IPUs cannot do in this job, if anything."""
+    if needs_torch and settings.backend.startswith("ipu"):
+        raise ConfigError(f"{needs_torch} cannot run on IPUs. Set backend=cpu or cuda.")
+    if needs_torch:
+        return choose_torch(settings)
     name, reason = _best(settings) if settings.backend == "auto" else (settings.backend, "")
     backend = _ipu(name, settings) if name.startswith("ipu") else _torch(name, settings)
     backend.reason = reason
@@ -37,7 +48,7 @@ def _best(settings: MachineSettings) -> tuple[str, str]:
     return "cpu", f"torch finds no GPU, and {lack}"
 
 
-def _torch(name: str, settings: MachineSettings) -> Backend:
+def _torch(name: str, settings: MachineSettings) -> TorchBackend:
     if name == "cuda" and not torch.cuda.is_available():
         raise ConfigError("backend=cuda, but torch finds no GPU. Check the driver, or set backend=cpu.")
     return TorchBackend(name, settings)

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Callable
+from typing import Callable, TypeVar
+
+from freezeframe.core.errors import ConfigError
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,12 @@ class Team:
     def can_agree(self) -> bool:
         """Whether all can stop at the same step for a reason that only one sees, such as a signal or the clock."""
         return self.size == 1
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every process's value, by rank. All wait here for each other."""
+        if self.size > 1:
+            raise ConfigError("poprun's instances cannot share this work. Run `freezeframe preprocess` first.")
+        return [value]
 
     def write(self, action: Callable[[], object]) -> None:
         """Every process calls this at the same point, and only the writer acts."""

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from contextlib import contextmanager
-from typing import ContextManager, Iterator, Mapping, Sized
+from typing import Any, Callable, ContextManager, Iterator, Mapping, Sized
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from freezeframe.backends.base import Arithmetic, Backend, Encoder, Learner, Shape
 from freezeframe.backends.precision import autocast, resolve
@@ -27,22 +28,25 @@ class TorchEncoder(Encoder):
         self.clips_per_call, self.texts_per_call = batch_size, 8 * batch_size  # Captions are far cheaper.
 
     def text(self, tokens: Tensor, mask: Tensor) -> Tensor:
-        return self._embed(self._network.text, tokens, mask)
+        return unit(self.run(self._network.text, tokens, mask))
 
-    def video(self, frames: Tensor) -> Tensor:
-        return torch.cat([self._embed(self._network.video, part) for part in frames.split(self._batch_size)])
+    def video(self, frames: Tensor, *sound: Tensor) -> Tensor:
+        parts = zip(*(tensor.split(self._batch_size) for tensor in (frames, *sound)))
+        return torch.cat([unit(self.run(self._network.video, *part)) for part in parts])
 
-    def _embed(self, tower: nn.Module, *inputs: Tensor) -> Tensor:
-        if tower.training:
-            tower.eval()
+    def run(self, part: Callable[..., Any], *inputs: Tensor) -> Any:
+        """Any part of the network on the device, from the host's tensors to one or several on the host."""
+        if self._network.training:
+            self._network.eval()
         with torch.no_grad(), autocast(self.precision, self._device):
-            vectors = tower(*(tensor.to(self._device, non_blocking=True) for tensor in inputs))
-        return unit(vectors).cpu()
+            output = part(*(tensor.to(self._device, non_blocking=True) for tensor in inputs))
+        return output.cpu() if isinstance(output, Tensor) else [tensor.cpu() for tensor in output]
 
 
 class TorchBackend(Backend):
     def __init__(self, name: str, settings: MachineSettings) -> None:
-        self.name, self._device, self._threads = name, torch.device(name), settings.threads
+        self.name, self._threads = name, settings.threads
+        self.device = torch.device(name, int(os.environ.get("LOCAL_RANK", 0)) if name == "cuda" else None)
         self._ipu = settings.ipu
         self.static_shapes = settings.ipu is not None  # A rehearsal gets the very batches that a pod would.
         if name == "cuda":
@@ -71,13 +75,13 @@ class TorchBackend(Backend):
         shape: Shape,
         state: Mapping[str, Tensor] | None = None,
     ) -> Learner:
-        learner = TorchLearner(objective, new, settings, self.arithmetic(settings), self._device)
+        learner = TorchLearner(objective, new, settings, self.arithmetic(settings), self.device)
         if state is not None:
             learner.load_state(state)
         return learner
 
-    def encoder(self, network: DualEncoder, batch_size: int, precision: Precision) -> Encoder:
-        return TorchEncoder(network, batch_size, precision, self._device)
+    def encoder(self, network: DualEncoder, batch_size: int, precision: Precision) -> TorchEncoder:
+        return TorchEncoder(network, batch_size, precision, self.device)
 
     def training_batches(
         self, clips: TrainingClips, draws: Sized, settings: StepSettings, workers: int

@@ -9,7 +9,7 @@ from typing import Any, Mapping
 import torch
 from torch import Tensor
 
-from freezeframe.backends.base import INPUTS, Arithmetic, Learner
+from freezeframe.backends.base import INPUTS, SOUND, Arithmetic, Learner
 from freezeframe.backends.parameter_groups import parameter_groups
 from freezeframe.backends.precision import autocast, resolve
 from freezeframe.backends.settings import StepSettings
@@ -47,19 +47,21 @@ class TorchLearner(Learner):
             torch.cuda.manual_seed(seed)
         for group, peak in zip(self._optimizer.param_groups, self._peak_rates):
             group["lr"] = peak * rate
-        steps = zip(*(batch[name].split(self._arithmetic.rows_per_step) for name in INPUTS))
+        steps = zip(*(batch[name].split(self._arithmetic.rows_per_step) for name in (*INPUTS, *SOUND) if name in batch))
         return sum(self._step(rows) for rows in steps) / self._arithmetic.steps_per_call
 
     def _step(self, rows: tuple[Tensor, ...]) -> float:
         micro_batches = list(zip(*(tensor.split(self._arithmetic.micro_batch) for tensor in rows)))
         total = torch.zeros((), device=self._device)
         for number, micro_batch in enumerate(micro_batches):
-            video, tokens, mask, *ids = (tensor.to(self._device, non_blocking=True) for tensor in micro_batch)
+            video, tokens, mask, video_id, caption_id, *sound = (
+                tensor.to(self._device, non_blocking=True) for tensor in micro_batch
+            )
             if self._queues:
                 self._objective.queue = self._queues[number % len(self._queues)]
             with autocast(self.precision, self._device):
-                texts, videos = self._network.text(tokens, mask), self._network.video(video)
-            loss = self._objective.loss(texts, videos, *ids) / len(micro_batches)
+                texts, videos = self._network.text(tokens, mask), self._network.video(video, *sound)
+            loss = self._objective.loss(texts, videos, video_id, caption_id) / len(micro_batches)
             self._scaler.scale(loss).backward()
             total += loss.detach()
         self._scaler.unscale_(self._optimizer)

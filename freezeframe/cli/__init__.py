@@ -13,6 +13,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Runs a command and exits. A user's mistake is one message, not a traceback."""
     from freezeframe.cli.commands import app
 
+    if hasattr(sys.stdout, "reconfigure"):  # A caption must not crash a terminal that cannot show it.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(args=arguments, prog_name="freezeframe")
     except BrokenPipeError:  # As under `| head`.

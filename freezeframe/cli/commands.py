@@ -17,7 +17,7 @@ app = typer.Typer(
 
 CONFIG = typer.Argument(..., metavar="CONFIG", help="A recipe's name, a run folder, or a YAML or JSON file.")
 MODEL = typer.Argument(..., metavar="MODEL", help="A run or model folder, a hub name or an original checkpoint.")
-DATA = typer.Argument(..., metavar="DATA", help="A caption table, a data set's folder, shapes or synthetic.")
+DATA = typer.Argument(..., metavar="DATA", help="A caption table, a data set's folder, a store, shapes or synthetic.")
 OVERRIDES = typer.Argument(None, metavar="[KEY=VALUE]...", help="Settings, such as backend=cpu.")
 JSON = typer.Option(None, "--json", metavar="FILE", help="Write the result as JSON; - is standard output.")
 VIDEOS = typer.Option(None, metavar="DIR", help="The folder of the video files; the same as data.videos=DIR.")
@@ -113,6 +113,24 @@ def check(
     output.emit(result, json_file, output.describe_check)
     if not result["videos"] or (result["skipped"] and config.data.strict):
         raise typer.Exit(1)
+
+
+@app.command(epilog="Example: freezeframe preprocess frozen-b32 data.train=clips/captions.csv --out stores/clips")
+def preprocess(
+    config: str = CONFIG,
+    overrides: Optional[List[str]] = OVERRIDES,
+    out: str = typer.Option(..., metavar="DIR", help="The folder for the train, val and test stores."),
+    json_file: Optional[str] = JSON,
+) -> None:
+    """Decode or encode a config's data once, into stores that train and eval take as DATA.
+
+    Run it again to resume, or to take in new and changed files.
+    """
+    from freezeframe import api
+    from freezeframe.cli import output
+
+    output.require_writable(json_file)
+    output.emit(api.preprocess(config, out, overrides or []), json_file, output.describe_stores)
 
 
 @app.command(epilog="Example: freezeframe bench frozen-b32 train.precision=fp32")

@@ -57,6 +57,18 @@ def describe_check(result: Mapping[str, Any]) -> str:
     return "\n".join([*faults, f"{result['data']}: {total}"])
 
 
+def describe_stores(result: Mapping[str, Any]) -> str:
+    lines = []
+    for store in result["stores"].values():
+        for name, table in store["tables"].items():
+            lines += [f"{item['path']}: {item['reason']}" for item in table["rejected"]]
+            lines.append(
+                f"{store['path']}, {name}: {table['read']:,} read = {table['written']:,} written + "
+                f"{len(table['rejected']):,} rejected; {table['kept']:,} kept from before"
+            )
+    return "\n".join(lines)
+
+
 def describe_bench(result: Mapping[str, Any]) -> str:
     return (
         "{clips_per_second:.2f} clips/s ({seconds_per_step:.3f} s a step of {rows_per_step} clips of {frames} "

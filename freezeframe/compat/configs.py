@@ -176,6 +176,8 @@ def _ipu(root: Foreign, ours: Section) -> None:
     ipu["weights"] = root.section("arch").choose(
         "precision", {"16.16": "fp16", "16.32": "fp32", "32.32": "fp32"}, "16.16"
     )
+    if root.section("arch").get("precision") == "16.32":
+        root.section("arch").note("precision", "with 32-bit weights, activations have 32 bits too.")
     ipu["loss_scaling"] = root.section("optimizer").section("args").get("loss_scaling", 1.0)
     for tower, places in ipu.get("placement", {}).items():
         if isinstance(ours["model"][tower], dict) and "depth" in ours["model"][tower]:

@@ -135,7 +135,8 @@ def _loader_class(theirs: Foreign, training: bool) -> Callable[..., Any]:
     settings["inference_iterations"] = settings["inference_iterations"] or 8
     target = Target(IpuSettings(**{key: settings[key] for key in _SHAPING}), instances=sdk.instances())
     options = target.training_options(accumulation) if training else target.inference_options()
-    options.randomSeed(theirs.get("random_seed", 0))
+    with torch.random.fork_rng(devices=[]):  # This also seeds torch.
+        options.randomSeed(theirs.get("random_seed", 0))
     return lambda *samples, **keywords: poptorch.DataLoader(options, *samples, **keywords)
 
 

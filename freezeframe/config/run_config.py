@@ -16,6 +16,8 @@ class RunConfig(Job):
             raise ValueError("set train.epochs or train.max_steps, or the run would never end")
         if train.batch_size < 2:
             raise ValueError("train.batch_size must be 2 or more: a batch of one gives the loss no negatives")
+        if self.eval.rescore == "bank" and not (train.bank_size or self.eval.bank):
+            raise ValueError("eval.rescore=bank needs a train.bank_size above 0, or eval.bank")
         if self.backend == "cpu" and "fp16" in (train.precision, self.eval.precision):
             raise ValueError("fp16 needs a GPU; with backend=cpu use bf16, fp32 or auto")
         if self.backend.startswith("ipu"):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import shutil
+import zlib
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Iterator
@@ -58,6 +59,32 @@ def remove_drafts(folder: Path) -> None:
         _remove(draft)
 
 
+def link_or_copy(source: Path, target: Path) -> None:
+    target.parent.mkdir(exist_ok=True)
+    try:
+        os.link(source, target)
+    except OSError:  # Some file systems have no hard links.
+        shutil.copyfile(source, target)
+
+
+def stamp_of(path: str | os.PathLike[str]) -> str:
+    """Changes when a file does; empty if there is none."""
+    try:
+        status = Path(path).stat()
+    except (OSError, ValueError):
+        return ""
+    return f"{status.st_size}:{status.st_mtime_ns}"
+
+
+def checksum(path: Path) -> int:
+    """CRC-32."""
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            value = zlib.crc32(block, value)
+    return value
+
+
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as draft:
         # File names that are not UTF-8 reach reports as surrogates.
@@ -88,7 +115,7 @@ def _previous(target: Path) -> Path:
 
 def _sync(path: Path) -> None:
     # Without this, a power cut can leave the new name on empty files.
-    for file in path.iterdir() if path.is_dir() else [path]:
+    for file in path.rglob("*") if path.is_dir() else [path]:
         if file.is_file():
             with file.open("rb+") as handle:
                 os.fsync(handle.fileno())

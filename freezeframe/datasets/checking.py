@@ -12,6 +12,7 @@ from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.registry import kind_of, kinds, open_split
 from freezeframe.datasets.settings import DataSettings, Source, Split
 from freezeframe.datasets.splits import open_for_scoring
+from freezeframe.datasets.stored import Store
 from freezeframe.media.reading import Reader
 
 # Near both ends, because damage in a file tends to start somewhere and last to its end.
@@ -32,7 +33,11 @@ def check(catalogue: Catalogue, data: DataSettings) -> dict[str, Any]:
 
     def fault(video: int) -> str | None:
         try:
-            (catalogue.source(video) or files).read(catalogue.path(video), _POSITIONS, 32)
+            source = catalogue.source(video) or files
+            if isinstance(source, Store):
+                source.verify(catalogue.path(video))
+            else:
+                source.read(catalogue.path(video), _POSITIONS, 32)
         except MediaError as error:
             return error.reason
         return None

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 
-from freezeframe.core.errors import MediaError
+from freezeframe.core.errors import DataError, MediaError
 from freezeframe.core.seeding import rng_for
 from freezeframe.datasets.catalogue import Catalogue, FrameSource
 from freezeframe.datasets.faults import pack_reason
@@ -77,8 +77,14 @@ class TrainingClips(Dataset):
         rows = self.catalogue.caption_rows(video)
         caption = self.catalogue.caption(rows[rng.integers(len(rows))])
         positions = random_positions(draw.frames, rng)
+        return self._labelled(draw, video, self._clip(video, positions, rng, caption), caption)
+
+    def _clip(self, video: int, positions: Any, rng: np.random.Generator, caption: str) -> Tensor:
         clip = read_clip(self.catalogue, self.files, video, positions, self.view.decode_side)
-        return self._labelled(draw, video, self.view(clip, rng, not mirror_changes_meaning(caption)), caption)
+        return self.view(clip, rng, not mirror_changes_meaning(caption))
+
+    def unreadable_error(self) -> DataError:
+        return DataError(f"Hardly any clip of {self.catalogue.name} can be read. See why with `freezeframe check`.")
 
     def _labelled(self, draw: Draw, video: int, clip: Tensor, caption: str) -> dict[str, Any]:
         """A `video` of -1 says that no stand-in could be read either; the loop stops at that."""
@@ -117,14 +123,18 @@ class EvalClips(Dataset):
         return len(self.catalogue)
 
     def __getitem__(self, video: int) -> dict[str, Any]:
-        shape = (self.offsets, self.frames, 3, self.view.size, self.view.size)
-        positions = even_positions(self.frames, self.offsets).ravel()
         try:
-            clip = self.view(read_clip(self.catalogue, self.files, video, positions, self.view.decode_side))
-            reason = ""
+            clip, reason = self._clip(video, even_positions(self.frames, self.offsets).ravel()), ""
         except MediaError as error:
-            clip, reason = torch.zeros(shape, dtype=torch.uint8), error.reason
-        return {"video": clip.reshape(shape), "row": np.int32(video), "fault": pack_reason(reason)}
+            clip, reason = self._blank(video, self.offsets * self.frames), error.reason
+        views = clip.unflatten(0, (self.offsets, self.frames))
+        return {"video": views, "row": np.int32(video), "fault": pack_reason(reason)}
+
+    def _clip(self, video: int, positions: Any) -> Tensor:
+        return self.view(read_clip(self.catalogue, self.files, video, positions, self.view.decode_side))
+
+    def _blank(self, video: int, frames: int) -> Tensor:
+        return torch.zeros(frames, 3, self.view.size, self.view.size, dtype=torch.uint8)
 
     def collate(self, samples: list[dict[str, Any]]) -> Batch:
         return default_collate(samples)

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from freezeframe.core.machine import cores
-from freezeframe.datasets.clips import Batch, EvalClips, TrainingClips
+from freezeframe.datasets.clips import Batch, TrainingClips
 
 
 def worker_count(setting: int | None) -> int:
@@ -24,10 +24,8 @@ def leave_signals_alone(worker: int) -> None:
 
 
 @contextmanager
-def load_batches(
-    clips: TrainingClips | EvalClips, keys: Any, batch_size: int, workers: int, pin: bool = False
-) -> Iterator[Iterator[Batch]]:
-    """One pass over `keys`, in their order."""
+def load_batches(clips: Any, keys: Any, batch_size: int, workers: int, pin: bool = False) -> Iterator[Iterator[Any]]:
+    """One pass over `keys`, in their order, through a dataset that has a `collate`."""
     loader = DataLoader(
         clips,
         batch_size,

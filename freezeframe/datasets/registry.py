@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from importlib import import_module
-from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any, Callable, Optional, Sequence
+from typing import Callable, Optional, Sequence
 
 from freezeframe.core.errors import DataError, did_you_mean
 from freezeframe.core.files import expand
+from freezeframe.core.plugins import load_plugins
 from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.settings import Source, Split
 
@@ -51,7 +51,7 @@ def built_in_names() -> list[str]:
 def kind_of(source: Source) -> str:
     name = source.kind or source.path
     if name not in kinds() and (source.kind or not expand(source.path).exists()):
-        _load_plugins()
+        load_plugins(PLUGIN_GROUP)
     if source.kind is not None:
         if source.kind not in _kinds:
             raise DataError(f"There is no data set kind '{source.kind}'. {did_you_mean(source.kind, _kinds)}")
@@ -68,14 +68,14 @@ def kind_of(source: Source) -> str:
             f"or a built-in's name: {', '.join(built_in)}."
             + (" Write several as [a.csv,b.csv]." * ("," in source.path))
         )
-    _load_plugins()
+    load_plugins(PLUGIN_GROUP)
     folder = expand(source.metadata or source.path)
     # Any folder with one table in it passes for a table, so that kind is asked last.
     for known, kind in sorted(_kinds.items(), key=lambda item: item[0] == "table"):
         if kind.detect is not None and kind.detect(folder):
             return known
     raise DataError(
-        f"{folder} holds neither MSR-VTT's nor WebVid's annotations, nor exactly one caption table. "
+        f"{folder} holds no store, no annotations of MSR-VTT or WebVid, and not exactly one caption table. "
         "Name the table itself, or set data.metadata to the folder of the annotations."
     )
 
@@ -104,9 +104,3 @@ def open_first(source: Source, splits: Sequence[Split], seed: int = 0) -> tuple[
         f"{source.path} has no {' or '.join(wanted)} split. Check that its annotation files are all "
         "there, or choose with data.cut and data.split."
     )
-
-
-def _load_plugins() -> None:
-    found: Any = entry_points()
-    for plugin in found.select(group=PLUGIN_GROUP) if hasattr(found, "select") else found.get(PLUGIN_GROUP, []):
-        plugin.load()

@@ -88,6 +88,9 @@ class DataSettings(SourceOptions):
     """Seconds that decoding one clip may take."""
     workers: int | None = Field(None, ge=0)
     """Loader processes. Default: half the cores, 8 at most."""
+    store: str | None = None
+    """Train through [stores](stores.md) in this folder, which are first filled or brought up to date; `auto` keeps
+    them in the cache."""
     memory_frames: int | None = Field(None, gt=0, le=4096)
     """Train on this many evenly spaced frames of each clip, decoded once and kept in memory: 1 GiB a worker
     at most."""

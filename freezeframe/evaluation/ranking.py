@@ -44,24 +44,27 @@ def cosine_scorer(texts: np.ndarray, videos: np.ndarray) -> Scorer:
     return lambda captions, clips: (texts[captions] @ videos[clips].T).astype(np.float32)
 
 
-def rank_both_ways(score: Scorer, video_of_caption: np.ndarray, videos: int) -> tuple[Ranks, Ranks]:
-    """Text-to-video and video-to-text. A video without a caption is a candidate but not a query."""
+def rank_both_ways(
+    score: Scorer, video_of_caption: np.ndarray, videos: int, reverse: Scorer | None = None
+) -> tuple[Ranks, Ranks]:
+    """Text-to-video, and video-to-text by `reverse` if given. A video without a caption is only a candidate."""
     everything, owners, columns = slice(None), video_of_caption, np.arange(videos)
     by_caption = []
-    for rows in _blocks(len(owners), videos):
+    for rows in blocks(len(owners), videos):
         block = score(rows, everything)
         if not np.isfinite(block).all():
             caption, video = np.argwhere(~np.isfinite(block))[0]
             raise DataError(f"The score of caption {rows.start + caption} with video {video} is not finite.")
         by_caption.append(_rank(block, owners[rows, None] == columns))
     by_video = [
-        _rank(score(everything, clips).T, columns[clips, None] == owners) for clips in _blocks(videos, len(owners))
+        _rank((reverse or score)(everything, clips).T, columns[clips, None] == owners)
+        for clips in blocks(videos, len(owners))
     ]
     t2v, v2t = np.concatenate(by_caption, axis=1), np.concatenate(by_video, axis=1)
     return Ranks(*t2v), Ranks(*v2t[:, v2t[2] > 0])
 
 
-def _blocks(queries: int, candidates: int) -> list[slice]:
+def blocks(queries: int, candidates: int) -> list[slice]:
     size = max(1, _BLOCK_SCORES // candidates)
     return [slice(start, start + size) for start in range(0, queries, size)]
 

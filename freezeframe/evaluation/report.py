@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import io
 from html import escape
 from pathlib import Path
 from typing import Any, Mapping, Sequence
@@ -16,6 +15,7 @@ from freezeframe.core.files import write_text
 from freezeframe.datasets.catalogue import FrameSource
 from freezeframe.evaluation.charts import line_chart
 from freezeframe.evaluation.scoring import Evaluation
+from freezeframe.media.pictures import encode_jpeg
 from freezeframe.media.sampling import even_positions
 
 _QUERIES, _RETRIEVED, _THUMBNAIL = 6, 3, 96
@@ -70,6 +70,8 @@ def headline(results: Mapping[str, Any]) -> str:
     text = f"{protocol['data']}: {results['videos']:,} videos, {results['captions']:,} captions."
     if results["skipped"]:
         text += f" {len(results['skipped']):,} unreadable clip(s) were left out."
+    if protocol["rescore"] != "none":
+        text += f" Rescored by {protocol['rescore']}."
     if protocol.get("chose_the_model"):
         text += " These clips also chose the model, so the score leans high."
     if protocol.get("videos_trained_on"):
@@ -149,6 +151,5 @@ class _Examples:
         except MediaError as error:  # Not worth losing a finished run's report.
             return f"<small>{escape(error.reason)}</small>"
         squares = [ImageOps.fit(Image.fromarray(frame), (_THUMBNAIL, _THUMBNAIL)) for frame in frames]
-        file = io.BytesIO()
-        Image.fromarray(np.hstack([np.asarray(square) for square in squares])).save(file, "JPEG", quality=80)
-        return f'<img alt="Three frames" src="data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}">'
+        jpeg = encode_jpeg(np.hstack([np.asarray(square) for square in squares]), 80)
+        return f'<img alt="Three frames" src="data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}">'

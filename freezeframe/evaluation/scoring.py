@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,15 +10,19 @@ import numpy as np
 import torch
 
 from freezeframe import __version__
-from freezeframe.core.errors import DataError
+from freezeframe.core.errors import ConfigError, DataError
 from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.faults import Skipped
+from freezeframe.datasets.registry import open_first
+from freezeframe.datasets.settings import Source
 from freezeframe.evaluation.metrics import intervals, summarise
 from freezeframe.evaluation.ranking import Ranks, cosine_scorer, rank_both_ways
+from freezeframe.evaluation.rescoring import bank_scorers, dual_softmax_scorers
 from freezeframe.evaluation.settings import EvalSettings
 from freezeframe.inference.embedder import Embedder
 
 FORMAT_VERSION = 1
+_MOST_IN_A_BANK = 8192
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,7 @@ def score(
 ) -> Evaluation:
     """`about` goes into the protocol. Passing one `skipped` to several calls names each bad clip once."""
     skipped = skipped or Skipped(catalogue, embedder.data.strict)
+    bank = _bank(embedder, settings) if settings.rescore == "bank" else None
     videos = embedder.encode_catalogue(catalogue, skipped.add).numpy()
     readable = np.ones(len(catalogue), bool)
     readable[list(skipped.reasons)] = False
@@ -48,9 +54,19 @@ def score(
             f"{catalogue.path(0)}: {skipped.reasons[0]}. If they are in another folder, set data.videos."
         )
     kept, videos = catalogue.select(readable), videos[readable]
-    texts = embedder.encode_text(kept.captions.to_pylist()).numpy()
+    texts = embedder.encode_captions(kept, np.arange(len(kept.captions))).numpy()
     owners = kept.video_of_caption
-    t2v, v2t = rank_both_ways(cosine_scorer(texts, videos), owners, len(kept))
+    temperature = settings.rescore_temperature or math.exp(-embedder.model.network.logit_scale.item())
+    rescoring: dict[str, Any] = {"rescore": settings.rescore, "rescore_temperature": round(temperature, 6)}
+    if bank is not None:
+        there, back = bank_scorers(texts, videos, bank.numpy(), temperature)
+        rescoring["bank_captions"] = len(bank)
+    elif settings.rescore == "dual-softmax":
+        there, back = dual_softmax_scorers(texts, videos, temperature)
+    else:
+        there = back = cosine_scorer(texts, videos)
+        rescoring = {"rescore": "none"}
+    t2v, v2t = rank_both_ways(there, owners, len(kept), back)
     results = {
         "format_version": FORMAT_VERSION,
         "t2v": summarise(t2v),
@@ -59,7 +75,7 @@ def score(
         "videos": len(kept),
         "captions": len(owners),
         "skipped": skipped.as_json(),
-        "protocol": {**about, **_protocol(embedder, kept)},
+        "protocol": {**about, **_protocol(embedder, kept), **rescoring},
     }
     if settings.time_order:
         backwards = embedder.encode_catalogue(kept, _changed(kept), backwards=True).numpy()
@@ -67,6 +83,14 @@ def score(
         # A model that is blind to order differs from itself by rounding alone, and earns a half.
         results["time_order"] = 100 * float(np.where(abs(margin) < 1e-6, 0.5, margin > 0).mean())
     return Evaluation(kept, texts, videos, t2v, v2t, results)
+
+
+def _bank(embedder: Embedder, settings: EvalSettings) -> torch.Tensor:
+    if settings.bank is not None:
+        return embedder.encode_bank(open_first(Source(path=settings.bank), ["train"])[0], _MOST_IN_A_BANK)
+    if embedder.bank is None:
+        raise ConfigError("This model has no query bank. Set eval.bank to a table of captions, not the test's own.")
+    return embedder.bank
 
 
 def _changed(catalogue: Catalogue) -> Any:
@@ -86,8 +110,7 @@ def _protocol(embedder: Embedder, catalogue: Catalogue) -> dict[str, Any]:
         "image_size": view.size,
         "resize": f"{view.mode}, {'centre crop' if view.crop else 'squashed'}",
         "max_tokens": embedder.model.tokenizer.max_tokens,
-        "reader": embedder.data.reader,
-        "rescore": "none",
+        "reader": embedder.describe_source(catalogue),
         "queries": "every caption; a video's rank is that of its best caption",
         "ties": "expected value under a random order",
         "interval": "95% Wilson, with each video's captions as a cluster",

@@ -11,30 +11,48 @@ from torch import Tensor
 
 from freezeframe.backends.base import Backend, Shape
 from freezeframe.core.console import Bar
-from freezeframe.core.errors import DataError, MediaError, ModelError
+from freezeframe.core.errors import ConfigError, DataError, MediaError, ModelError
 from freezeframe.core.files import expand
+from freezeframe.core.seeding import rng_for
 from freezeframe.datasets.catalogue import Catalogue
-from freezeframe.datasets.clips import Batch, EvalClips
+from freezeframe.datasets.clips import EvalClips
 from freezeframe.datasets.faults import reasons_in
 from freezeframe.datasets.loader import worker_count
 from freezeframe.datasets.settings import DataSettings
+from freezeframe.datasets.stored import Store, store_of
+from freezeframe.datasets.stored_clips import StoredEvalClips, StoredParts
 from freezeframe.datasets.transforms import EvalView
 from freezeframe.inference.settings import EmbedSettings
+from freezeframe.inference.signatures import Signatures
 from freezeframe.media.reading import Reader
 from freezeframe.models.dual_encoder import Model
 from freezeframe.models.layers import unit
+from freezeframe.models.speech import SpeechModel, pooled
+
+_STORED_ROWS = 4096
+
+
+def view_of(model: Model) -> EvalView:
+    pixels = model.architecture.pixels
+    return EvalView(model.architecture.video.size, pixels.short_side, pixels.crop, pixels.interpolation)
 
 
 class Embedder:
     """Embeds text and video in one space, where the dot product of two rows is their score."""
 
-    def __init__(self, model: Model, backend: Backend, settings: EmbedSettings, data: DataSettings) -> None:
+    def __init__(
+        self, model: Model, backend: Backend, settings: EmbedSettings, data: DataSettings, training: bool = False
+    ) -> None:
+        """`training` says that the model's trainable weights will change between calls."""
+        if model.architecture.sound and not backend.takes_vectors:
+            raise ConfigError("A model that hears cannot run on IPUs. Set backend=cpu or cuda.")
         self.model, self.backend, self.settings, self.data = model, backend, settings, data
-        self.frames = model.frames_for(settings.frames, "eval.frames")
-        pixels = model.architecture.pixels
-        self.view = EvalView(model.architecture.video.size, pixels.short_side, pixels.crop, pixels.interpolation)
-        self.files = Reader(data.reader, data.deadline)
+        self.frames, self.view = model.frames_for(settings.frames, "eval.frames"), view_of(model)
+        self.files, self.bank = Reader(data.reader, data.deadline), model.bank
         self.encoder = backend.encoder(model.network, settings.batch_size, settings.precision)
+        self._signatures = Signatures(model, training, backend.takes_vectors)
+        sound = model.architecture.sound
+        self._speech = SpeechModel(sound, list(model.speech_files)).to(backend.device) if sound else None
 
     @property
     def dim(self) -> int:
@@ -82,33 +100,90 @@ class Embedder:
 
         return self.encode_catalogue(catalogue, refuse)[torch.from_numpy(catalogue.video_of_caption)]
 
+    def stored_parts(self, catalogue: Catalogue, frames: int | None = None) -> StoredParts:
+        return self._signatures.usable(catalogue, frames or self.frames * self.settings.offsets)
+
+    def describe_source(self, catalogue: Catalogue) -> str:
+        """Where frames come from, for a score's protocol."""
+        table = "vision" if self.stored_parts(catalogue).video else "frames"
+        found = {
+            f"a store's {table}, {source.signatures[table]['count']} a clip"
+            if isinstance(source, Store)
+            else self.data.reader
+            for source in catalogue.sources
+        }
+        return "; ".join(sorted(found))
+
+    def encode_captions(self, catalogue: Catalogue, rows: np.ndarray) -> Tensor:
+        """(len(rows), dim), from a store's vectors where there are any."""
+        captions = catalogue.captions.take(rows).to_pylist()
+        if not self.stored_parts(catalogue, 1).text:
+            return self.encode_text(captions)
+        owners = dict(zip(captions, catalogue.video_of_caption[rows]))  # Equal captions must tie exactly.
+        stored = torch.from_numpy(np.stack([store_of(catalogue, v).caption_vector(text) for text, v in owners.items()]))
+        with self.backend.session():
+            vectors = torch.cat([self.encoder.text(part, part) for part in stored.split(_STORED_ROWS)])
+        place = {text: number for number, text in enumerate(owners)}
+        return _finite(vectors[[place[text] for text in captions]], lambda row: f"the caption {captions[row]!r}")
+
+    def encode_bank(self, catalogue: Catalogue, count: int) -> Tensor:
+        """(count at most, dim): a fixed choice of its captions."""
+        return self.encode_captions(catalogue, np.sort(rng_for("bank").permutation(len(catalogue.captions))[:count]))
+
     def encode_catalogue(
         self, catalogue: Catalogue, on_fault: Callable[[int, str], None], backwards: bool = False
     ) -> Tensor:
         """(V, dim). Videos that cannot be read go to `on_fault`, and their rows are zero."""
-        vectors = torch.zeros(len(catalogue), self.dim)
+        vectors, stored = torch.zeros(len(catalogue), self.dim), self.stored_parts(catalogue)
         still = catalogue.is_picture & (not self.backend.static_shapes)
-        workers = worker_count(self.data.workers)
+        workers = 0 if stored.video else worker_count(self.data.workers)
         with self.backend.session(), Bar("embedding video", len(catalogue)) as bar:
             for chosen, frames, offsets in ((~still, self.frames, self.settings.offsets), (still, 1, 1)):
                 videos = np.flatnonzero(chosen).tolist()
                 if not videos:
                     continue
-                clips = EvalClips(catalogue, self.files, self.view, frames, offsets)
+                clips = (StoredEvalClips if stored.video else EvalClips)(
+                    catalogue, self.files, self.view, frames, offsets
+                )
                 with self.backend.eval_batches(clips, videos, self.settings.batch_size, workers) as batches:
                     for batch in batches:
-                        for video, reason in reasons_in(batch):
+                        faults = dict(reasons_in(batch))
+                        sounds = self._sounds(catalogue, batch["row"].tolist(), stored.sound, faults)
+                        for video, reason in faults.items():
                             on_fault(video, reason)
-                        self._embed_into(vectors, batch, backwards)
-                        bar.advance(len(batch["row"]))
+                        readable = torch.tensor([video not in faults for video in batch["row"].tolist()])
+                        if readable.any():
+                            views = batch["video"][readable]
+                            embedded = self._embed(views.flip(2) if backwards else views, [s[readable] for s in sounds])
+                            vectors[batch["row"][readable].long()] = embedded
+                        bar.advance(len(readable))
         return _finite(vectors, catalogue.path)
 
-    def _embed_into(self, vectors: Tensor, batch: Batch, backwards: bool) -> None:
-        readable = batch["fault"][:, 0] == 0
-        if readable.any():
-            views = batch["video"][readable]
-            embedded = self.encoder.video((views.flip(2) if backwards else views).flatten(0, 1))
-            vectors[batch["row"][readable].long()] = unit(embedded.unflatten(0, views.shape[:2]).mean(dim=1))
+    def _embed(self, views: Tensor, sounds: list[Tensor]) -> Tensor:
+        """The mean over each clip's views, (B, offsets, T, ...) -> (B, E)."""
+        repeated = (sound.repeat_interleave(views.shape[1], dim=0) for sound in sounds)
+        return unit(self.encoder.video(views.flatten(0, 1), *repeated).unflatten(0, views.shape[:2]).mean(dim=1))
+
+    def _sounds(self, catalogue: Catalogue, videos: list[int], stored: bool, faults: dict[int, str]) -> list[Tensor]:
+        """`SOUND` for a model that hears, or else nothing. Sound that cannot be read is added to `faults`."""
+        if self._speech is None:
+            return []
+        means, heard = torch.zeros(len(videos), self._speech.spec.width), torch.zeros(len(videos), dtype=torch.bool)
+        for place, video in enumerate(videos):
+            try:
+                if video in faults:
+                    continue
+                if stored:
+                    mean, heard[place] = store_of(catalogue, video).sound(catalogue.path(video))
+                    means[place] = torch.from_numpy(mean)
+                    continue
+                sound = torch.from_numpy(self.files.read_sound(catalogue.path(video), self._speech.spec.max_seconds))
+                with torch.no_grad():
+                    features = self._speech(sound.to(self.backend.device))
+                means[place], heard[place] = pooled(features), len(features) > 0
+            except MediaError as error:
+                faults[video] = error.reason
+        return [means, heard]
 
 
 def _finite(vectors: Tensor, name: Callable[[int], str]) -> Tensor:

@@ -29,8 +29,16 @@ def decode(path: str, positions: Sequence[float], short_side: int | None = None,
     return pyav_reader.read_video(path, positions, short_side)
 
 
+def decode_sound(path: str, seconds: float) -> np.ndarray:
+    """float32 (n,), in mono at 16 kHz; empty if there is nothing to hear."""
+    from freezeframe.media.sound import read_sound
+
+    inspect_file(path)
+    return np.empty(0, np.float32) if is_picture(path) else read_sound(path, seconds)
+
+
 def serve() -> None:
-    """Answers each line of JSON arguments with a line of JSON, then the pixels it announces."""
+    """Answers each line of JSON arguments with a line of JSON, then the array it announces."""
     # Ctrl-C reaches the whole process group; the parent decides what it means.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -43,9 +51,9 @@ def serve() -> None:
         # The default action ends a hung decoder even if its parent was killed meanwhile.
         signal.alarm(int(request.pop("deadline")) + 5)
         try:
-            frames = np.ascontiguousarray(decode(**request))
-            replies.write(json.dumps({"shape": frames.shape}).encode() + b"\n")
-            replies.write(frames.data)
+            array = np.ascontiguousarray((decode_sound if "seconds" in request else decode)(**request))
+            replies.write(json.dumps({"shape": array.shape, "dtype": array.dtype.name}).encode() + b"\n")
+            replies.write(array.data)
         except MediaError as error:
             replies.write(json.dumps({"reason": error.reason}).encode() + b"\n")
         except Exception as error:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import io
+from typing import Any, Sequence
+
 import numpy as np
 
 from freezeframe.core.errors import MediaError, first_line
@@ -33,3 +36,25 @@ def read_picture(path: str, short_side: int | None) -> np.ndarray:
         raise MediaError(path, f"the picture cannot be decoded ({first_line(error)})") from None
     size = display_size(picture.width, picture.height, 1.0, short_side)
     return np.asarray(picture.resize(size, Image.Resampling.BILINEAR))
+
+
+def encode_jpeg(frame: np.ndarray, quality: int) -> bytes:
+    """From uint8 (H, W, 3)."""
+    from PIL import Image
+
+    file = io.BytesIO()
+    Image.fromarray(frame).save(file, "JPEG", quality=quality, optimize=True)
+    return file.getvalue()
+
+
+def decode_jpegs(jpegs: Sequence[Any], short_side: int | None = None) -> np.ndarray:
+    """uint8 (len(jpegs), H, W, 3), from buffers of one size. They halve as often as keeps them above `short_side`."""
+    from PIL import Image
+
+    frames = []
+    for jpeg in jpegs:
+        with Image.open(io.BytesIO(jpeg), formats=["JPEG"]) as picture:
+            if short_side:
+                picture.draft("RGB", (short_side, short_side))
+            frames.append(np.asarray(picture))
+    return np.stack(frames)

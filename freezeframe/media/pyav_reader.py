@@ -41,8 +41,8 @@ def count_frames(path: str) -> int:
 
 
 @contextmanager
-def open_video(path: str) -> Iterator[tuple[Any, Any]]:
-    """The container and its video stream. FFmpeg's errors inside the block become MediaError."""
+def open_container(path: str) -> Iterator[Any]:
+    """FFmpeg's errors inside the block become MediaError."""
     try:
         # The prefix and the list keep FFmpeg from reading a name, or a file's content, as an address.
         with av.open(
@@ -52,12 +52,19 @@ def open_video(path: str) -> Iterator[tuple[Any, Any]]:
         ) as container:
             if container.format.name in _NOT_VIDEO:
                 raise MediaError(path, "it is a text file or a playlist, not a video")
-            stream = _video_stream(path, container)
-            # Clips are decoded side by side, so threads within one would only contend.
-            stream.codec_context.thread_count = 1
-            yield container, stream
+            yield container
     except av.FFmpegError as error:
         raise MediaError(path, f"the file cannot be decoded ({error.strerror})") from None
+
+
+@contextmanager
+def open_video(path: str) -> Iterator[tuple[Any, Any]]:
+    """The container and its video stream."""
+    with open_container(path) as container:
+        stream = _video_stream(path, container)
+        # Clips are decoded side by side, so threads within one would only contend.
+        stream.codec_context.thread_count = 1
+        yield container, stream
 
 
 def orientation(stream: Any, frame: Any) -> float:

@@ -62,15 +62,15 @@ class _Decoder:
             process.wait()
 
     def ask(self, request: dict[str, Any]) -> np.ndarray | str:
-        """Frames, or the reason why there are none."""
+        """An array, or the reason why there is none."""
         deadline = time.monotonic() + request["deadline"]
         self._socket.sendall(json.dumps(request).encode() + b"\n")
         reply = json.loads(self._line(deadline))
         if "reason" in reply:
             return reply["reason"]
-        frames = np.empty(reply["shape"], np.uint8)
-        self._fill(frames.reshape(-1).data, deadline)
-        return frames
+        array = np.empty(reply["shape"], reply["dtype"])
+        self._fill(array.reshape(-1).view(np.uint8).data, deadline)
+        return array
 
     def cause_of_death(self) -> str:
         status = self._process.wait()
@@ -118,18 +118,19 @@ class Reader:
 
     def read(self, path: str, positions: Sequence[float], short_side: int | None = None) -> np.ndarray:
         """Upright uint8 (len(positions), H, W, 3), shrunk to `short_side` if larger."""
+        return self._ask(path, positions=[float(p) for p in positions], short_side=short_side, reader=self.library)
+
+    def read_sound(self, path: str, seconds: float) -> np.ndarray:
+        """float32 (n,): the first `seconds` in mono at 16 kHz; empty if there is nothing to hear."""
+        return self._ask(path, seconds=seconds)
+
+    def _ask(self, path: str, **arguments: Any) -> np.ndarray:
         decoder = getattr(self._local, "decoder", None)
         if decoder is None or decoder.owner != os.getpid():
             decoder = _Decoder()
         # Put back only after a whole exchange: an interrupted one leaves pixels in the socket.
         self._local.decoder = None
-        request = {
-            "path": str(Path(path).absolute()),
-            "positions": [float(position) for position in positions],
-            "short_side": short_side,
-            "reader": self.library,
-            "deadline": self.deadline,
-        }
+        request = {"path": str(Path(path).absolute()), "deadline": self.deadline, **arguments}
         try:
             answer = decoder.ask(request)
             self._local.decoder = decoder

@@ -63,9 +63,21 @@ class Pixels(Settings):
         return cls(short_side=side, crop=side)
 
 
+class SoundSpec(Settings):
+    """The audio features that a model fuses."""
+
+    width: PositiveInt
+    layer: int
+    max_seconds: float
+    normalise: bool
+    weights: str  # A fingerprint of the speech model's file.
+
+
 class Architecture(Settings):
     text: TextSpec
     video: VideoSpec
     pixels: Pixels
     embed_dim: PositiveInt
     projected: bool = True  # Some original checkpoints compare the towers' outputs directly.
+    heads: bool = False
+    sound: SoundSpec | None = None

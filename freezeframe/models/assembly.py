@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -27,6 +28,8 @@ class Draft:
     table_std: dict[str, float] = field(default_factory=dict)
     # Scales the new queries and keys of the video tower.
     attention_gain: float = 1.0
+    speech_files: list[Path] = field(default_factory=list)
+    bank: Tensor | None = None
 
 
 def assemble(draft: Draft, seed: int = 0) -> tuple[DualEncoder, frozenset[str]]:
@@ -59,7 +62,7 @@ def _start(name: str, shape: torch.Size, draft: Draft, seed: int) -> Tensor:
         return torch.ones(shape)
     # Zero outputs leave a pretrained model as it was, and still get a gradient. The original's start for
     # time attention (zero q, k and v under a projection of ones) gets none: the next norm cancels it.
-    if name.endswith((".bias", "time_attention.out.weight", "correction.weight")):
+    if name.endswith((".bias", "time_attention.out.weight", "correction.weight", "fusion.gate")):
         return torch.zeros(shape)
     if name.endswith(".weight"):
         std = (3 * shape[1:].numel()) ** -0.5

@@ -17,6 +17,7 @@ from freezeframe.models.formats.original import import_checkpoint
 from freezeframe.models.formats.pretrained import DEFAULT_FRAMES, import_image_text, import_text, import_vit
 from freezeframe.models.formats.repository import Repository
 from freezeframe.models.settings import ModelSettings, Scratch
+from freezeframe.models.speech import find_speech_model
 from freezeframe.models.tokenizer import Tokenizer, word_tokenizer
 
 _DEFAULT_TOKENS = 64
@@ -32,9 +33,25 @@ def build_model(settings: ModelSettings, seed: int = 0, captions: Iterable[str] 
         resizing.set_size(draft, settings.image_size)
     if settings.temporal_layers is not None:
         resizing.set_temporal_layers(draft, settings.temporal_layers)
+    _add_heads(draft, settings)
     tokenizer = _fitted(tokenizer, draft, settings.max_tokens)
     network, new = assemble(draft, seed)
-    return Model(network, tokenizer, new)
+    return Model(network, tokenizer, new, tuple(draft.speech_files), draft.bank)
+
+
+def _add_heads(draft: Draft, settings: ModelSettings) -> None:
+    if (settings.heads or settings.audio) and draft.architecture.video.family == "space-time":
+        raise ConfigError("model.heads and model.audio are for SigLIP and CLIP. Set model.init to one of those.")
+    if settings.heads and not draft.architecture.heads:
+        draft.may_be_new.append(".adapter.")
+        draft.architecture = draft.architecture.model_copy(update={"heads": True})
+    if settings.audio is not None:
+        sound, draft.speech_files = find_speech_model(settings.audio)
+        if draft.architecture.sound is None:
+            draft.may_be_new.append(".fusion.")
+        elif draft.architecture.sound != sound:
+            raise ConfigError(f"{draft.origin} was trained on other audio features. Remove model.audio.")
+        draft.architecture = draft.architecture.model_copy(update={"sound": sound})
 
 
 def _whole(name: str, settings: ModelSettings) -> tuple[Draft, Tokenizer]:

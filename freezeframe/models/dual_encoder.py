@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 
-from torch import nn
+from torch import Tensor, nn
 
 from freezeframe.core.errors import ConfigError
 from freezeframe.models.architecture import Architecture
@@ -37,6 +38,10 @@ class Model:
     tokenizer: Tokenizer
     # The parameters that no training has shaped yet, which get the higher learning rate.
     new: frozenset[str] = frozenset()
+    # The speech model that a model with `architecture.sound` hears through.
+    speech_files: tuple[Path, ...] = ()
+    # Unit vectors (N, E) of training captions, for rescoring.
+    bank: Tensor | None = None
 
     @property
     def architecture(self) -> Architecture:

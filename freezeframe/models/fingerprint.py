@@ -1,17 +1,32 @@
-"""Telling whether two sets of weights are the same."""
+"""Telling whether two sets of weights are the same. These are checksums: several times as fast as hashes, and
+nobody is forging them."""
 
 from __future__ import annotations
 
 import hashlib
 import zlib
+from pathlib import Path
+from typing import Iterable
 
-from torch import nn
+from torch import Tensor, nn
+
+from freezeframe.core.files import checksum
 
 
 def fingerprint(module: nn.Module) -> str:
-    digest = hashlib.sha256()
-    for name, value in module.state_dict().items():
-        # A checksum of each tensor is several times as fast as hashing it, and nobody is forging these.
-        checksum = zlib.crc32(value.detach().float().cpu().reshape(-1).numpy().data)
-        digest.update(f"{name} {tuple(value.shape)} {checksum}\n".encode())
-    return digest.hexdigest()[:16]
+    return fingerprint_tensors(module.state_dict().items())
+
+
+def fingerprint_tensors(tensors: Iterable[tuple[str, Tensor]]) -> str:
+    return fingerprint_text(
+        f"{name} {tuple(value.shape)} {zlib.crc32(value.detach().float().cpu().reshape(-1).numpy().data)}\n"
+        for name, value in tensors
+    )
+
+
+def fingerprint_files(paths: Iterable[Path]) -> str:
+    return fingerprint_text(f"{checksum(path)}\n" for path in paths)
+
+
+def fingerprint_text(parts: Iterable[str]) -> str:
+    return hashlib.sha256("".join(parts).encode()).hexdigest()[:16]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from freezeframe.models.architecture import Architecture, Stack, VideoSpec
+from freezeframe.models.heads import SoundFusion, adapter
 from freezeframe.models.layers import Attention, Block, Linear, Mlp, Tower, layer_norm, table, unit
 from freezeframe.models.patches import Patches
 from freezeframe.models.spacetime import ClassTokenHead
@@ -86,15 +87,19 @@ class FrameWiseTower(Tower):
         self.blocks = nn.ModuleList(Block(spec) for _ in range(spec.depth))
         self.head = ClassTokenHead(architecture, bias=False) if self.has_class_token else ProbeHead(spec)
         self.temporal = TemporalTransformer(architecture) if spec.temporal_layers else nn.Identity()
+        self.adapter = adapter(architecture)
+        self.fusion = SoundFusion(architecture.sound, architecture.embed_dim) if architecture.sound else None
 
-    def forward(self, video: Tensor) -> Tensor:
-        """(B, T, 3, S, S) -> (B, E)."""
-        return self.temporal(self.encode_frames(video)).mean(dim=1)
+    def forward(self, video: Tensor, *sound: Tensor) -> Tensor:
+        """Frames (B, T, 3, S, S), or their stored `features` (B, T, E) -> (B, E). See `SoundFusion` for `sound`."""
+        vectors = self.adapter(self.temporal(video if video.ndim == 3 else self.features(video)[0]).mean(dim=1))
+        return self.fusion(vectors, *sound) if self.fusion is not None and sound else vectors
 
-    def encode_frames(self, video: Tensor) -> Tensor:
-        """(B, T, 3, S, S) -> unit vectors (B, T, E)."""
+    def features(self, video: Tensor, every_token: bool = False) -> tuple[Tensor, Tensor]:
+        """(B, T, 3, S, S) -> unit vectors (B, T, E), and with `every_token` the last block's output (B, T, N, D)."""
         x = self.embed(video)
-        trim = self.has_class_token and self.kernels.trim_last_block
+        trim = self.has_class_token and self.kernels.trim_last_block and not every_token
         for block in self.blocks:
             x = block(x, None, x[:, :1] if trim and block is self.blocks[-1] else None)
-        return unit(self.head(x)).reshape(*video.shape[:2], -1)
+        leading = video.shape[:2]
+        return unit(self.head(x)).reshape(*leading, -1), x.reshape(*leading, *x.shape[1:])

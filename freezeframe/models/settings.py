@@ -45,6 +45,15 @@ class ScratchText(Scratch):
     """The deviation at which word vectors start."""
 
 
+class SpeechSettings(Settings):
+    model: str = "facebook/wav2vec2-base-960h"
+    """A wav2vec 2.0 or HuBERT model: a hub name or a folder."""
+    layer: int = -1
+    """The hidden layer to take: 0 is the input of the first block, and -1 the model's output."""
+    max_seconds: float = Field(30.0, gt=0, le=600)
+    """Only this much of a clip's start is heard."""
+
+
 class ModelSettings(Settings):
     init: str | None = None
     """A whole model to start from, in place of `video` and `text`: a run or model folder, a SigLIP or
@@ -69,6 +78,11 @@ class ModelSettings(Settings):
     """Longer captions are cut. Default: the model's own, or 64."""
     temporal_layers: int | None = Field(None, ge=0)
     """Transformer blocks over the frames of a SigLIP or CLIP model, before their mean."""
+    heads: bool = False
+    """Add a light head to each tower of a SigLIP or CLIP model. They start as the identity."""
+    audio: SpeechSettings | None = None
+    """Fuse these audio features into a SigLIP or CLIP model's video vector; `{}` takes the defaults. It trains from
+    a store."""
 
     @field_validator("video", "text", mode="wrap")
     @classmethod

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from freezeframe.models.architecture import Architecture, TextSpec
+from freezeframe.models.heads import adapter
 from freezeframe.models.layers import MASKED, Block, Linear, Tower, drop, layer_norm, table
 
 
@@ -51,19 +52,25 @@ class TextTower(Tower):
         self.embed = TokenEmbedding(spec)
         self.blocks = nn.ModuleList(Block(spec, norm_first=spec.family != "bert") for _ in range(spec.depth))
         self.head = TextHead(architecture)
+        self.adapter = adapter(architecture)
 
     def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
-        """tokens and mask (B, L), padded on the right -> (B, E)."""
+        """tokens and mask (B, L), padded on the right; or, for tokens, their stored `features` (B, E) -> (B, E)."""
+        return self.adapter(tokens if tokens.is_floating_point() else self.features(tokens, mask)[0])
+
+    def features(self, tokens: Tensor, mask: Tensor, every_token: bool = False) -> tuple[Tensor, Tensor]:
+        """The pretrained tower's vectors (B, E), and with `every_token` the last block's output (B, L, D)."""
         x = self.embed(tokens)
         # SigLIP was trained to attend to its padding.
         padding = None if self.family == "siglip" else ((1 - mask.to(x.dtype)) * MASKED)[:, None, None]
         bias = self._causal(x) if self.family == "clip" else padding
         for block in self.blocks:
-            if self.kernels.trim_last_block and block is self.blocks[-1]:
+            if self.kernels.trim_last_block and block is self.blocks[-1] and not every_token:
                 # The last real token sees all the others, so padding is CLIP's only mask here too.
-                return self.head(block(x, padding, self._summary(x, mask))[:, 0])
+                x = block(x, padding, self._summary(x, mask))
+                return self.head(x[:, 0]), x
             x = block(x, bias)
-        return self.head(self._summary(x, mask)[:, 0])
+        return self.head(self._summary(x, mask)[:, 0]), x
 
     def _summary(self, x: Tensor, mask: Tensor) -> Tensor:
         """(B, 1, D): the token that stands for the caption."""

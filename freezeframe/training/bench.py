@@ -50,6 +50,7 @@ def workload(job: Job) -> Iterator[Workload]:
     with backend.session():
         model = preparation.new_model(job, catalogue)
         objective = preparation.objective_for(model, job)
+        backend.require_room(model.network, job.train, preparation.training_shape(model, job))
         clips = preparation.training_clips(model, job, catalogue, backend)
         draws = preparation.draws(model, job, catalogue, backend, len(steps), steps)
         with backend.training_batches(clips, draws, job.train, 0) as loader:

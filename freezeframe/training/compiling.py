@@ -22,6 +22,7 @@ def compile_programs(job: Job, backend: Backend) -> dict[str, Any]:
         job, open_splits(job.data, job.seed).train if needs_words else preparation.synthetic(1)
     )
     objective, start = preparation.objective_for(model, job), time.perf_counter()
+    backend.require_room(model.network, job.train, preparation.training_shape(model, job))
     with closing(Embedder(model, backend, job.eval, job.data)) as embedder:
         embedder.prepare()
     backend.learner(objective, model.new, job.train, preparation.training_shape(model, job)).close()

@@ -9,9 +9,9 @@ from typing import Any
 
 from freezeframe.backends.base import Backend, Learner
 from freezeframe.core.console import Bar, say
-from freezeframe.core.errors import DataError, TrainingError, some_of
+from freezeframe.core.errors import TrainingError, some_of
 from freezeframe.core.seeding import seed_for
-from freezeframe.datasets.clips import Batch
+from freezeframe.datasets.clips import Batch, TrainingClips
 from freezeframe.datasets.faults import Skipped, reasons_in
 from freezeframe.datasets.loader import worker_count
 from freezeframe.datasets.splits import Splits
@@ -19,10 +19,11 @@ from freezeframe.evaluation.scoring import score
 from freezeframe.inference.embedder import Embedder
 from freezeframe.models.dual_encoder import Model
 from freezeframe.training import preparation
-from freezeframe.training.checkpoints import Checkpoint, save_checkpoint, save_model
+from freezeframe.training.checkpoints import Checkpoint, save_checkpoint
 from freezeframe.training.logs import Meter, MetricLog
 from freezeframe.training.progress import Progress
 from freezeframe.training.run_folder import RunFolder
+from freezeframe.training.saving import ModelSaver
 from freezeframe.training.schedule import Schedule
 from freezeframe.training.settings import Job
 from freezeframe.training.signals import Interrupted, deferred_signals
@@ -38,7 +39,9 @@ class Loop:
     model: Model
     learner: Learner
     embedder: Embedder
-    log: MetricLog | None  # Only a team's writer has one.
+    clips: TrainingClips
+    log: MetricLog | None  # Only a team's writer has this and the next.
+    saver: ModelSaver | None
     progress: Progress
     identity: dict[str, Any]
 
@@ -56,11 +59,10 @@ class Loop:
         if progress.step == 0 and settings.validate_first:
             self.validate(scheduled=True)
         steps = range(progress.step, progress.step if self.out_of_patience() else self.schedule.last_step)
-        clips = preparation.training_clips(self.model, job, self.splits.train, self.backend)
         draws = preparation.draws(
             self.model, job, self.splits.train, self.backend, self.schedule.steps_per_epoch, steps
         )
-        loader = self.backend.training_batches(clips, draws, settings, worker_count(job.data.workers))
+        loader = self.backend.training_batches(self.clips, draws, settings, worker_count(job.data.workers))
         signals = deferred_signals(self.backend.team.can_agree)
         with loader as batches, signals as stop, Bar("step", self.schedule.last_step, steps.start) as bar:
             for batch in self.meter.timed(batches):
@@ -96,7 +98,7 @@ class Loop:
         for video, reason in reasons_in(batch):
             self.skipped.add(video, reason)
         if (batch["video_id"] < 0).any():
-            raise DataError(f"Hardly any clip of {catalogue.name} can be read. See why with `freezeframe check`.")
+            raise self.clips.unreadable_error()
         loss = self.learner.train(batch, seed_for("dropout", self.job.seed, step), self.schedule.rate(step))
         if not math.isfinite(loss):
             raise TrainingError(
@@ -131,8 +133,15 @@ class Loop:
             self.save_best({})
             return
         self.learner.pause()
-        settings = self.job.eval.model_copy(update={"time_order": False})
+        settings = self.job.eval.model_copy(update={"time_order": False, "rescore": "none"})
         results = score(self.embedder, self.splits.val, settings, {}, self.skipped_in_val).results
+        if not self.backend.team.can_agree and (
+            late := [c for c in results["skipped"] if "data.deadline" in c["reason"]]
+        ):
+            raise TrainingError(
+                f"{late[0]['path']}: {late[0]['reason']}. Other instances may have scored it, and would then "
+                "disagree on the best model. Remove it or raise data.deadline, and resume."
+            )
         self.embedder.encoder.pause()
         metrics = {f"val/{way}/{name}": value for way in ("t2v", "v2t") for name, value in results[way].items()}
         self.write_row(metrics)
@@ -143,7 +152,7 @@ class Loop:
         say(f"epoch {self.position()['epoch']:g}, step {progress.step}: {recalls}{'  (best)' if best else ''}")
 
     def save_best(self, notes: dict[str, float]) -> None:
-        self.backend.team.write(lambda: save_model(self.folder.model, self.model, self.progress.step, notes))
+        self.backend.team.write(lambda: self.saver and self.saver.save(self.folder.model, self.progress.step, notes))
 
     def checkpoint(self) -> None:
         self.learner.sync()
@@ -151,7 +160,8 @@ class Loop:
         checkpoint = Checkpoint(self.model, self.learner.state(), self.progress, self.identity)
 
         def save() -> None:
-            save_checkpoint(self.folder.checkpoints, checkpoint, self.job.train.keep_checkpoints)
+            assert self.saver is not None
+            save_checkpoint(self.folder.checkpoints, checkpoint, self.saver, self.job.train.keep_checkpoints)
             self.folder.unsaved.unlink(missing_ok=True)
 
         self.backend.team.write(save)

@@ -13,6 +13,7 @@ from freezeframe.datasets.memory import FramesInMemory
 from freezeframe.datasets.registry import open_first
 from freezeframe.datasets.sampler import RunSampler
 from freezeframe.datasets.settings import Source
+from freezeframe.datasets.stored_clips import StoredClips, StoredParts
 from freezeframe.datasets.transforms import TrainView
 from freezeframe.media.reading import Reader
 from freezeframe.models.building import build_model
@@ -42,9 +43,9 @@ def objective_for(model: Model, job: Job) -> Objective:
         tower = getattr(model.network, name)
         if blocks is None:
             continue
-        if blocks > len(tower.blocks):
+        if blocks != "all" and blocks > len(tower.blocks):
             raise ConfigError(f"train.freeze_{name}={blocks}, but that tower has {len(tower.blocks)} blocks.")
-        for stage in tower.stages()[: 1 + blocks]:
+        for stage in tower.stages()[: None if blocks == "all" else 1 + blocks]:
             stage.requires_grad_(False)
     order = getattr(model.network.video.embed, "temporal_table", None)
     moving = model.frames_for(job.train.frames, "train.frames") > 1
@@ -53,12 +54,15 @@ def objective_for(model: Model, job: Job) -> Objective:
     return Objective(model.network, job.loss)
 
 
-def training_clips(model: Model, job: Job, catalogue: Catalogue, backend: Backend) -> TrainingClips:
+def training_clips(
+    model: Model, job: Job, catalogue: Catalogue, backend: Backend, stored: StoredParts | None = None
+) -> TrainingClips:
     size, pixels = model.architecture.video.size, model.architecture.pixels
     view = TrainView(size, job.data.augment, squash=pixels.crop is None, mode=pixels.interpolation)
     reader = Reader(job.data.reader, job.data.deadline)
     files = FramesInMemory(reader, job.data.memory_frames) if job.data.memory_frames else reader
-    return TrainingClips(catalogue, files, view, model.tokenizer, backend.static_shapes)
+    arguments = (catalogue, files, view, model.tokenizer, backend.static_shapes)
+    return StoredClips(*arguments, parts=stored) if stored and any(stored) else TrainingClips(*arguments)
 
 
 def draws(model: Model, job: Job, catalogue: Catalogue, backend: Backend, per_epoch: int, steps: range) -> RunSampler:

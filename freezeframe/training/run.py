@@ -17,7 +17,7 @@ from freezeframe.evaluation.report import write_report
 from freezeframe.evaluation.scoring import score
 from freezeframe.inference.embedder import Embedder
 from freezeframe.models.fingerprint import fingerprint
-from freezeframe.models.formats.folder import read_model
+from freezeframe.models.formats.folder import read_model, write_bank
 from freezeframe.training import preparation
 from freezeframe.training.checkpoints import Checkpoint, load_newest
 from freezeframe.training.compiling import compile_programs
@@ -25,13 +25,17 @@ from freezeframe.training.logs import MetricLog, read_history
 from freezeframe.training.loop import Loop
 from freezeframe.training.progress import Progress
 from freezeframe.training.run_folder import RunFolder
+from freezeframe.training.saving import ModelSaver
 from freezeframe.training.schedule import Schedule
 from freezeframe.training.settings import Job
+from freezeframe.training.stores import through_stores
 
 
 def run_training(job: Job, resume: bool = False, overwrite: bool = False) -> dict[str, Any]:
     """What `results.json` holds; nothing in a process that is not its team's writer."""
-    backend, folder = choose_backend(job), RunFolder(job.output)
+    from_vectors = job.data.store is not None and job.train.freeze_video == "all"
+    needs_torch = "model.audio" if job.model.audio else "Training on stored vectors" if from_vectors else ""
+    backend, folder = choose_backend(job, needs_torch), RunFolder(job.output)
     _require_possible(job, backend)
     if backend.compile_only:
         return compile_programs(job, backend)
@@ -53,7 +57,7 @@ def _require_possible(job: Job, backend: Backend) -> None:
 
 def _run(job: Job, folder: RunFolder, backend: Backend, resume: bool) -> dict[str, Any]:
     arithmetic = backend.arithmetic(job.train)
-    splits = open_splits(job.data, job.seed)
+    splits = open_splits(through_stores(job, backend.team), job.seed)
     schedule = Schedule.of(job.train, arithmetic, len(splits.train))
     identity = {
         "training data": splits.train.fingerprint(),
@@ -65,7 +69,14 @@ def _run(job: Job, folder: RunFolder, backend: Backend, resume: bool) -> dict[st
     model = saved.model if saved else preparation.new_model(job, splits.train)
     progress = saved.progress if saved else Progress()
     objective, shape = preparation.objective_for(model, job), preparation.training_shape(model, job)
-    embedder = Embedder(model, backend, job.eval, job.data)
+    backend.require_room(model.network, job.train, shape)
+    embedder = Embedder(model, backend, job.eval, job.data, training=True)
+    stored = embedder.stored_parts(splits.train, shape.frames)
+    if model.architecture.sound and not stored.sound:
+        raise ConfigError("A model that hears trains from a store of its audio features. Set data.store=auto.")
+    for catalogue in filter(None, (splits.val, splits.test)):
+        embedder.stored_parts(catalogue)
+    clips = preparation.training_clips(model, job, splits.train, backend, stored)
     say(f"Back end: {backend.summary()}")
     say(f"Model: {preparation.describe_model(model)}")
     for role, catalogue in (("Training", splits.train), ("Validation", splits.val), ("Test", splits.test)):
@@ -74,21 +85,23 @@ def _run(job: Job, folder: RunFolder, backend: Backend, resume: bool) -> dict[st
     say(f"Steps: {schedule.last_step:,}, {schedule.steps_per_epoch:,} an epoch")
 
     with closing(embedder):
-        if splits.val or splits.test:
-            embedder.prepare()  # What cannot compile should fail now, not after an epoch.
+        embedder.prepare()  # What cannot compile should fail now, not after an epoch.
         with ExitStack() as stack:
             learner = backend.learner(objective, model.new, job.train, shape, saved.learner_state if saved else None)
             stack.enter_context(closing(learner))
             del saved  # It holds a second copy of the optimizer's state.
             negatives = f"the loss sees {preparation.negatives(job)} negatives for each"
             say(f"Batch: {arithmetic.rows_per_step} clips a step in {learner.precision}; {negatives}")
-            log = None
+            log = saver = None
             if backend.team.is_writer:
                 # Only now, with every setting known to work, is anything in the folder replaced.
                 folder.begin(job, afresh=progress.step == 0)
                 write_record(folder.path, splits)
                 log = stack.enter_context(closing(MetricLog(folder.metrics, job, progress.step)))
-            Loop(job, folder, splits, schedule, backend, model, learner, embedder, log, progress, identity).run()
+                saver = stack.enter_context(closing(ModelSaver(model, folder.checkpoints / ".unchanging")))
+            Loop(
+                job, folder, splits, schedule, backend, model, learner, embedder, clips, log, saver, progress, identity
+            ).run()
         return _conclude(job, folder, splits, embedder, progress)
 
 
@@ -112,9 +125,14 @@ def _conclude(job: Job, folder: RunFolder, splits: Splits, embedder: Embedder, p
     """Scores the model as saved, not as held in memory: that is the one that users will load."""
     catalogue, evaluation, network = splits.test or splits.val, None, embedder.model.network
     writer = embedder.backend.team.is_writer
+    if writer:  # The others only keep their devices in step, and their scores are dropped.
+        network.load_state_dict(read_model(folder.model)[0].weights)
+    # Capped by the run's length, so that it is always a small part of the run's time.
+    count = min(job.train.bank_size, progress.step * embedder.backend.arithmetic(job.train).rows_per_step)
+    embedder.bank = embedder.encode_bank(splits.train, count) if count else None
+    if writer and embedder.bank is not None:
+        write_bank(folder.model, embedder.bank)
     if catalogue:
-        if writer:  # The others only keep their devices in step, and their scores are dropped.
-            network.load_state_dict(read_model(folder.model)[0].weights)
         about = {
             "model": str(folder.model),
             "model_fingerprint": fingerprint(network),

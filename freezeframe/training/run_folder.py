@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import errno
-import fcntl
 import shutil
+import time
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Iterator, Mapping
 
 import yaml
 
-from freezeframe.core.errors import ConfigError, StorageError, TrainingError
+from freezeframe.core.errors import ConfigError, TrainingError
 from freezeframe.core.files import expand, remove_drafts, settled, write_text
+from freezeframe.core.locks import is_locked, locked
 from freezeframe.datasets.registry import built_in_names
 from freezeframe.training.settings import Job
 
+_SECONDS_FOR_THE_WRITER = 120.0
 _CONTENTS = (
     "config.yaml",
     "metrics.jsonl",
@@ -28,11 +29,21 @@ _CONTENTS = (
 )
 # These change where, how fast or for how long a run goes, but not what its steps are.
 _FREE_ON_RESUME = (
-    *("output", "backend", "threads", "log", "eval.batch_size", "eval.time_order", "train.precision"),
+    *(
+        "output",
+        "backend",
+        "threads",
+        "log",
+        "eval.batch_size",
+        "eval.time_order",
+        "train.bank_size",
+        "train.precision",
+    ),
     *("train.epochs", "train.max_steps", "train.max_minutes", "train.patience", "train.validate_every"),
     *("train.checkpoint_every", "train.keep_checkpoints"),
     *("ipu.ipus", "ipu.placement", "ipu.memory_proportion", "ipu.recompute", "ipu.loader", "ipu.executable_cache"),
-    *("ipu.inference_iterations", "ipu.floating_point_exceptions", "ipu.version"),
+    *("ipu.inference_iterations", "ipu.floating_point_exceptions", "ipu.version", "ipu.optimizer_state"),
+    *("eval.rescore", "eval.rescore_temperature", "eval.bank"),
     # The data are compared by their fingerprints, so that they may move.
     *("data.train", "data.val", "data.test", "data.videos", "data.metadata"),
     *("data.workers", "data.deadline", "data.strict", "data.max_skipped"),
@@ -56,18 +67,7 @@ class RunFolder:
     def claim(self, resume: bool, overwrite: bool) -> Iterator[None]:
         """Holds the folder against other runs. Nothing in it changes until `begin`."""
         is_new = not self.path.exists()
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / ".lock").open("w")
-        except OSError as error:
-            raise StorageError(f"Cannot use {self.path} as the run folder: {error.strerror}. Set output.") from None
-        with lock:
-            try:
-                # Unlike flock, this is not inherited by workers, which outlive a killed run for a moment.
-                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                if error.errno in (errno.EACCES, errno.EAGAIN):  # Else the file system has no locks.
-                    raise TrainingError(f"Another run is writing to {self.path}. Set another output.") from None
+        with locked(self.path, TrainingError(f"Another run is writing to {self.path}. Set another output.")):
             self._require_permission(resume, overwrite)
             try:
                 yield
@@ -77,12 +77,16 @@ class RunFolder:
 
     @contextmanager
     def follow(self, resume: bool) -> Iterator[None]:
-        """For a process that does not write. Resuming without the writer's files would restart it from step 0."""
-        if resume and not is_run_config(self.config):
-            raise TrainingError(
-                f"This process sees no run in {self.path}. To resume, every host needs that folder; "
-                "for a first start, leave out --resume."
-            )
+        """For a process that does not write. To resume, it must see the writer's very folder, and so its lock:
+        from a copy it could start at another step, and the two sets of gradients would be averaged unnoticed."""
+        deadline = time.monotonic() + _SECONDS_FOR_THE_WRITER
+        while resume and not is_locked(self.path):
+            if time.monotonic() > deadline:
+                raise TrainingError(
+                    f"The first process does not hold {self.path} as this one sees it. "
+                    "To resume, every host needs that same folder, on a shared file system with locks."
+                )
+            time.sleep(0.1)
         yield
 
     def _require_permission(self, resume: bool, overwrite: bool) -> None:

@@ -11,6 +11,7 @@ from freezeframe.core.settings import Settings
 from freezeframe.datasets.settings import DataSettings
 from freezeframe.evaluation.settings import EvalSettings
 from freezeframe.models.settings import LossSettings, ModelSettings
+from freezeframe.preprocess.settings import PreprocessSettings
 
 
 class TrainSettings(StepSettings):
@@ -29,9 +30,10 @@ class TrainSettings(StepSettings):
     """Steps of linear warm-up; a tenth of the schedule at most."""
     decay: Literal["cosine", "linear", "constant"] = "cosine"
     """How the rate falls to zero after warm-up."""
-    freeze_video: NonNegativeInt | None = None
-    """Freeze the video tower's embeddings and this many of its lowest blocks."""
-    freeze_text: NonNegativeInt | None = None
+    freeze_video: NonNegativeInt | Literal["all"] | None = None
+    """Freeze the video tower's embeddings and this many of its lowest blocks; or all but what `model.heads`,
+    `model.temporal_layers` and `model.audio` add."""
+    freeze_text: NonNegativeInt | Literal["all"] | None = None
     """The same for the text tower."""
     validate_every: PositiveInt = 1
     """Epochs between validations. The last step is always validated."""
@@ -41,6 +43,8 @@ class TrainSettings(StepSettings):
     """The validation metric that chooses the best model, such as `t2v/R1` or `v2t/MeanR`."""
     patience: PositiveInt | None = None
     """Stop after this many validations in a row without a better score."""
+    bank_size: NonNegativeInt = 8192
+    """Training captions to embed as the model's query bank; never more than the run trained on."""
     checkpoint_every: PositiveInt = 1000
     """Steps between checkpoints. One is also written at each validation, and on Ctrl-C or SIGTERM."""
     keep_checkpoints: PositiveInt = 2
@@ -74,4 +78,5 @@ class Job(MachineSettings):
     loss: LossSettings = LossSettings()
     train: TrainSettings = TrainSettings()
     eval: EvalSettings = EvalSettings()
+    preprocess: PreprocessSettings = PreprocessSettings()
     log: LogSettings = LogSettings()

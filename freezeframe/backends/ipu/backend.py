@@ -9,20 +9,26 @@ from torch import Tensor
 
 from freezeframe.backends.base import Arithmetic, Backend, Encoder, Learner, Shape
 from freezeframe.backends.ipu import rules
+from freezeframe.backends.ipu.costs import measure
 from freezeframe.backends.ipu.encoder import IpuEncoder
 from freezeframe.backends.ipu.learner import IpuLearner
 from freezeframe.backends.ipu.loading import load_batches
 from freezeframe.backends.ipu.options import Target
+from freezeframe.backends.ipu.placement import CAPACITY, Pipeline
 from freezeframe.backends.settings import Precision, StepSettings
 from freezeframe.backends.team import Team
+from freezeframe.core.console import warn
 from freezeframe.core.errors import ConfigError
 from freezeframe.datasets.clips import Batch, EvalClips, TrainingClips
 from freezeframe.models.dual_encoder import DualEncoder
 from freezeframe.models.losses import Objective
 
+_EMULATED_WEIGHTS = 20_000_000
+
 
 class IpuBackend(Backend):
     static_shapes = True
+    takes_vectors = False
     optimizer_format = "PopTorch"
 
     def __init__(self, target: Target) -> None:
@@ -47,6 +53,24 @@ class IpuBackend(Backend):
     def arithmetic(self, settings: StepSettings) -> Arithmetic:
         rules.require_full_pipeline(self._target.ipu, settings.accumulation)
         return Arithmetic.of(settings, self._target.ipu)
+
+    def require_room(self, network: DualEncoder, settings: StepSettings, shape: Shape) -> None:
+        ipu, towers = self._target.ipu, measure(network, settings.batch_size, shape)
+        if settings.precision != "auto":
+            raise ConfigError("IPUs take their precision from ipu.weights, not train.precision.")
+        if self._target.emulated and self.reason and sum(p.numel() for p in network.parameters()) > _EMULATED_WEIGHTS:
+            raise ConfigError(
+                "PopTorch finds no IPU, and this model is too large to emulate in useful time. Check `gc-monitor` and "
+                "the V-IPU partition; or set backend=cpu to rehearse, or backend=ipu-model to emulate it anyway."
+            )
+        if self._target.instances and ipu.ipus_per_replica > min(map(len, towers.values())):
+            raise ConfigError("Under poprun each tower alone must fill a replica, so lower ipu.ipus to its layers.")
+        pipeline = Pipeline(towers, ipu, self._target.local_replicas)
+        if overflow := pipeline.overflow():
+            # The estimate may be out, but not by that much.
+            if max(load.total for load in pipeline.loads()) > 1.5 * CAPACITY:
+                raise ConfigError(f"{overflow} `freezeframe plan` shows each IPU; backend=cpu needs none.")
+            warn(f"compiling may fail. {overflow}")
 
     def learner(
         self,

@@ -28,7 +28,7 @@ class IpuEncoder(Encoder):
     def text(self, tokens: Tensor, mask: Tensor) -> Tensor:
         return self._embed("text", self._text_shape(tokens.shape[1]), tokens, mask)
 
-    def video(self, frames: Tensor) -> Tensor:
+    def video(self, frames: Tensor, *sound: Tensor) -> Tensor:
         return self._embed("video", self._video_shape(frames.shape[1]), frames)
 
     def prepare(self, shape: Shape) -> None:

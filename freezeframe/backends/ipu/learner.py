@@ -16,7 +16,7 @@ from freezeframe.backends.ipu.placement import Pipeline
 from freezeframe.backends.ipu.staging import Trained
 from freezeframe.backends.parameter_groups import parameter_groups
 from freezeframe.backends.settings import StepSettings
-from freezeframe.core.console import say, warn
+from freezeframe.core.console import say
 from freezeframe.datasets.clips import Batch
 from freezeframe.models.losses import Objective
 
@@ -37,8 +37,6 @@ class IpuLearner(Learner):
         poptorch, ipu = sdk.poptorch(), target.ipu
         self.precision, self._host = ipu.weights, objective.network
         pipeline = Pipeline(measure(self._host, settings.batch_size, shape), ipu, target.local_replicas)
-        if overflow := pipeline.overflow():
-            warn(f"compiling may fail. {overflow}")
         module = Trained(objective, ipu, pipeline.ipu_of_layer)
         self._copy = module.objective
 

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import csv
-import fcntl
 from itertools import product
 from pathlib import Path
 
 import numpy as np
 
 from freezeframe.core.console import Bar
-from freezeframe.core.errors import StorageError
 from freezeframe.core.files import cache_folder, remove_drafts, replacing
+from freezeframe.core.locks import locked
 from freezeframe.core.seeding import rng_for
 from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.columns import CAPTION, VIDEO
@@ -80,15 +79,7 @@ def open_shapes(source: Source, split: Split) -> Catalogue:
     count = source.size or _CLIPS[split]
     folder = cache_folder() / f"shapes-{_VERSION}" / f"{split}-{count}"
     if not folder.is_dir():
-        try:
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            lock = (folder.parent / ".lock").open("w")
-        except OSError as error:
-            raise StorageError(
-                f"Cannot write {folder.parent}: {error.strerror}. Set FREEZEFRAME_CACHE to another folder."
-            ) from None
-        with lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with locked(folder.parent):
             remove_drafts(folder.parent)
             if not folder.is_dir():
                 with replacing(folder) as draft:

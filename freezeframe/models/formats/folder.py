@@ -10,7 +10,7 @@ from torch import Tensor
 
 from freezeframe import __version__
 from freezeframe.core.errors import ModelError, first_line
-from freezeframe.core.files import read_versioned, settled
+from freezeframe.core.files import read_versioned, replacing, settled
 from freezeframe.models.architecture import Architecture
 from freezeframe.models.assembly import Draft
 from freezeframe.models.dual_encoder import Model
@@ -18,6 +18,8 @@ from freezeframe.models.formats.tensors import read_tensors, write_tensors
 from freezeframe.models.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
+# Beside those, it may have frozen weights in a file of their own, a speech model, and a query bank.
+FROZEN, SPEECH, _BANK = "frozen.safetensors", "speech", "bank.safetensors"
 
 
 def find_model(path: Path) -> Path | None:
@@ -44,10 +46,22 @@ def write_model(folder: Path, model: Model, weights: Mapping[str, Tensor], notes
 def read_model(folder: Path) -> tuple[Draft, Tokenizer]:
     description = read_versioned(folder / "model.json", FORMAT_VERSION)
     weights = read_tensors(folder / "model.safetensors")
+    if (folder / FROZEN).is_file():
+        weights.update(read_tensors(folder / FROZEN))
     try:
         architecture = Architecture.model_validate(description["architecture"])
         definition = (folder / "tokenizer.json").read_text(encoding="utf-8")
         tokenizer = Tokenizer(definition, **description["tokenizer"])
     except Exception as error:  # The tokenizers library raises a bare Exception.
         raise ModelError(f"The model in {folder} is damaged ({first_line(error)}).") from None
-    return Draft(str(folder), architecture, weights), tokenizer
+    speech = sorted((folder / SPEECH).glob("*"))
+    if architecture.sound and not speech:
+        raise ModelError(f"The model in {folder} is damaged: its {SPEECH} folder is missing.")
+    bank = read_tensors(folder / _BANK).get("captions") if (folder / _BANK).is_file() else None
+    return Draft(str(folder), architecture, weights, speech_files=speech, bank=bank), tokenizer
+
+
+def write_bank(folder: Path, captions: Tensor) -> None:
+    """Adds a query bank (N, E) to a finished model folder."""
+    with replacing(folder / _BANK) as draft:
+        write_tensors(draft, {"captions": captions})

@@ -1,0 +1,88 @@
+"""Loading augmented clips (4 frames of 224 pixels) on one core: decord with float transforms, against our ways.
+
+python -m benchmarks.loading ../shared/data/fullrate/captions.csv
+"""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import os
+import tempfile
+from typing import Callable
+
+import decord
+import numpy as np
+import torch
+from torchvision import transforms
+
+from benchmarks.timing import in_turn, print_ratios
+from freezeframe.api import preprocess
+from freezeframe.datasets import Catalogue, Source
+from freezeframe.datasets.clips import TrainingClips
+from freezeframe.datasets.registry import open_first
+from freezeframe.datasets.sampler import Draw
+from freezeframe.datasets.settings import Augment
+from freezeframe.datasets.transforms import TrainView
+from freezeframe.media.reading import Reader
+from freezeframe.media.sampling import random_positions
+from freezeframe.models.tokenizer import Tokenizer, word_tokenizer
+
+FRAMES, SIZE = 4, 224
+
+
+def baseline(catalogue: Catalogue) -> Callable[[], object]:
+    """The way of Frozen in Time, less its colour jitter of strength zero."""
+    transform = transforms.Compose(
+        [
+            transforms.RandomResizedCrop(SIZE, scale=(0.5, 1.0), antialias=True),
+            transforms.RandomHorizontalFlip(),
+            transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+        ]
+    )
+    rng = np.random.default_rng(0)
+
+    def epoch() -> None:
+        for path in catalogue.paths.to_pylist():
+            video = decord.VideoReader(path, num_threads=1)
+            frames = video.get_batch((random_positions(FRAMES, rng) * len(video)).astype(int)).asnumpy()
+            transform((torch.from_numpy(frames).float() / 255).permute(0, 3, 1, 2))
+
+    return epoch
+
+
+def ours(catalogue: Catalogue) -> Callable[[], object]:
+    """The trainer's own samples, captions included. They stay bytes: the device normalises them."""
+    tokenizer = Tokenizer(word_tokenizer(catalogue.captions.to_pylist()), 0, 36)
+    clips, epochs = TrainingClips(catalogue, Reader(), TrainView(SIZE, Augment()), tokenizer), itertools.count()
+
+    def epoch() -> None:
+        number = next(epochs)
+        for video in range(len(catalogue)):
+            if clips[Draw(0, number, video, FRAMES)]["video_id"] != video:
+                raise RuntimeError(f"{catalogue.path(video)} cannot be read")
+
+    return epoch
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("table")
+    parser.add_argument("--rounds", type=int, default=7)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as store:
+        preprocess({"data": {"train": arguments.table}}, store)
+        # Decoder processes inherit this, so their time counts too.
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        torch.set_num_threads(1)
+        files, stored = (open_first(Source(path=path), ["train"])[0] for path in (arguments.table, store))
+        rivals = {
+            "decord, float transforms": baseline(files),
+            "from the files": ours(files),
+            "from a store": ours(stored),
+        }
+        print_ratios(in_turn(rivals, arguments.rounds, untimed=1), len(files))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,29 @@
+"""What `freezeframe preprocess` wrote: one store, or a folder of `train`, `val` and `test` stores."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from freezeframe.core.files import expand
+from freezeframe.datasets.catalogue import Catalogue
+from freezeframe.datasets.columns import CAPTION, VIDEO
+from freezeframe.datasets.registry import register_dataset
+from freezeframe.datasets.settings import Source, Split
+from freezeframe.datasets.stored import CAPTIONS, Store
+from freezeframe.datasets.tables import read_table
+from freezeframe.store.manifest import is_store
+
+
+def _holds_stores(folder: Path) -> bool:
+    return is_store(folder) or is_store(folder / "train")
+
+
+@register_dataset("store", detect=_holds_stores)
+def open_store(source: Source, split: Split) -> Catalogue | None:
+    root = expand(source.path)
+    folder = root if is_store(root) and split == "train" else root / split
+    if not is_store(folder):
+        return None
+    store = Store(folder)
+    table = read_table(folder / CAPTIONS, [VIDEO, CAPTION])
+    return Catalogue.from_rows(f"{store.manifest.data} (stored)", table["video"], table["caption"], store)

@@ -1,0 +1,84 @@
+"""A store as a data set: its frames in place of a decoder's, and its vectors in place of a tower's."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Sequence
+
+import numpy as np
+
+from freezeframe.core.errors import MediaError, StorageError
+from freezeframe.datasets.catalogue import Catalogue
+from freezeframe.media.pictures import decode_jpegs
+from freezeframe.media.reading import Reader
+from freezeframe.media.sampling import segments_of
+from freezeframe.store.cells import Row, size_of
+from freezeframe.store.manifest import Manifest
+from freezeframe.store.shards import ShardReader
+
+CAPTIONS = "captions.parquet"
+# Vectors are so small that finding one takes longer than training on it.
+_KEPT_BYTES = 128 << 20
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.manifest = folder, Manifest.read(folder)
+        if not self.manifest.complete:
+            raise StorageError(f"The store {folder} was not finished. Run `freezeframe preprocess` again.")
+        self.signatures = self.manifest.signatures
+        self._tables = {name: ShardReader(folder / name) for name in self.signatures}
+        self._kept: dict[tuple[str, str, str], Row] = {}
+        self._kept_bytes = 0
+
+    def row(self, table: str, key: str, columns: Sequence[str]) -> Row:
+        """Raises MediaError for what was rejected when the store was filled."""
+        if key in self.manifest.rejected.get(table, {}):
+            raise MediaError(key, self.manifest.rejected[table][key])
+        row = self._tables[table].read(key, columns)
+        if row is None:
+            raise StorageError(f"{self.folder / table} has no row for {key!r}. Run `freezeframe preprocess` again.")
+        return row
+
+    def _vectors(self, table: str, key: str, column: str) -> Any:
+        row = self._kept.get((table, key, column))
+        if row is None:
+            row = {column: np.array(self.row(table, key, [column])[column])}
+            if self._kept_bytes < _KEPT_BYTES:
+                self._kept[table, key, column] = row
+                self._kept_bytes += size_of(row)
+        return row[column]
+
+    def read(self, path: str, positions: Sequence[float], short_side: int | None = None) -> np.ndarray:
+        """The stored frames nearest to `positions`. A store of vectors has none, and reads the file itself."""
+        if "frames" not in self._tables:
+            return self._files.read(path, positions, short_side)
+        jpegs = self.row("frames", path, ["jpeg"])["jpeg"]
+        return decode_jpegs([jpegs[number] for number in segments_of(positions, len(jpegs))], short_side)
+
+    def frame_vectors(self, path: str, positions: Sequence[float]) -> np.ndarray:
+        """(len(positions), E)."""
+        vectors = self._vectors("vision", path, "vectors")
+        return vectors[segments_of(positions, len(vectors))]
+
+    def caption_vector(self, caption: str) -> np.ndarray:
+        return self._vectors("text", caption, "vector")
+
+    def sound(self, path: str) -> tuple[np.ndarray, bool]:
+        """The mean of a clip's audio features (A,), and whether it has any."""
+        return self._vectors("audio", path, "mean"), bool(self._vectors("audio", path, "present"))
+
+    def verify(self, path: str) -> None:
+        for table in self._tables.keys() & {"frames", "vision", "audio"}:
+            self.row(table, path, [])
+
+    @cached_property
+    def _files(self) -> Reader:
+        return Reader()
+
+
+def store_of(catalogue: Catalogue, video: int) -> Store:
+    store = catalogue.source(video)
+    assert isinstance(store, Store), "callers check what a catalogue's stores hold first"
+    return store

@@ -1,0 +1,85 @@
+"""Features of sound from a frozen self-supervised speech model: wav2vec 2.0 or HuBERT, through transformers."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from freezeframe.core.errors import ConfigError, ModelError, first_line, some_of
+from freezeframe.models.architecture import SoundSpec
+from freezeframe.models.fingerprint import fingerprint_files
+from freezeframe.models.formats.repository import Repository
+from freezeframe.models.settings import SpeechSettings
+
+SHIFT, _WINDOW = 320, 400  # In samples at 16 kHz.
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+
+
+def frame_count(samples: int) -> int:
+    """The nearest whole number of 20 ms shifts."""
+    return (samples + SHIFT // 2) // SHIFT
+
+
+def find_speech_model(settings: SpeechSettings) -> tuple[SoundSpec, list[Path]]:
+    """What the features will be, and the files of the model, which are fetched if need be."""
+    source = Repository(settings.model)
+    config = source.json("config.json")
+    if config.get("model_type") not in ("wav2vec2", "hubert"):
+        raise ModelError(f"{settings.model} is a '{config.get('model_type')}' model, not wav2vec 2.0 or HuBERT.")
+    depth = config.get("num_hidden_layers", 12)
+    if not -depth - 1 <= settings.layer <= depth:
+        raise ConfigError(f"The audio layer is {settings.layer}, but {settings.model} has layers 0 to {depth}.")
+    weights = next(filter(None, map(source.file, _WEIGHTS)), None)
+    if weights is None:
+        raise ModelError(f"The weights of {settings.model} (model.safetensors) are absent, or could not be fetched.")
+    spec = SoundSpec(
+        width=config.get("hidden_size", 768),
+        layer=settings.layer % (depth + 1),
+        max_seconds=settings.max_seconds,
+        normalise=source.json("preprocessor_config.json", required=False).get("do_normalize", True),
+        weights=fingerprint_files([weights]),
+    )
+    return spec, [weights.with_name("config.json"), weights]
+
+
+class SpeechModel(nn.Module):
+    def __init__(self, spec: SoundSpec, files: list[Path]) -> None:
+        import transformers
+
+        super().__init__()
+        self.spec, folder = spec, files[0].parent
+        verbosity = transformers.logging.get_verbosity()
+        transformers.logging.set_verbosity_error()  # It would remark on the head that we leave out.
+        try:
+            self.network, report = transformers.AutoModel.from_pretrained(str(folder), output_loading_info=True)
+        except Exception as error:  # Its errors differ between versions.
+            raise ModelError(f"The speech model in {folder} cannot be loaded ({first_line(error)}).") from None
+        finally:
+            transformers.logging.set_verbosity(verbosity)
+        # transformers would fill a gap with random weights. The one named here serves only pretraining.
+        if absent := sorted(set(report["missing_keys"]) - {"masked_spec_embed", "wav2vec2.masked_spec_embed"}):
+            raise ModelError(f"The speech model in {folder} lacks the weights {some_of(absent)}.")
+        self.float().eval()
+
+    def forward(self, sound: Tensor) -> Tensor:
+        """One clip's (n,) samples -> (frame_count(n), width).
+
+        Clips go one at a time: the base model normalises over time, so padding changes its output despite a mask.
+        """
+        frames = frame_count(len(sound))
+        if frames == 0:
+            return sound.new_zeros(0, self.spec.width)
+        if self.spec.normalise:
+            sound = (sound - sound.mean()) / (sound.var(unbiased=False) + 1e-7).sqrt()
+        is_last = self.spec.layer == self.network.config.num_hidden_layers
+        output = self.network(F.pad(sound, (0, max(0, _WINDOW - len(sound))))[None], output_hidden_states=not is_last)
+        # Some versions leave the final norm out of the last of `hidden_states`.
+        features = (output.last_hidden_state if is_last else output.hidden_states[self.spec.layer])[0]
+        return F.pad(features, (0, 0, 0, frames - len(features)))  # The model gives that many, or one fewer.
+
+
+def pooled(features: Tensor) -> Tensor:
+    """(frames, width) -> (width,), which is zero for no frames."""
+    return features.float().sum(dim=0) / max(1, len(features))

@@ -1,0 +1,172 @@
+"""Bringing one store up to date with a catalogue. A kill at any moment loses only what was not yet in a shard."""
+
+from __future__ import annotations
+
+import json
+from contextlib import closing, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Callable, Mapping
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from freezeframe.backends.team import Team
+from freezeframe.core.console import Bar, warn
+from freezeframe.core.errors import MediaError, ModelError, StorageError
+from freezeframe.core.files import remove_drafts, replacing, stamp_of
+from freezeframe.core.locks import locked
+from freezeframe.datasets.catalogue import Catalogue
+from freezeframe.datasets.faults import Skipped
+from freezeframe.datasets.loader import load_batches
+from freezeframe.datasets.stored import CAPTIONS
+from freezeframe.media.reading import Reader
+from freezeframe.preprocess.extractor import Clip, Extractor
+from freezeframe.store import shards
+from freezeframe.store.manifest import Manifest, differences, is_store
+
+
+@dataclass(frozen=True)
+class _Items:
+    """A dataset of (number, what the extractor's loader gave, or its MediaError)."""
+
+    keys: pa.Array
+    load: Callable[[Any], Any]
+    catalogue: Catalogue | None  # None for captions.
+    files: Reader
+
+    def __getitem__(self, number: int) -> tuple[int, Any]:
+        key = self.keys[number].as_py()
+        try:
+            item = key if self.catalogue is None else Clip(key, self.catalogue.source(number) or self.files, self.files)
+            return number, self.load(item)
+        except MediaError as error:
+            return number, error
+
+    def collate(self, samples: list[Any]) -> Any:
+        return samples
+
+
+@dataclass
+class Filling:
+    folder: Path
+    catalogue: Catalogue
+    extractors: Mapping[str, Extractor]
+    team: Team
+    workers: int
+    batch_size: int
+    strict: bool
+
+    def run(self) -> dict[str, dict[str, Any]]:
+        """For each extractor: how many were `kept` from before, `read` now, and of those `written` and `rejected`."""
+        writer = self.team.is_writer
+        with locked(self.folder) if writer else nullcontext():
+            manifest = self._opened() if writer else Manifest()
+            skipped = Skipped(self.catalogue, self.strict)
+            reports = {
+                name: self._fill(name, extractor, manifest, skipped) for name, extractor in self.extractors.items()
+            }
+            if writer:
+                self._finish(manifest, reports)
+            self.team.gather(None)
+        return reports
+
+    def _opened(self) -> Manifest:
+        if not is_store(self.folder) and any(self.folder.glob("[!.]*")):
+            raise StorageError(f"{self.folder} holds files, and is not a store. Choose another folder.")
+        manifest = Manifest.read(self.folder) if is_store(self.folder) else Manifest()
+        for name in manifest.signatures.keys() - self.extractors.keys():
+            raise StorageError(
+                f"The store {self.folder} also holds '{name}', which would fall out of date. "
+                "Add that to preprocess.extractors, or choose another folder."
+            )
+        for name, extractor in self.extractors.items():
+            signature = json.loads(json.dumps(extractor.signature()))
+            manifest.complete &= name in manifest.signatures
+            if found := differences(manifest.signatures.setdefault(name, signature), signature):
+                raise StorageError(
+                    f"The '{name}' rows of the store {self.folder} were made with {found}. Choose another folder."
+                )
+        for folder in (self.folder, *(self.folder / name for name in self.extractors)):
+            remove_drafts(folder)
+        return manifest
+
+    def _fill(self, name: str, extractor: Extractor, manifest: Manifest, skipped: Skipped) -> dict[str, Any]:
+        of_videos = extractor.subject == "video"
+        keys = self.catalogue.paths if of_videos else pc.unique(self.catalogue.captions)
+        # The writer decides for all, before any of them adds a shard.
+        outstanding = self._outstanding(name, keys, of_videos, manifest) if self.team.is_writer else ([], [])
+        todo, stamps = self.team.gather(outstanding)[0]
+        mine, stamp_by_number = todo[self.team.rank :: self.team.size], dict(zip(todo, stamps))
+        items = _Items(keys, extractor.loader(), self.catalogue if of_videos else None, extractor.context.files)
+        loading = load_batches(items, mine, self.batch_size * (1 if of_videos else 8), self.workers if of_videos else 0)
+        written, rejected = 0, {}
+        with loading as batches, closing(shards.ShardWriter(self.folder / name)) as table, Bar(name, len(mine)) as bar:
+            for batch in batches:
+                good: dict[int, Any] = {}
+                for number, item in batch:
+                    if isinstance(item, MediaError):
+                        rejected[keys[number].as_py()] = item.reason
+                        if of_videos:
+                            skipped.add(number, item.reason)
+                    else:
+                        good[number] = item
+                for number, row in zip(good, extractor.extract(list(good.values())) if good else []):
+                    _require_finite(name, keys[number].as_py(), row)
+                    table.add(keys[number].as_py(), stamp_by_number[number], row)
+                    written += 1
+                bar.advance(len(batch))
+        shares = self.team.gather((written, rejected))
+        return {
+            "kept": len(keys) - len(todo),
+            "read": len(todo),
+            "written": sum(count for count, _ in shares),
+            "rejected": [
+                {"path": k, "reason": why} for k, why in sorted(i for _, part in shares for i in part.items())
+            ],
+        }
+
+    def _outstanding(
+        self, name: str, keys: pa.Array, of_videos: bool, manifest: Manifest
+    ) -> tuple[list[int], list[str]]:
+        """The numbers and stamps of the keys that lack a row, once the rows of changed files are gone."""
+
+        damaged: list[Path] = []
+        held = dict(shards.stamps_in(self.folder / name, damaged.append))
+        todo, stamps, stale = [], [], set()
+        for number, key in enumerate(scalar.as_py() for scalar in keys):
+            stamp = stamp_of(key) if of_videos else ""
+            # A row outlives its file: the originals may be on a disk that is not mounted.
+            if key in held and stamp and stamp != held[key]:
+                stale.add(key)
+            if key not in held or key in stale:
+                todo.append(number)
+                stamps.append(stamp)
+        # Rows that are only added leave a finished store usable as it was, whatever becomes of this run.
+        if stale or damaged or not manifest.complete:
+            manifest.complete = False
+            manifest.write(self.folder)
+        for path in damaged:
+            warn(f"{path} is damaged, so its rows are made again.")
+            path.unlink()
+        for path in shards.shards_in(self.folder / name) if stale else []:
+            shards.drop_rows(path, lambda key, _: key in stale)
+        return todo, stamps
+
+    def _finish(self, manifest: Manifest, reports: Mapping[str, Mapping[str, Any]]) -> None:
+        catalogue = self.catalogue
+        with replacing(self.folder / CAPTIONS) as draft:
+            videos = catalogue.paths.take(catalogue.video_of_caption)
+            pq.write_table(pa.table({"video": videos, "caption": catalogue.captions}), draft)
+        manifest.rejected = {
+            name: {r["path"]: r["reason"] for r in report["rejected"]} for name, report in reports.items()
+        }
+        manifest.data, manifest.complete = catalogue.name, True
+        manifest.write(self.folder)
+
+
+def _require_finite(name: str, key: str, row: Mapping[str, Any]) -> None:
+    if any(isinstance(value, np.ndarray) and not np.isfinite(value).all() for value in row.values()):
+        raise ModelError(f"The {name} extractor gives values that are not finite for {key}. Try eval.precision=fp32.")

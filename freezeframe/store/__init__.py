@@ -1,0 +1,1 @@
+"""Parquet shards under a manifest. Knows no models."""

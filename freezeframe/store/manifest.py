@@ -1,0 +1,43 @@
+"""`store.json`: what made each of a store's tables, and whether filling it came to an end."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Mapping
+
+from freezeframe.core.errors import StorageError
+from freezeframe.core.files import read_versioned, write_json
+
+FORMAT_VERSION = 1
+NAME = "store.json"
+
+
+@dataclass
+class Manifest:
+    data: str = ""  # The name of the data set.
+    complete: bool = False
+    signatures: dict[str, dict[str, Any]] = field(default_factory=dict)  # By table: all that its values depend on.
+    rejected: dict[str, dict[str, str]] = field(default_factory=dict)  # By table: the reason for each missing key.
+
+    @classmethod
+    def read(cls, folder: Path) -> Manifest:
+        content = read_versioned(folder / NAME, FORMAT_VERSION)
+        try:
+            return cls(**{name: content[name] for name in cls.__dataclass_fields__})
+        except KeyError as error:
+            raise StorageError(f"{folder / NAME} is damaged: it lacks {error}.") from None
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / NAME, {"format_version": FORMAT_VERSION, **asdict(self)})
+
+
+def is_store(folder: Path) -> bool:
+    return (folder / NAME).is_file()
+
+
+def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:
+    """Where a stored signature is not as wanted, in words; empty if nowhere."""
+    return "; ".join(
+        f"{key} {stored.get(key)}, not {value}" for key, value in wanted.items() if stored.get(key) != value
+    )
