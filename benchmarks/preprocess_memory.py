@@ -34,10 +34,8 @@ def main() -> None:
                 Path(folder, name).symlink_to(arguments.clip.resolve())
             table = Path(folder, "captions.csv")
             table.write_text("video,caption\n" + "".join(f"{name},the clip called {name}\n" for name in names))
-            settings = [f"data.train={table}", *arguments.settings]
-            print(
-                f"{count:>6} clips: {peak_megabytes('preprocess', 'frozen-b32', *settings, '--out', f'{folder}/store'):.0f} MB"
-            )
+            command = ["preprocess", "frozen-b32", f"data.train={table}", *arguments.settings]
+            print(f"{count:>6} clips: {peak_megabytes(*command, '--out', f'{folder}/store'):.0f} MB")
 
 
 if __name__ == "__main__":
