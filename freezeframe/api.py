@@ -6,11 +6,10 @@ import os
 from contextlib import closing
 from typing import Any
 
-from freezeframe.backends.choosing import choose_backend
-from freezeframe.backends.torchrun import join_team
+from freezeframe.backends.choosing import choose_backend, choose_torch
 from freezeframe.config.loading import ConfigLike, Overrides, load_config
 from freezeframe.config.run_config import RunConfig
-from freezeframe.core.console import say
+from freezeframe.core.console import quiet, say
 from freezeframe.core.errors import ConfigError
 from freezeframe.core.files import expand
 from freezeframe.datasets.record import trained_on
@@ -42,8 +41,9 @@ def train(
 
 def preprocess(config: ConfigLike, out: str | os.PathLike[str], overrides: Overrides = ()) -> dict[str, Any]:
     """Fills stores for the config's data under `out`, and returns what was kept, read, written and rejected."""
-    team = join_team()
-    report = fill_stores(load_config(config, overrides), expand(out), team)
+    job = load_config(config, overrides)
+    team = choose_torch(job, together=True).team
+    report = fill_stores(job, expand(out), team)
     return report if team.is_writer else {}
 
 
@@ -66,14 +66,17 @@ def evaluate(
     """Scores `model` on `data`. `export` is a folder for Parquet files, `report` a path for an HTML page."""
     config = _inference_config(overrides)
     catalogue = open_for_scoring(config.data.complete(Source(path=os.fspath(data))), config.seed)
-    embedder = _embedder(model, config)
-    say(f"Back end: {embedder.backend.summary()}")
+    embedder = _embedder(model, config, together=True)
+    writer = embedder.backend.team.is_writer
     about: dict[str, Any] = {"model": os.fspath(model), "model_fingerprint": fingerprint(embedder.model.network)}
     for run in (expand(model), expand(model).parent):
         if is_run_config(run / "config.yaml") and (seen := trained_on(run, catalogue)) is not None:
             about["videos_trained_on"] = seen
-    with closing(embedder):
+    with closing(embedder), quiet(not writer):
+        say(f"Back end: {embedder.backend.summary()}")
         evaluation = score(embedder, catalogue, config.eval, about)
+    if not writer:
+        return {}
     if export is not None:
         export_parquet(evaluation, expand(export))
     if report is not None:
@@ -95,13 +98,13 @@ def _inference_config(overrides: Overrides) -> RunConfig:
     return config
 
 
-def _embedder(model: str | os.PathLike[str], config: RunConfig) -> Embedder:
+def _embedder(model: str | os.PathLike[str], config: RunConfig, together: bool = False) -> Embedder:
     if not os.fspath(model):
         raise ConfigError("The model's name is empty.")
     if config.ipu and (config.ipu.compile_only or config.ipu.synthetic_data):
         raise ConfigError("ipu.compile_only and ipu.synthetic_data give no embeddings. They are for train and bench.")
-    backend = choose_backend(config)
-    if backend.team.size > 1:
+    backend = choose_backend(config, together=together)
+    if not backend.team.can_agree:
         raise ConfigError("Embedding runs in one instance. Start it without poprun, and set ipu.replicas.")
     built = build_model(config.model.model_copy(update={"init": os.fspath(model)}), config.seed)
     return Embedder(built, backend, config.eval, config.data)

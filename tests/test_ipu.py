@@ -73,9 +73,10 @@ def double(rack):
         {"ipu.ipus": 1, "train.accumulation": 1, "ipu.replicas": 2, "ipu.device_iterations": 2, "train.max_steps": 10},
         {"ipu.loader": "async", "loss.learn_temperature": True, "train.validate_first": True, "ipu.recompute": "none"},
         {"ipu.loader": "async-rebatched", "data.workers": 1, "loss.kind": "sigmoid", "train.freeze_text": 1},
+        {"train.curriculum": [{"frames": 1, "share": 0.5}], "ipu.loader": "async", "loss.queue": 2},
         {"loss.queue": 5, "ipu.optimizer_state": "off-chip", "ipu.recompute": "stages"},
     ],
-    ids=["pipeline", "replicas", "async", "rebatched", "queue"],
+    ids=["pipeline", "replicas", "async", "rebatched", "curriculum", "queue"],
 )
 def test_ten_steps_equal_the_cpus(ipu, clips, changes):
     ipu.assert_trains_as_the_cpu(clips, changes)
@@ -161,7 +162,7 @@ def test_settings_reach_the_compiler(double, rack, clips):
     )
     result = bench(config, calls=1)
     assert (result["rows_per_step"], result["precision"]) == (20, "fp16")
-    (program,) = rack.programs
+    program = rack.programs[0]
     values = program._values
     assert (program._trace.ipus, program._trace.checkpoints, program._optimizer.loss_scaling) == ([0, 1, 0], 4, 1024)
     assert values["optimizer_location"].values == {"on_chip": False, "sharded": True}
@@ -281,8 +282,8 @@ def test_two_instances_equal_one(clips):
 
 def test_an_instance_does_not_resume_from_a_copy_of_the_folder(trained, monkeypatch):
     monkeypatch.setattr(run_folder, "_SECONDS_FOR_THE_WRITER", 0)
-    with pytest.raises(TrainingError, match="same folder"), run_folder.RunFolder(str(trained)).follow(resume=True):
-        pass
+    with pytest.raises(TrainingError, match="same folder"):
+        run_folder.RunFolder(str(trained)).require_writers_own()
 
 
 def test_a_rehearsal_checkpoints_every_replicas_queue(clips):

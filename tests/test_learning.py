@@ -1,9 +1,11 @@
 """One weight update, and the schedule of many."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from freezeframe.backends.base import Arithmetic, Shape
 from freezeframe.backends.choosing import choose_backend
@@ -14,7 +16,7 @@ from freezeframe.models.losses import Objective
 from freezeframe.models.settings import LossSettings
 from freezeframe.training.schedule import Schedule
 from freezeframe.training.settings import TrainSettings
-from tests import tiny
+from tests import pretrained, tiny
 
 CUDA = pytest.mark.cuda
 
@@ -59,6 +61,86 @@ def test_16_bits_start_near_32_and_learn(device, precision):
     losses = [learner.train(batch, step, 1.0) for step in range(30)]
     assert losses[0] != exact and losses[0] == pytest.approx(exact, rel=0.05) and losses[-1] < exact / 4
     assert {parameter.dtype for parameter in built.network.parameters()} == {torch.float32}
+
+
+def gradients_of(built, batch, monkeypatch, **settings):
+    """What one step hands to the optimizer."""
+    found = {}
+
+    def keep(self, *arguments):
+        found.update({name: p.grad.clone() for name, p in built.network.named_parameters() if p.grad is not None})
+
+    monkeypatch.setattr(torch.optim.AdamW, "step", keep)
+    found["loss"] = learner_of(built, clip_norm=None, precision="fp32", **settings).train(batch, 0, 1.0)
+    return found
+
+
+def test_cached_embeddings_give_the_gradient_of_one_large_batch(monkeypatch):
+    built = tiny.model()
+    batch = tiny.batch(built, rows=8)
+    whole = gradients_of(built, batch, monkeypatch, batch_size=8)
+    cached = gradients_of(built, batch, monkeypatch, batch_size=2, accumulation=4, cache_embeddings=True)
+    tiny.assert_same(cached, whole, atol=1e-4, rtol=1e-4)
+    assert abs(whole["logit_scale"]) > 0.1
+
+
+def test_cached_embeddings_replay_dropout(monkeypatch, tmp_path):
+    pretrained.save("distilbert", tmp_path)
+    built = tiny.model(text=str(tmp_path))
+    built.network.video.dropped_share, batch = 0.5, tiny.batch(built, rows=8)
+    cached = gradients_of(built, batch, monkeypatch, batch_size=4, accumulation=2, cache_embeddings=True)
+    network, halves = built.network.train(), []
+    for seed, rows in enumerate((slice(4), slice(4, 8))):
+        torch.manual_seed(seed)
+        halves.append((network.text(batch["tokens"][rows], batch["mask"][rows]), network.video(batch["video"][rows])))
+    objective = Objective(network, LossSettings(learn_temperature=True))
+    objective.loss(*map(torch.cat, zip(*halves)), batch["video_id"], batch["caption_id"]).backward()
+    del cached["loss"]
+    tiny.assert_same(cached, {name: network.get_parameter(name).grad for name in cached}, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("option", ["recompute", "compile"])
+def test_recomputing_and_compiling_keep_the_gradient(monkeypatch, tmp_path, option):
+    if option == "compile" and torch.__version__ < "2.4":
+        pytest.skip("this torch's compiler is too young")
+    # Generating code takes minutes and a C++ compiler; tracing is the part that our models could break.
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager", fullgraph=True))
+    pretrained.save("distilbert", tmp_path)
+    built = tiny.model(text=str(tmp_path))
+    plain, changed = (
+        gradients_of(built, tiny.batch(built), monkeypatch, batch_size=4, **{option: on}) for on in (False, True)
+    )
+    tiny.assert_same(changed, plain, atol=1e-4, rtol=1e-4)
+
+
+def test_recomputing_and_freezing_keep_fewer_activations():
+    def kept(frozen=0, **settings):
+        built, sizes = tiny.model(), []
+        for stage in built.network.video.stages()[:frozen]:
+            stage.requires_grad_(False)
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
+            learner_of(built, batch_size=16, **settings).train(tiny.batch(built, rows=16), 0, 1.0)
+        return sum(sizes)
+
+    assert kept(recompute=True) < kept() / 2 and kept(frozen=2) < 0.75 * kept()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=CUDA)])
+def test_a_step_waits_for_the_device_only_at_its_end(device):
+    if torch.__version__ < "2.4":
+        pytest.skip("this torch's AdamW reads its step count on the host")
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            names.append(func.overloadpacket.__name__)
+            return func(*args, **(kwargs or {}))
+
+    built, names = tiny.model(), []
+    learner = learner_of(built, device, batch_size=2, accumulation=2, cache_embeddings=True)
+    batch = tiny.batch(built)
+    with Watch():
+        learner.train(batch, 0, 1.0)
+    assert [name for name in names if name in ("_local_scalar_dense", "nonzero")] == names[-1:]
 
 
 def test_cuda_without_a_gpu_says_so(monkeypatch):

@@ -64,12 +64,29 @@ def test_divided_attention_is_full_attention_under_a_mask(over_time):
     group = torch.arange(12) % 4 if over_time else torch.arange(12) // 4
     allowed = F.pad(group[:, None] == group, (1, 0, 1, 0), value=True)
     x = torch.randn(2, 13, 32, generator=torch.Generator().manual_seed(0))
-    assert_same(attention(x), Attention.forward(attention, x, (~allowed * -1e4)[None, None]), atol=1e-5)
+    assert_same(attention(x, 3), Attention.forward(attention, x, (~allowed * -1e4)[None, None]), atol=1e-5)
+
+
+def test_dropped_patches_count_for_nothing_and_only_in_training(any_model):
+    tower, video = any_model.network.video, tiny.batch(any_model)["video"]
+    whole, tower.dropped_share = tower(video), 0.5
+    assert_same(tower(video), whole)
+
+    def trained_on(frames):
+        torch.manual_seed(0)
+        return tower.train()(frames)
+
+    thinned, ignored = trained_on(video), []
+    for top, left in ((0, 0), (0, 8), (8, 0), (8, 8)):
+        blanked = video.clone()
+        blanked[..., top : top + 8, left : left + 8] = 0  # In every frame.
+        ignored.append((trained_on(blanked) - thinned).abs().amax(dim=1) < 1e-6)
+    assert torch.stack(ignored).sum(dim=0).tolist() == [2] * 4
 
 
 def test_new_time_attention_starts_silent_and_still_learns():
     built = build_model(ModelSettings(**tiny.MODEL), 0, tiny.CAPTIONS)
-    assert not built.network.video.blocks[0].time_attention(torch.randn(1, 9, 32)).any()
+    assert not built.network.video.blocks[0].time_attention(torch.randn(1, 9, 32), 2).any()
     assert gradients(built, tiny.batch(built))[1]["video.blocks.0.time_attention.out.weight"].abs().max() > 1e-4
 
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from freezeframe.backends.base import Shape
-from freezeframe.backends.ipu.costs import Layer, measure
+from freezeframe.backends.costs import Layer, measure, training_flops
 from freezeframe.backends.ipu.placement import CAPACITY, balance
 from freezeframe.cli import main
 from freezeframe.config.loading import load_config
@@ -44,6 +44,8 @@ def test_costs_equal_a_count_by_hand(b32):
     tokens = 8 * 36
     assert towers["text"][1].flops == 2 * tokens * 12 * 768**2 + 4 * tokens * 36 * 768
     assert towers["video"][0].flops == 2 * 8 * 4 * 3 * 224**2 * 768
+    forward = sum(layer.flops for layers in towers.values() for layer in layers)
+    assert training_flops(towers) == 3 * forward - towers["video"][0].flops  # Pixels get no gradient.
     assert towers["video"][1].inputs == towers["video"][1].outputs == 8 * 197 * 768
 
 

@@ -57,7 +57,7 @@ def unsupported_in_a_run(api, rack, clips, changes):
 def test_only_supported_operators(api, rack, clips, tmp_path, kind, loss):
     pretrained.save(kind, tmp_path / kind)
     model = {"text": kind} if kind == "distilbert" else {"init": kind, "temporal_layers": 1, "max_tokens": None}
-    changes = {"model": model, "loss.kind": loss, "loss.learn_temperature": True}
+    changes = {"model": model, "loss.kind": loss, "loss.learn_temperature": True, "train.drop_patches": 0.5}
     assert unsupported_in_a_run(api, rack, clips, changes) == set()
 
 

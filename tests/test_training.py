@@ -189,6 +189,17 @@ def test_pictures_train_as_one_frame_clips(clips, tmp_path, monkeypatch):
     assert sorted(frames) == [1] * 2 + [2] * 6
 
 
+def test_a_curriculum_changes_the_frames_and_resumes(clips, monkeypatch):
+    real, frames = TorchLearner.train, []
+    monkeypatch.setattr(TorchLearner, "train", lambda s, b, *a: frames.append(b["video"].shape[1]) or real(s, b, *a))
+    changes = {"train.epochs": 2, "train.curriculum": [{"frames": 1, "share": 0.3}], "train.drop_patches": 0.5}
+    train(clips, "whole", changes)
+    assert frames == [1] * 3 + [2] * 7
+    for stop in (2, 3, 4, None):
+        train(clips, RUN, {**changes, "train.max_steps": stop}, resume=True)
+    assert_same(last_weights(RUN), last_weights(Path("whole")))
+
+
 def test_dashboards_get_the_same_numbers(clips, monkeypatch):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

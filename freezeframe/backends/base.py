@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from freezeframe.backends.ipu.settings import IpuSettings
-from freezeframe.backends.settings import Precision, StepSettings
+from freezeframe.backends.settings import EmbedPrecision, StepSettings
 from freezeframe.backends.team import Team
+from freezeframe.core.errors import ConfigError
 from freezeframe.datasets.clips import Batch, EvalClips, TrainingClips
 from freezeframe.models.dual_encoder import DualEncoder
 from freezeframe.models.losses import Objective
@@ -30,11 +31,21 @@ class Arithmetic:
     accumulation: int = 1
     replicas: int = 1
     steps_per_call: int = 1
+    gathered: bool = False  # One loss over the replicas' micro-batches.
+    cached: bool = False  # One loss over the accumulated ones.
 
     @classmethod
-    def of(cls, settings: StepSettings, ipu: IpuSettings | None) -> Arithmetic:
+    def of(cls, settings: StepSettings, ipu: IpuSettings | None, processes: int = 1) -> Arithmetic:
         """Rows are laid out as (steps, accumulation, replicas, micro-batch), which is PopTorch's order."""
-        return cls(settings.batch_size, settings.accumulation, *((ipu.replicas, ipu.device_iterations) if ipu else ()))
+        if ipu is None:
+            return cls(settings.batch_size, settings.accumulation, processes, 1, True, settings.cache_embeddings)
+        if ipu.replicas % processes:
+            raise ConfigError(f"ipu.replicas={ipu.replicas} cannot be divided among {processes} processes.")
+        return cls(settings.batch_size, settings.accumulation, ipu.replicas, ipu.device_iterations)
+
+    @property
+    def rows_per_loss(self) -> int:
+        return self.micro_batch * (self.replicas if self.gathered else 1) * (self.accumulation if self.cached else 1)
 
     @property
     def rows_per_step(self) -> int:
@@ -66,6 +77,7 @@ class Learner(ABC):
     """An objective and its optimizer, on a device."""
 
     precision: str
+    products = "the device's"  # What multiplies.
 
     @abstractmethod
     def train(self, batch: Batch, seed: int, rate: float) -> float:
@@ -92,6 +104,7 @@ class Encoder(ABC):
     """A network on a device, for embedding. Results are float32 unit rows on the host."""
 
     precision: str
+    products = "the device's"
     # How many to hand over at once. Any number works.
     clips_per_call: int
     texts_per_call: int
@@ -151,7 +164,7 @@ class Backend(ABC):
         """`new` names the network's parameters that get `lr_new`; `state` comes from `Learner.state`."""
 
     @abstractmethod
-    def encoder(self, network: DualEncoder, batch_size: int, precision: Precision) -> Encoder: ...
+    def encoder(self, network: DualEncoder, batch_size: int, precision: EmbedPrecision) -> Encoder: ...
 
     @abstractmethod
     def training_batches(

@@ -11,23 +11,26 @@ from freezeframe.backends.ipu.options import Target
 from freezeframe.backends.ipu.settings import IpuSettings
 from freezeframe.backends.settings import MachineSettings
 from freezeframe.backends.torch_backend import TorchBackend
+from freezeframe.backends.torchrun import launch
 from freezeframe.core.errors import ConfigError, DeviceError
 
 
-def choose_torch(settings: MachineSettings) -> TorchBackend:
+def choose_torch(settings: MachineSettings, together: bool = False) -> TorchBackend:
     """For work that is left to torch even where there are IPUs."""
     has_gpu = torch.cuda.is_available()
-    return _torch(settings.backend if settings.backend in ("cpu", "cuda") else "cuda" if has_gpu else "cpu", settings)
+    return _torch(
+        settings.backend if settings.backend in ("cpu", "cuda") else "cuda" if has_gpu else "cpu", settings, together
+    )
 
 
-def choose_backend(settings: MachineSettings, needs_torch: str = "") -> Backend:
-    """`needs_torch` names what IPUs cannot do in this job, if anything."""
+def choose_backend(settings: MachineSettings, needs_torch: str = "", together: bool = False) -> Backend:
+    """`needs_torch` names what IPUs cannot do in this job, if anything. `together` joins torchrun's processes."""
     if needs_torch and settings.backend.startswith("ipu"):
         raise ConfigError(f"{needs_torch} cannot run on IPUs. Set backend=cpu or cuda.")
     if needs_torch:
-        return choose_torch(settings)
+        return choose_torch(settings, together)
     name, reason = _best(settings) if settings.backend == "auto" else (settings.backend, "")
-    backend = _ipu(name, settings) if name.startswith("ipu") else _torch(name, settings)
+    backend = _ipu(name, settings) if name.startswith("ipu") else _torch(name, settings, together)
     backend.reason = reason
     return backend
 
@@ -48,14 +51,16 @@ def _best(settings: MachineSettings) -> tuple[str, str]:
     return "cpu", f"torch finds no GPU, and {lack}"
 
 
-def _torch(name: str, settings: MachineSettings) -> TorchBackend:
+def _torch(name: str, settings: MachineSettings, together: bool) -> TorchBackend:
     if name == "cuda" and not torch.cuda.is_available():
         raise ConfigError("backend=cuda, but torch finds no GPU. Check the driver, or set backend=cpu.")
-    return TorchBackend(name, settings)
+    return TorchBackend(name, settings, together)
 
 
 def _ipu(name: str, settings: MachineSettings) -> Backend:
     poptorch, ipu, instances = sdk.poptorch(), settings.ipu or IpuSettings(), sdk.instances()
+    if launch():
+        raise ConfigError("IPU processes are started by poprun, not torchrun. For torchrun, set backend=cpu or cuda.")
     if name == "ipu-model" and instances:
         raise ConfigError("The IPU Model runs in one process. Start it without poprun.")
     backend = IpuBackend(Target(ipu, name == "ipu-model", instances))

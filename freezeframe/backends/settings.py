@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field, PositiveInt, field_validator
 
@@ -10,6 +10,7 @@ from freezeframe.backends.ipu.settings import IpuSettings
 from freezeframe.core.settings import Settings
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
+EmbedPrecision = Literal["auto", "fp32", "bf16", "fp16", "int8"]
 
 
 class MachineSettings(Settings):
@@ -19,6 +20,17 @@ class MachineSettings(Settings):
     """Settings for IPUs. Other back ends keep to their batch arithmetic, to rehearse a pod's run."""
     threads: PositiveInt | None = None
     """Threads for arithmetic on the CPU. Default: torch's choice."""
+    products: list[Literal["torch", "onednn", "openblas"]] | None = None
+    """The library for float32 linear layers on a CPU; or three, for outputs, input gradients and weight gradients.
+    Default: this machine's fastest, measured once."""
+
+    @field_validator("products", mode="before")
+    @classmethod
+    def _one_or_three(cls, value: Any) -> Any:
+        names = value.split(",") if isinstance(value, str) else value
+        if isinstance(names, list) and len(names) not in (1, 3):
+            raise ValueError("name one library, or three")
+        return names
 
 
 class StepSettings(Settings):
@@ -27,7 +39,13 @@ class StepSettings(Settings):
     batch_size: PositiveInt = 8
     """The micro-batch: the pairs that the loss compares with each other."""
     accumulation: PositiveInt = 1
-    """Micro-batches averaged into one step. They add no negatives."""
+    """Micro-batches averaged into one step. They add no negatives, unless `cache_embeddings` is set."""
+    cache_embeddings: bool = False
+    """Compare all of a step's pairs, in the memory of one micro-batch, for a second forward pass. Not on IPUs."""
+    recompute: bool = False
+    """Activation checkpointing: keep only each block's input, and run it again in the backward pass."""
+    compile: bool = False
+    """Pass the towers through `torch.compile`."""
     lr: float = Field(3e-5, ge=0)
     """AdamW's peak rate for pretrained weights."""
     lr_new: float | None = Field(None, ge=0)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Callable, TypeVar
 
+from torch import nn
+
 from freezeframe.core.errors import ConfigError
 
 Value = TypeVar("Value")
@@ -31,6 +33,17 @@ class Team:
         if self.size > 1:
             raise ConfigError("poprun's instances cannot share this work. Run `freezeframe preprocess` first.")
         return [value]
+
+    def broadcast(self, module: nn.Module) -> None:
+        """Gives every process the writer's weights, if the team can agree."""
+
+    def share_of(self, items: list[Value]) -> list[Value]:
+        """This process's part of work that `pooled` then joins. In a team that cannot agree, each does it all."""
+        return items[self.rank :: self.size] if self.can_agree else items
+
+    def pooled(self, value: Value) -> list[Value]:
+        """What each process made of its `share_of`."""
+        return self.gather(value) if self.can_agree else [value]
 
     def write(self, action: Callable[[], object]) -> None:
         """Every process calls this at the same point, and only the writer acts."""

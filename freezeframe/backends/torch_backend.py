@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-import os
 from contextlib import contextmanager
 from typing import Any, Callable, ContextManager, Iterator, Mapping, Sized
 
 import torch
 from torch import Tensor
 
+from freezeframe.backends import tuning
 from freezeframe.backends.base import Arithmetic, Backend, Encoder, Learner, Shape
+from freezeframe.backends.heap import kept_heap
+from freezeframe.backends.int8 import Int8Products
 from freezeframe.backends.precision import autocast, resolve
-from freezeframe.backends.settings import MachineSettings, Precision, StepSettings
+from freezeframe.backends.settings import EmbedPrecision, MachineSettings, StepSettings
+from freezeframe.backends.team import Team
 from freezeframe.backends.torch_learner import TorchLearner
+from freezeframe.backends.torchrun import join_team, local_rank
 from freezeframe.core.machine import processor_name
 from freezeframe.datasets.clips import Batch, EvalClips, TrainingClips
 from freezeframe.datasets.loader import load_batches, load_in_pieces
@@ -22,9 +26,18 @@ from freezeframe.models.losses import Objective
 
 
 class TorchEncoder(Encoder):
-    def __init__(self, network: DualEncoder, batch_size: int, precision: Precision, device: torch.device) -> None:
+    def __init__(
+        self,
+        network: DualEncoder,
+        batch_size: int,
+        precision: EmbedPrecision,
+        device: torch.device,
+        products: list[str] | None,
+    ) -> None:
         self._network, self._batch_size, self._device = network.to(device), batch_size, device
         self.precision = resolve(precision, device, network.architecture.video.width)
+        self._kernels = tuning.kernels_for(device, self.precision, network.architecture.video.width, products)
+        self.products = tuning.describe(self._kernels)
         self.clips_per_call, self.texts_per_call = batch_size, 8 * batch_size  # Captions are far cheaper.
 
     def text(self, tokens: Tensor, mask: Tensor) -> Tensor:
@@ -36,36 +49,43 @@ class TorchEncoder(Encoder):
 
     def run(self, part: Callable[..., Any], *inputs: Tensor) -> Any:
         """Any part of the network on the device, from the host's tensors to one or several on the host."""
-        if self._network.training:
-            self._network.eval()
+        self._network.eval()
+        self._kernels.apply(self._network)  # A learner may have applied its own.
         with torch.no_grad(), autocast(self.precision, self._device):
             output = part(*(tensor.to(self._device, non_blocking=True) for tensor in inputs))
         return output.cpu() if isinstance(output, Tensor) else [tensor.cpu() for tensor in output]
 
+    def pause(self) -> None:
+        if isinstance(self._kernels.linear, Int8Products):
+            self._kernels.linear.forget()
+
 
 class TorchBackend(Backend):
-    def __init__(self, name: str, settings: MachineSettings) -> None:
+    def __init__(self, name: str, settings: MachineSettings, together: bool = False) -> None:
+        """With `together`, it joins the other processes of `torchrun`, if there are any."""
         self.name, self._threads = name, settings.threads
-        self.device = torch.device(name, int(os.environ.get("LOCAL_RANK", 0)) if name == "cuda" else None)
-        self._ipu = settings.ipu
+        self.device = torch.device(name, local_rank() if name == "cuda" else None)
+        self.team = join_team(name == "cuda") if together else Team()
+        self._ipu, self._products = settings.ipu, settings.products and list(map(str, settings.products))
         self.static_shapes = settings.ipu is not None  # A rehearsal gets the very batches that a pod would.
         if name == "cuda":
             self.description = torch.cuda.get_device_name()
         else:
             self.description = f"{processor_name()}, {self._threads or torch.get_num_threads()} thread(s)"
+        self.description += f", {self.team.size} processes" if self.team.size > 1 else ""
 
     @contextmanager
     def session(self) -> Iterator[None]:
         before = torch.get_num_threads()
         torch.set_num_threads(self._threads or before)
         try:
-            with torch.random.fork_rng(devices=[torch.cuda.current_device()] if self.name == "cuda" else []):
+            with torch.random.fork_rng(devices=[self.device] if self.name == "cuda" else []), kept_heap():
                 yield
         finally:
             torch.set_num_threads(before)
 
     def arithmetic(self, settings: StepSettings) -> Arithmetic:
-        return Arithmetic.of(settings, self._ipu)
+        return Arithmetic.of(settings, self._ipu, self.team.size)
 
     def learner(
         self,
@@ -75,18 +95,20 @@ class TorchBackend(Backend):
         shape: Shape,
         state: Mapping[str, Tensor] | None = None,
     ) -> Learner:
-        learner = TorchLearner(objective, new, settings, self.arithmetic(settings), self.device)
+        learner = TorchLearner(
+            objective, new, settings, self.arithmetic(settings), self.team, self.device, self._products
+        )
         if state is not None:
             learner.load_state(state)
         return learner
 
-    def encoder(self, network: DualEncoder, batch_size: int, precision: Precision) -> TorchEncoder:
-        return TorchEncoder(network, batch_size, precision, self.device)
+    def encoder(self, network: DualEncoder, batch_size: int, precision: EmbedPrecision) -> TorchEncoder:
+        return TorchEncoder(network, batch_size, precision, self.device, self._products)
 
     def training_batches(
         self, clips: TrainingClips, draws: Sized, settings: StepSettings, workers: int
     ) -> ContextManager[Iterator[Batch]]:
-        rows = self.arithmetic(settings).rows_per_call
+        rows = self.arithmetic(settings).rows_per_call // self.team.size
         if self.static_shapes and rows > settings.batch_size:
             return load_in_pieces(clips, draws, rows, settings.batch_size, workers)
         return load_batches(clips, draws, rows, workers, self.name == "cuda")

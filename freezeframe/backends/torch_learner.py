@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import copy
-import math
 from typing import Any, Mapping
 
 import torch
 from torch import Tensor
 
+from freezeframe.backends import tuning
 from freezeframe.backends.base import INPUTS, SOUND, Arithmetic, Learner
+from freezeframe.backends.gradients import Gradients, MicroBatch
 from freezeframe.backends.parameter_groups import parameter_groups
-from freezeframe.backends.precision import autocast, resolve
+from freezeframe.backends.precision import resolve
 from freezeframe.backends.settings import StepSettings
+from freezeframe.backends.team import Team
 from freezeframe.datasets.clips import Batch
 from freezeframe.models.losses import Objective
 
@@ -26,56 +27,60 @@ class TorchLearner(Learner):
         new: frozenset[str],
         settings: StepSettings,
         arithmetic: Arithmetic,
+        team: Team,
         device: torch.device,
+        products: list[str] | None,
     ) -> None:
         self._objective, self._network = objective.to(device), objective.network
-        self._settings, self._arithmetic, self._device = settings, arithmetic, device
-        self.precision = resolve(settings.precision, device, self._network.architecture.video.width)
+        self._settings, self._arithmetic, self._team = settings, arithmetic, team
+        width = self._network.architecture.video.width
+        self.precision = resolve(settings.precision, device, width)
+        self._kernels = tuning.for_training(tuning.kernels_for(device, self.precision, width, products), settings)
+        self.products = tuning.describe(self._kernels)
         groups = parameter_groups(self._network, new, settings)
         self._peak_rates = [group["lr"] for group in groups]
         self._parameters = [parameter for group in groups for parameter in group["params"]]
-        fused = device.type == "cuda" or torch.__version__ >= "2.4"
-        self._optimizer = torch.optim.AdamW(groups, betas=settings.betas, eps=settings.eps, fused=fused or None)
+        self._fused = device.type == "cuda" or torch.__version__ >= "2.4"
+        self._optimizer = torch.optim.AdamW(groups, betas=settings.betas, eps=settings.eps, fused=self._fused or None)
         self._scaler = _grad_scaler(self.precision == "fp16")
-        queue = objective.queue
-        self._queues = [] if queue is None else [copy.deepcopy(queue) for _ in range(arithmetic.replicas)]
+        self._gradients = Gradients(objective, arithmetic, team, device, self.precision, settings.compile)
 
     def train(self, batch: Batch, seed: int, rate: float) -> float:
         self._objective.train()
-        torch.default_generator.manual_seed(seed)
-        if self._device.type == "cuda":
-            torch.cuda.manual_seed(seed)
+        self._kernels.apply(self._network)  # An encoder may have applied its own.
         for group, peak in zip(self._optimizer.param_groups, self._peak_rates):
             group["lr"] = peak * rate
-        steps = zip(*(batch[name].split(self._arithmetic.rows_per_step) for name in (*INPUTS, *SOUND) if name in batch))
-        return sum(self._step(rows) for rows in steps) / self._arithmetic.steps_per_call
+        inputs = (batch[name].split(self._arithmetic.micro_batch) for name in (*INPUTS, *SOUND) if name in batch)
+        micro_batches: list[MicroBatch] = list(zip(*inputs))
+        count = len(micro_batches) // self._arithmetic.steps_per_call
+        losses = [
+            self._step(micro_batches[start : start + count], seed + start * self._team.size)
+            for start in range(0, len(micro_batches), count)
+        ]
+        return float(torch.stack(losses).mean())  # The only wait for the device.
 
-    def _step(self, rows: tuple[Tensor, ...]) -> float:
-        micro_batches = list(zip(*(tensor.split(self._arithmetic.micro_batch) for tensor in rows)))
-        total = torch.zeros((), device=self._device)
-        for number, micro_batch in enumerate(micro_batches):
-            video, tokens, mask, video_id, caption_id, *sound = (
-                tensor.to(self._device, non_blocking=True) for tensor in micro_batch
-            )
-            if self._queues:
-                self._objective.queue = self._queues[number % len(self._queues)]
-            with autocast(self.precision, self._device):
-                texts, videos = self._network.text(tokens, mask), self._network.video(video, *sound)
-            loss = self._objective.loss(texts, videos, video_id, caption_id) / len(micro_batches)
-            self._scaler.scale(loss).backward()
-            total += loss.detach()
-        self._scaler.unscale_(self._optimizer)
-        if self._settings.clip_norm is not None:
-            norm = torch.nn.utils.clip_grad_norm_(self._parameters, self._settings.clip_norm)
-            # In float16 an overflow is routine: the scaler skips that step and lowers its scale.
-            if not self._scaler.is_enabled():
-                total += 0 * norm
-        result = float(total)
-        if math.isfinite(result):
-            self._scaler.step(self._optimizer)
-            self._scaler.update()
+    def _step(self, micro_batches: list[MicroBatch], seed: int) -> Tensor:
+        loss = self._gradients.accumulate(micro_batches, seed, self._scaler.scale)
+        limit = self._settings.clip_norm
+        if self._scaler.is_enabled():  # An overflow is then routine: the scaler skips that step and lowers its scale.
+            self._scaler.unscale_(self._optimizer)
+            if limit is not None:
+                torch.nn.utils.clip_grad_norm_(self._parameters, limit)
+        elif limit is not None:
+            loss = loss + 0 * self._clip(limit)  # So that a gradient that is not finite shows.
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
         self._optimizer.zero_grad(set_to_none=True)
-        return result
+        return loss
+
+    def _clip(self, limit: float) -> Tensor:
+        if not self._fused:
+            return torch.nn.utils.clip_grad_norm_(self._parameters, limit)
+        gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+        norm = torch.stack(torch._foreach_norm(gradients)).norm()
+        # The fused update divides by this as it reads each gradient, which saves a pass over them all.
+        self._optimizer.grad_scale = ((norm + 1e-6) / limit).clamp(min=1)  # type: ignore[attr-defined]
+        return norm
 
     def state(self) -> dict[str, Tensor]:
         state = {
@@ -105,7 +110,11 @@ class TorchLearner(Learner):
             self._scaler.load_state_dict({**self._scaler.state_dict(), "scale": scale, "_growth_tracker": int(streak)})
 
     def _queue_buffers(self) -> dict[str, Tensor]:
-        return {f"queue/{n}/{name}": b for n, queue in enumerate(self._queues) for name, b in queue.named_buffers()}
+        return {
+            f"queue/{n}/{name}": b
+            for n, queue in enumerate(self._gradients.queues)
+            for name, b in queue.named_buffers()
+        }
 
     def close(self) -> None:
         self._optimizer.state.clear()

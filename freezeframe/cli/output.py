@@ -70,11 +70,16 @@ def describe_stores(result: Mapping[str, Any]) -> str:
 
 
 def describe_bench(result: Mapping[str, Any]) -> str:
-    return (
-        "{clips_per_second:.2f} clips/s ({seconds_per_step:.3f} s a step of {rows_per_step} clips of {frames} "
-        "frame(s); median of {steps_timed} steps)\n{model}\n{backend} ({device}), {precision}; "
-        "{compile_seconds:.1f} s to compile or warm up"
-    ).format(**result)
+    share = ", {share_of_product_rate:.0%} of the machine's product rate" if result["product_gflops"] else ""
+    lines = (
+        "Training: {clips_per_second:.2f} clips/s ({seconds_per_step:.3f} s a step of {rows_per_step} clips of "
+        "{frames} frame(s); median of {steps_timed} steps)",
+        "Arithmetic: {model_gflops:,.0f} GFLOP/s in {precision}" + share + "; products: {products}",
+        "Inference: {inference_clips_per_second:.2f} clips/s",
+        "Peak memory: {peak_memory_mb:,.0f} MB; {compile_seconds:.1f} s to compile or warm up",
+        "{model}, on {backend} ({device})",
+    )
+    return "\n".join(lines).format(**result)
 
 
 def _describe_compiled(result: Mapping[str, Any]) -> str:

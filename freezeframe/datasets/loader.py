@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 from contextlib import contextmanager
 from typing import Any, Iterator
@@ -14,7 +15,8 @@ from freezeframe.datasets.clips import Batch, TrainingClips
 
 
 def worker_count(setting: int | None) -> int:
-    return min(8, cores() // 2) if setting is None else setting
+    sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # torchrun's processes on this machine.
+    return min(8, cores() // (2 * sharing)) if setting is None else setting
 
 
 def leave_signals_alone(worker: int) -> None:

@@ -116,5 +116,6 @@ def _protocol(embedder: Embedder, catalogue: Catalogue) -> dict[str, Any]:
         "interval": "95% Wilson, with each video's captions as a cluster",
         "backend": embedder.backend.name,
         "precision": embedder.encoder.precision,
+        "products": embedder.encoder.products,
         "versions": {"freezeframe": __version__, "torch": str(torch.__version__)},
     }

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from typing import Callable, Iterable
+from contextlib import ExitStack, closing
+from typing import Callable, Generator, Iterable
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from freezeframe.core.errors import ConfigError, DataError, MediaError, ModelErr
 from freezeframe.core.files import expand
 from freezeframe.core.seeding import rng_for
 from freezeframe.datasets.catalogue import Catalogue
-from freezeframe.datasets.clips import EvalClips
+from freezeframe.datasets.clips import Batch, EvalClips
 from freezeframe.datasets.faults import reasons_in
 from freezeframe.datasets.loader import worker_count
 from freezeframe.datasets.settings import DataSettings
@@ -76,13 +77,13 @@ class Embedder:
         rows = [tuple(tokenizer.encode(text)) for text in texts]
         # Equal captions are embedded once, so that they tie exactly; sorted, so that little is padding.
         distinct = sorted(set(rows), key=lambda row: (len(row), row))
-        vectors = torch.empty(len(distinct), self.dim)
-        size = self.encoder.texts_per_call
-        with self.backend.session(), Bar("embedding text", len(distinct)) as bar:
-            for start in range(0, len(distinct), size):
-                part = distinct[start : start + size]
-                vectors[start : start + size] = self.encoder.text(*tokenizer.pad(part, self.backend.static_shapes))
+        size, mine, parts = self.encoder.texts_per_call, self.backend.team.share_of(list(range(len(distinct)))), []
+        with self.backend.session(), Bar("embedding text", len(mine)) as bar:
+            for start in range(0, len(mine), size):
+                part = [distinct[number] for number in mine[start : start + size]]
+                parts.append(self.encoder.text(*tokenizer.pad(part, self.backend.static_shapes)))
                 bar.advance(len(part))
+        vectors = self._pooled(len(distinct), mine, torch.cat([torch.empty(0, self.dim), *parts]))
         place = {row: number for number, row in enumerate(distinct)}
         return _finite(vectors[[place[row] for row in rows]], lambda row: f"the caption {texts[row]!r}")
 
@@ -134,30 +135,45 @@ class Embedder:
         self, catalogue: Catalogue, on_fault: Callable[[int, str], None], backwards: bool = False
     ) -> Tensor:
         """(V, dim). Videos that cannot be read go to `on_fault`, and their rows are zero."""
-        vectors, stored = torch.zeros(len(catalogue), self.dim), self.stored_parts(catalogue)
+        team, stored = self.backend.team, self.stored_parts(catalogue)
         still = catalogue.is_picture & (not self.backend.static_shapes)
-        workers = 0 if stored.video else worker_count(self.data.workers)
-        with self.backend.session(), Bar("embedding video", len(catalogue)) as bar:
+        mine = np.array(team.share_of(list(range(len(catalogue)))), np.int64)
+        done: list[int] = []
+        parts, faults = [torch.empty(0, self.dim)], {}
+        with self.backend.session(), Bar("embedding video", len(mine)) as bar, ExitStack() as stack:
             for chosen, frames, offsets in ((~still, self.frames, self.settings.offsets), (still, 1, 1)):
-                videos = np.flatnonzero(chosen).tolist()
-                if not videos:
-                    continue
                 clips = (StoredEvalClips if stored.video else EvalClips)(
                     catalogue, self.files, self.view, frames, offsets
                 )
-                with self.backend.eval_batches(clips, videos, self.settings.batch_size, workers) as batches:
-                    for batch in batches:
-                        faults = dict(reasons_in(batch))
-                        sounds = self._sounds(catalogue, batch["row"].tolist(), stored.sound, faults)
-                        for video, reason in faults.items():
-                            on_fault(video, reason)
-                        readable = torch.tensor([video not in faults for video in batch["row"].tolist()])
-                        if readable.any():
-                            views = batch["video"][readable]
-                            embedded = self._embed(views.flip(2) if backwards else views, [s[readable] for s in sounds])
-                            vectors[batch["row"][readable].long()] = embedded
-                        bar.advance(len(readable))
-        return _finite(vectors, catalogue.path)
+                for batch in stack.enter_context(closing(self._batches(clips, mine[chosen[mine]].tolist(), stored))):
+                    rows, new = batch["row"].tolist(), dict(reasons_in(batch))
+                    sounds = self._sounds(catalogue, rows, stored.sound, new)
+                    for video, reason in new.items():
+                        on_fault(video, reason)
+                    faults.update(new)
+                    readable = torch.tensor([video not in new for video in rows])
+                    if readable.any():
+                        views = batch["video"][readable]
+                        parts.append(self._embed(views.flip(2) if backwards else views, [s[readable] for s in sounds]))
+                        done += batch["row"][readable].tolist()
+                    bar.advance(len(rows))
+        for theirs in team.pooled(faults):
+            for video in theirs.keys() - faults.keys():
+                on_fault(video, theirs[video])
+        return _finite(self._pooled(len(catalogue), done, torch.cat(parts)), catalogue.path)
+
+    def _batches(self, clips: EvalClips, videos: list[int], stored: StoredParts) -> Generator[Batch, None, None]:
+        if videos:
+            workers = 0 if stored.video else worker_count(self.data.workers)
+            with self.backend.eval_batches(clips, videos, self.settings.batch_size, workers) as batches:
+                yield from batches
+
+    def _pooled(self, count: int, rows: list[int], vectors: Tensor) -> Tensor:
+        """(count, dim), from each process's vectors for its rows."""
+        joined = torch.zeros(count, self.dim)
+        for their_rows, theirs in self.backend.team.pooled((rows, vectors.numpy())):
+            joined[their_rows] = torch.from_numpy(theirs)
+        return joined
 
     def _embed(self, views: Tensor, sounds: list[Tensor]) -> Tensor:
         """The mean over each clip's views, (B, offsets, T, ...) -> (B, E)."""

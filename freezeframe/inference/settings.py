@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pydantic import Field, PositiveInt
 
-from freezeframe.backends.settings import Precision
+from freezeframe.backends.settings import EmbedPrecision
 from freezeframe.core.settings import Settings
 
 
@@ -15,5 +15,5 @@ class EmbedSettings(Settings):
     """Embed each clip this many times, from evenly shifted frames, and take the mean."""
     batch_size: PositiveInt = 8
     """Clips embedded at once. It does not change the score."""
-    precision: Precision = "fp32"
-    """16 bits are faster, but move scores slightly."""
+    precision: EmbedPrecision = "fp32"
+    """Fewer bits are faster, but move scores slightly. `int8` is for CPUs."""

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from freezeframe.models.architecture import Architecture, Stack, VideoSpec
 from freezeframe.models.heads import SoundFusion, adapter
 from freezeframe.models.layers import Attention, Block, Linear, Mlp, Tower, layer_norm, table, unit
-from freezeframe.models.patches import Patches
+from freezeframe.models.patches import Patches, keep_places
 from freezeframe.models.spacetime import ClassTokenHead
 
 
@@ -97,9 +97,17 @@ class FrameWiseTower(Tower):
 
     def features(self, video: Tensor, every_token: bool = False) -> tuple[Tensor, Tensor]:
         """(B, T, 3, S, S) -> unit vectors (B, T, E), and with `every_token` the last block's output (B, T, N, D)."""
-        x = self.embed(video)
+        x = self._thinned(self.embed(video), video)
         trim = self.has_class_token and self.kernels.trim_last_block and not every_token
         for block in self.blocks:
-            x = block(x, None, x[:, :1] if trim and block is self.blocks[-1] else None)
+            x = self.kernels.run_block(block, x, None, x[:, :1] if trim and block is self.blocks[-1] else None)
         leading = video.shape[:2]
         return unit(self.head(x)).reshape(*leading, -1), x.reshape(*leading, *x.shape[1:])
+
+    def _thinned(self, x: Tensor, video: Tensor) -> Tensor:
+        first = int(self.has_class_token)
+        kept = self.kept_places(video, x.shape[1] - first)
+        if kept is None:
+            return x
+        patches = keep_places(x[:, first:].unflatten(0, video.shape[:2]), kept).flatten(0, 1)
+        return torch.cat([x[:, :1], patches], dim=1) if first else patches

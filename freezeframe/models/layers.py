@@ -7,7 +7,7 @@ Weights start undefined: `assembly.assemble` gives each its value.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Callable
+from typing import Any, Callable
 
 import torch
 import torch.nn.functional as F
@@ -26,6 +26,10 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+def _call(block: nn.Module, *inputs: Any) -> Tensor:
+    return block(*inputs)
+
+
 @dataclass(frozen=True)
 class Kernels:
     """Ways to compute the same function. The back end chooses; the defaults are the fast ones."""
@@ -33,10 +37,12 @@ class Kernels:
     fused_attention: bool = True
     # In a last block, compute only the token that the tower's output is read from.
     trim_last_block: bool = True
+    linear: Callable[[Tensor, Tensor, Any], Tensor] = F.linear
+    run_block: Callable[..., Tensor] = _call
 
     def apply(self, model: nn.Module) -> None:
         for module in model.modules():
-            if isinstance(module, UsesKernels):
+            if isinstance(module, UsesKernels) and module.kernels is not self:
                 module.kernels = self
 
 
@@ -44,7 +50,10 @@ class UsesKernels(nn.Module):
     kernels = Kernels()
 
 
-class Linear(nn.Linear):
+class Linear(nn.Linear, UsesKernels):
+    def forward(self, x: Tensor) -> Tensor:
+        return self.kernels.linear(x, self.weight, self.bias)
+
     def reset_parameters(self) -> None:
         """Drawing 180 million numbers that a checkpoint then replaces would take seconds."""
 
@@ -72,8 +81,8 @@ class Attention(UsesKernels):
         else:
             sizes = [x.shape[-1], 2 * x.shape[-1]]
             weights, biases = self.qkv.weight.split(sizes), self.qkv.bias.split(sizes)
-            q = F.linear(query, weights[0], biases[0])
-            k, v = F.linear(x, weights[1], biases[1]).chunk(2, dim=-1)
+            q = self.kernels.linear(query, weights[0], biases[0])
+            k, v = self.kernels.linear(x, weights[1], biases[1]).chunk(2, dim=-1)
         return self.out(self.attend(q, k, v, bias))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -137,6 +146,14 @@ class Tower(UsesKernels):
     embed: nn.Module
     blocks: nn.ModuleList
     head: nn.Module
+    dropped_share = 0.0  # Of a video tower's patch positions, in training.
+
+    def kept_places(self, clips: Tensor, places: int) -> Tensor | None:
+        """(len(clips), K): a random choice of places for each clip, or None to keep all. K is fixed."""
+        if not (self.training and self.dropped_share):
+            return None
+        count = max(1, round(places * (1 - self.dropped_share)))
+        return torch.rand(len(clips), places, device=clips.device).topk(count, dim=1).indices
 
     def stages(self) -> list[nn.Module]:
         return [self.embed, *self.blocks, self.head]

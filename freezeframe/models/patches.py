@@ -26,3 +26,8 @@ class Patches(nn.Conv2d):
         if video.dtype == torch.uint8:
             frames = (frames - self.mean) / self.spread
         return super().forward(frames).flatten(2).transpose(1, 2)
+
+
+def keep_places(tokens: Tensor, places: Tensor) -> Tensor:
+    """tokens (B, T, N, D) at `places` (B, K), the same in every frame -> (B, T, K, D)."""
+    return tokens.gather(2, places[:, None, :, None].expand(-1, tokens.shape[1], -1, tokens.shape[3]))

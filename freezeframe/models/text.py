@@ -69,7 +69,7 @@ class TextTower(Tower):
                 # The last real token sees all the others, so padding is CLIP's only mask here too.
                 x = block(x, padding, self._summary(x, mask))
                 return self.head(x[:, 0]), x
-            x = block(x, bias)
+            x = self.kernels.run_block(block, x, bias)
         return self.head(self._summary(x, mask)[:, 0]), x
 
     def _summary(self, x: Tensor, mask: Tensor) -> Tensor:

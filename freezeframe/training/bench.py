@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import resource
 import statistics
+import sys
 import time
+import timeit
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any, Iterator
 
-from freezeframe.backends.base import Backend, Learner
+import torch
+
+from freezeframe.backends import products
+from freezeframe.backends.base import Backend, Learner, Shape
 from freezeframe.backends.choosing import choose_backend
+from freezeframe.backends.costs import measure, training_flops
 from freezeframe.core.console import Bar
 from freezeframe.datasets.clips import Batch
 from freezeframe.models.dual_encoder import Model
@@ -42,7 +49,7 @@ class Workload:
 
 @contextmanager
 def workload(job: Job) -> Iterator[Workload]:
-    backend = choose_backend(job)
+    backend = choose_backend(job, together=True)
     arithmetic = backend.arithmetic(job.train)
     distinct = max(1, min(_DISTINCT_BATCHES, _MOST_ROWS // arithmetic.rows_per_call))
     steps = range(distinct * arithmetic.steps_per_call)
@@ -52,7 +59,9 @@ def workload(job: Job) -> Iterator[Workload]:
         objective = preparation.objective_for(model, job)
         backend.require_room(model.network, job.train, preparation.training_shape(model, job))
         clips = preparation.training_clips(model, job, catalogue, backend)
-        draws = preparation.draws(model, job, catalogue, backend, len(steps), steps)
+        draws = preparation.draws(
+            preparation.training_shape(model, job).frames, job, catalogue, backend, len(steps), steps
+        )
         with backend.training_batches(clips, draws, job.train, 0) as loader:
             # A loader may reuse its buffers.
             batches = [{name: tensor.clone() for name, tensor in batch.items()} for batch in loader]
@@ -61,6 +70,37 @@ def workload(job: Job) -> Iterator[Workload]:
             backend.learner(objective, model.new, job.train, preparation.training_shape(model, job))
         ) as learner:
             yield Workload(backend, model, learner, batches, time.perf_counter() - start)
+
+
+def _flops_per_row(work: Workload, rows: int) -> float:
+    """Of the products that a step needs; recomputing some earns nothing."""
+    _, frames, _, side, _ = work.batches[0]["video"].shape
+    shapes = [Shape(frames, side, batch["tokens"].shape[1]) for batch in work.batches]
+    return statistics.mean(training_flops(measure(work.model.network, rows, shape)) for shape in shapes) / rows
+
+
+def product_rate(backend: Backend, precision: str) -> float | None:
+    """GFLOP/s of one large product, in the fastest library; None on IPUs, which multiply only inside a program."""
+    dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
+    if backend.name == "cpu":
+        return max(rates[0] for rates in products.measure(dtype).values())
+    return products.measure_gpu(dtype, backend.device) if backend.name == "cuda" else None
+
+
+def _peak_megabytes(backend: Backend) -> float:
+    """The GPU's, or else this process's."""
+    if backend.name == "cuda":
+        return torch.cuda.max_memory_allocated(backend.device) / 1e6
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+
+
+def _embedding_rate(work: Workload, job: Job) -> float:
+    """Clips a second through this process's video tower, with the `eval` settings."""
+    work.learner.pause()
+    with closing(work.backend.encoder(work.model.network, job.eval.batch_size, job.eval.precision)) as encoder:
+        side, frames = work.model.architecture.video.size, work.model.frames_for(job.eval.frames, "eval.frames")
+        clips = torch.randint(256, (encoder.clips_per_call, frames, 3, side, side), dtype=torch.uint8)
+        return len(clips) / min(timeit.repeat(lambda: encoder.video(clips), number=1, repeat=2))
 
 
 def bench(job: Job, calls: int | None = None, seconds: float = 10.0) -> dict[str, Any]:
@@ -76,11 +116,20 @@ def bench(job: Job, calls: int | None = None, seconds: float = 10.0) -> dict[str
             for _ in range(calls):
                 times.append(work.time_call())
                 bar.advance()
+        peak, inference = _peak_megabytes(work.backend), _embedding_rate(work, job)
         if not work.backend.team.is_writer:
             return {}
         arithmetic, usual = work.backend.arithmetic(job.train), statistics.median(times)
+        rate = _flops_per_row(work, arithmetic.micro_batch) * arithmetic.rows_per_call / usual / 1e9
+        machine = product_rate(work.backend, work.learner.precision)
         return {
             "clips_per_second": arithmetic.rows_per_call / usual,
+            "model_gflops": rate,
+            "product_gflops": machine,
+            "share_of_product_rate": machine and rate / (machine * work.backend.team.size),
+            "peak_memory_mb": peak,
+            "inference_clips_per_second": inference,
+            "products": work.learner.products,
             "seconds_per_step": usual / arithmetic.steps_per_call,
             "compile_seconds": work.setup_seconds + max(0.0, untimed[0] - usual),
             "steps_timed": calls * arithmetic.steps_per_call,

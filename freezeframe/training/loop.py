@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import statistics
 import time
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from freezeframe.backends.base import Backend, Learner
@@ -48,43 +50,59 @@ class Loop:
     def __post_init__(self) -> None:
         data = self.job.data
         self.arithmetic = self.backend.arithmetic(self.job.train)
-        self.meter = Meter()
+        self.meter, self.deadline = Meter(), math.inf
         self.skipped = Skipped(self.splits.train, data.strict, data.max_skipped)
         self.skipped.reasons = {int(video): reason for video, reason in self.progress.skipped.items()}
         self.skipped_in_val = Skipped(self.splits.val, data.strict) if self.splits.val else None
 
     def run(self) -> None:
         job, progress, settings = self.job, self.progress, self.job.train
-        deadline = time.monotonic() + 60 * (settings.max_minutes or math.inf)
+        self.deadline = time.monotonic() + 60 * (settings.max_minutes or math.inf)
         if progress.step == 0 and settings.validate_first:
             self.validate(scheduled=True)
-        steps = range(progress.step, progress.step if self.out_of_patience() else self.schedule.last_step)
-        draws = preparation.draws(
-            self.model, job, self.splits.train, self.backend, self.schedule.steps_per_epoch, steps
-        )
-        loader = self.backend.training_batches(self.clips, draws, settings, worker_count(job.data.workers))
-        signals = deferred_signals(self.backend.team.can_agree)
-        with loader as batches, signals as stop, Bar("step", self.schedule.last_step, steps.start) as bar:
-            for batch in self.meter.timed(batches):
-                self.train_on(batch)
-                bar.advance(self.arithmetic.steps_per_call, self.meter.note())
-                scheduled = self.passed(self.schedule.steps_per_epoch * settings.validate_every)
-                ending = progress.step >= steps.stop or time.monotonic() > deadline
-                saving = scheduled or ending or stop.signal or self.passed(settings.checkpoint_every)
-                if saving or self.passed(job.log.every):
-                    self.write_training_row()
-                if scheduled or ending:
-                    self.validate(scheduled)
-                if saving or stop.signal:
-                    self.checkpoint()
-                    if stop.signal:
-                        raise Interrupted(stop.signal, f"Stopped after step {progress.step}. Carry on with --resume.")
-                if ending or self.out_of_patience():
-                    break
+        frames = preparation.training_shape(self.model, job).frames
+        for count, steps in [] if self.out_of_patience() else self.schedule.phases(progress.step, frames):
+            if not self.run_phase(count, steps):
+                break
         if self.out_of_patience():
             say(f"Stopped early: {settings.monitor} has not improved in {settings.patience} validation(s).")
         if progress.validated_at != progress.step:  # Resumed with a limit that it had already passed.
             self.validate(scheduled=False)
+
+    def run_phase(self, frames: int, steps: range) -> bool:
+        """Says whether the run goes on."""
+        job, progress, settings, team = self.job, self.progress, self.job.train, self.backend.team
+        draws = preparation.draws(frames, job, self.splits.train, self.backend, self.schedule.steps_per_epoch, steps)
+        loader = self.backend.training_batches(self.clips, draws, settings, worker_count(job.data.workers))
+        bar = Bar("step", self.schedule.last_step, steps.start)
+        with loader as batches, deferred_signals(team.can_agree) as stop, bar:
+            for batch in self.meter.timed(batches):
+                self.train_on(batch)
+                bar.advance(self.arithmetic.steps_per_call, self.meter.note())
+                signal, late = self.confer(batch, stop.signal)
+                scheduled = self.passed(self.schedule.steps_per_epoch * settings.validate_every)
+                ending = progress.step >= self.schedule.last_step or late
+                saving = scheduled or ending or signal or self.passed(settings.checkpoint_every)
+                if saving or self.passed(job.log.every):
+                    self.write_training_row()
+                if scheduled or ending:
+                    self.validate(scheduled)
+                if saving:
+                    self.checkpoint()
+                    signal = max(team.pooled(stop.signal))  # One may have come during the validation.
+                if signal:
+                    raise Interrupted(signal, f"Stopped after step {progress.step}. Carry on with --resume.")
+                if ending or self.out_of_patience():
+                    return False
+        return True
+
+    def confer(self, batch: Batch, signal: int) -> tuple[int, bool]:
+        """Notes every process's bad clips, and gives a signal that any has had and whether any is out of time."""
+        news = self.backend.team.pooled((list(reasons_in(batch)), signal, time.monotonic() > self.deadline))
+        faults, signals, late = zip(*news)
+        for video, reason in chain(*faults):
+            self.skipped.add(video, reason)
+        return max(signals), any(late)
 
     def passed(self, period: int) -> bool:
         """Whether the last call reached or crossed a multiple of `period` steps."""
@@ -95,7 +113,7 @@ class Loop:
 
     def train_on(self, batch: Batch) -> None:
         step, catalogue = self.progress.step, self.splits.train
-        for video, reason in reasons_in(batch):
+        for video, reason in reasons_in(batch):  # Strict mode must not wait for the step.
             self.skipped.add(video, reason)
         if (batch["video_id"] < 0).any():
             raise self.clips.unreadable_error()
@@ -107,6 +125,8 @@ class Loop:
                 "was saved. Lower train.lr, or train in 32 bits (train.precision, ipu.weights)."
             )
         self.progress.step += self.arithmetic.steps_per_call
+        if not self.arithmetic.gathered:  # Each process has the loss of its own rows.
+            loss = statistics.mean(self.backend.team.pooled(loss))
         self.meter.add(loss, self.arithmetic.rows_per_call)
 
     def position(self) -> dict[str, Any]:

@@ -6,8 +6,8 @@ import math
 from typing import Any
 
 from freezeframe.backends.base import Arithmetic
+from freezeframe.backends.costs import measure
 from freezeframe.backends.ipu import rules
-from freezeframe.backends.ipu.costs import measure
 from freezeframe.backends.ipu.placement import CAPACITY, Pipeline
 from freezeframe.backends.ipu.settings import IpuSettings
 from freezeframe.training import preparation
@@ -62,6 +62,6 @@ def plan(job: Job) -> dict[str, Any]:
         "device_iterations": arithmetic.steps_per_call,
         "rows_per_step": arithmetic.rows_per_step,
         "rows_per_call": arithmetic.rows_per_call,
-        "negatives": preparation.negatives(job),
+        "negatives": preparation.negatives(job, arithmetic),
         "overflow": pipeline.overflow(),
     }

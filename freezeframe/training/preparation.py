@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from freezeframe.backends.base import Backend, Shape
+from freezeframe.backends.base import Arithmetic, Backend, Shape
 from freezeframe.core.console import warn
 from freezeframe.core.errors import ConfigError
 from freezeframe.datasets.catalogue import Catalogue
@@ -47,6 +47,9 @@ def objective_for(model: Model, job: Job) -> Objective:
             raise ConfigError(f"train.freeze_{name}={blocks}, but that tower has {len(tower.blocks)} blocks.")
         for stage in tower.stages()[: None if blocks == "all" else 1 + blocks]:
             stage.requires_grad_(False)
+    model.network.video.dropped_share = job.train.drop_patches
+    for phase in job.train.curriculum:
+        model.frames_for(phase.frames, "train.curriculum's frames")
     order = getattr(model.network.video.embed, "temporal_table", None)
     moving = model.frames_for(job.train.frames, "train.frames") > 1
     if moving and order is not None and not order.requires_grad and not order.any():
@@ -65,14 +68,14 @@ def training_clips(
     return StoredClips(*arguments, parts=stored) if stored and any(stored) else TrainingClips(*arguments)
 
 
-def draws(model: Model, job: Job, catalogue: Catalogue, backend: Backend, per_epoch: int, steps: range) -> RunSampler:
+def draws(frames: int, job: Job, catalogue: Catalogue, backend: Backend, per_epoch: int, steps: range) -> RunSampler:
     """What `steps` train on, with `per_epoch` steps in an epoch."""
     arithmetic = backend.arithmetic(job.train)
     per_call = arithmetic.steps_per_call
     return RunSampler(
         is_picture=np.zeros(len(catalogue), bool) if backend.static_shapes else catalogue.is_picture,
         seed=job.seed,
-        frames=model.frames_for(job.train.frames, "train.frames"),
+        frames=frames,
         batch_rows=arithmetic.rows_per_call,
         batches_per_epoch=per_epoch // per_call,
         start=steps.start // per_call,
@@ -90,6 +93,6 @@ def describe_model(model: Model) -> str:
     return f"{spec.family} at {spec.size} pixels, {total / 1e6:.1f} M parameters, {trained / 1e6:.1f} M trained"
 
 
-def negatives(job: Job) -> int:
+def negatives(job: Job, arithmetic: Arithmetic) -> int:
     """How many wrong candidates the loss sees for each query."""
-    return job.train.batch_size - 1 + job.loss.queue
+    return arithmetic.rows_per_loss - 1 + job.loss.queue

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any
 
+from freezeframe.backends import torchrun
 from freezeframe.backends.base import Backend
 from freezeframe.backends.choosing import choose_backend
 from freezeframe.core.console import quiet, say
@@ -35,13 +37,20 @@ def run_training(job: Job, resume: bool = False, overwrite: bool = False) -> dic
     """What `results.json` holds; nothing in a process that is not its team's writer."""
     from_vectors = job.data.store is not None and job.train.freeze_video == "all"
     needs_torch = "model.audio" if job.model.audio else "Training on stored vectors" if from_vectors else ""
-    backend, folder = choose_backend(job, needs_torch), RunFolder(job.output)
+    backend, folder = choose_backend(job, needs_torch, together=True), RunFolder(job.output)
     _require_possible(job, backend)
     if backend.compile_only:
         return compile_programs(job, backend)
-    writer = backend.team.is_writer
-    access = folder.claim(resume, overwrite) if writer else folder.follow(resume)
-    with access, backend.session(), quiet(not writer):
+    team = backend.team
+    with ExitStack() as stack, backend.session(), quiet(not team.is_writer):
+        if team.is_writer:
+            # torchrun starts the same command again after losing a worker. That must carry on, not start afresh.
+            again = folder.was_begun_by(torchrun.launch())
+            resume, overwrite = resume or again, overwrite and not again and not torchrun.is_restart()
+            stack.enter_context(folder.claim(resume, overwrite))
+        resume = team.pooled(resume)[0]
+        if resume and not team.is_writer:
+            folder.require_writers_own()
         return _run(job, folder, backend, resume)
 
 
@@ -87,22 +96,24 @@ def _run(job: Job, folder: RunFolder, backend: Backend, resume: bool) -> dict[st
     with closing(embedder):
         embedder.prepare()  # What cannot compile should fail now, not after an epoch.
         with ExitStack() as stack:
-            learner = backend.learner(objective, model.new, job.train, shape, saved.learner_state if saved else None)
+            first = replace(shape, frames=next(iter(schedule.phases(progress.step, shape.frames)), (shape.frames,))[0])
+            learner = backend.learner(objective, model.new, job.train, first, saved.learner_state if saved else None)
             stack.enter_context(closing(learner))
             del saved  # It holds a second copy of the optimizer's state.
-            negatives = f"the loss sees {preparation.negatives(job)} negatives for each"
+            negatives = f"the loss sees {preparation.negatives(job, arithmetic)} negatives for each"
             say(f"Batch: {arithmetic.rows_per_step} clips a step in {learner.precision}; {negatives}")
+            training = {"precision": learner.precision, "products": learner.products}
             log = saver = None
             if backend.team.is_writer:
                 # Only now, with every setting known to work, is anything in the folder replaced.
-                folder.begin(job, afresh=progress.step == 0)
+                folder.begin(job, progress.step == 0, torchrun.launch())
                 write_record(folder.path, splits)
                 log = stack.enter_context(closing(MetricLog(folder.metrics, job, progress.step)))
                 saver = stack.enter_context(closing(ModelSaver(model, folder.checkpoints / ".unchanging")))
             Loop(
                 job, folder, splits, schedule, backend, model, learner, embedder, clips, log, saver, progress, identity
             ).run()
-        return _conclude(job, folder, splits, embedder, progress)
+        return _conclude(job, folder, splits, embedder, progress, training)
 
 
 def _resumable(job: Job, folder: RunFolder, identity: dict[str, Any]) -> Checkpoint | None:
@@ -121,12 +132,15 @@ def _resumable(job: Job, folder: RunFolder, identity: dict[str, Any]) -> Checkpo
     return saved
 
 
-def _conclude(job: Job, folder: RunFolder, splits: Splits, embedder: Embedder, progress: Progress) -> dict[str, Any]:
+def _conclude(
+    job: Job, folder: RunFolder, splits: Splits, embedder: Embedder, progress: Progress, training: dict[str, str]
+) -> dict[str, Any]:
     """Scores the model as saved, not as held in memory: that is the one that users will load."""
     catalogue, evaluation, network = splits.test or splits.val, None, embedder.model.network
     writer = embedder.backend.team.is_writer
-    if writer:  # The others only keep their devices in step, and their scores are dropped.
+    if writer:
         network.load_state_dict(read_model(folder.model)[0].weights)
+    embedder.backend.team.broadcast(network)  # poprun's other instances only keep their devices in step.
     # Capped by the run's length, so that it is always a small part of the run's time.
     count = min(job.train.bank_size, progress.step * embedder.backend.arithmetic(job.train).rows_per_step)
     embedder.bank = embedder.encode_bank(splits.train, count) if count else None
@@ -147,6 +161,7 @@ def _conclude(job: Job, folder: RunFolder, splits: Splits, embedder: Embedder, p
         "output": str(folder.path),
         "steps": progress.step,
         "best_step": progress.best_step,
+        **training,
         "skipped": [{"path": splits.train.path(int(v)), "reason": why} for v, why in progress.skipped.items()],
     }
     write_json(folder.results, results)

@@ -29,16 +29,8 @@ _CONTENTS = (
 )
 # These change where, how fast or for how long a run goes, but not what its steps are.
 _FREE_ON_RESUME = (
-    *(
-        "output",
-        "backend",
-        "threads",
-        "log",
-        "eval.batch_size",
-        "eval.time_order",
-        "train.bank_size",
-        "train.precision",
-    ),
+    *("output", "backend", "threads", "products", "log", "train.precision", "train.compile", "train.recompute"),
+    *("eval.batch_size", "eval.time_order", "train.bank_size"),
     *("train.epochs", "train.max_steps", "train.max_minutes", "train.patience", "train.validate_every"),
     *("train.checkpoint_every", "train.keep_checkpoints"),
     *("ipu.ipus", "ipu.placement", "ipu.memory_proportion", "ipu.recompute", "ipu.loader", "ipu.executable_cache"),
@@ -62,6 +54,7 @@ class RunFolder:
         self.model, self.checkpoints = self.path / "model", self.path / "checkpoints"
         # Tells a run that was killed before its first checkpoint from one whose checkpoints were deleted.
         self.unsaved = self.checkpoints / ".none-yet"
+        self._launch = self.checkpoints / ".launch"
 
     @contextmanager
     def claim(self, resume: bool, overwrite: bool) -> Iterator[None]:
@@ -75,19 +68,20 @@ class RunFolder:
                 if is_new and [path.name for path in self.path.glob("*")] == [".lock"]:
                     shutil.rmtree(self.path, ignore_errors=True)
 
-    @contextmanager
-    def follow(self, resume: bool) -> Iterator[None]:
+    def was_begun_by(self, launch: str | None) -> bool:
+        return launch is not None and self._launch.is_file() and self._launch.read_text() == launch
+
+    def require_writers_own(self) -> None:
         """For a process that does not write. To resume, it must see the writer's very folder, and so its lock:
         from a copy it could start at another step, and the two sets of gradients would be averaged unnoticed."""
         deadline = time.monotonic() + _SECONDS_FOR_THE_WRITER
-        while resume and not is_locked(self.path):
+        while not is_locked(self.path):
             if time.monotonic() > deadline:
                 raise TrainingError(
                     f"The first process does not hold {self.path} as this one sees it. "
                     "To resume, every host needs that same folder, on a shared file system with locks."
                 )
             time.sleep(0.1)
-        yield
 
     def _require_permission(self, resume: bool, overwrite: bool) -> None:
         found = [name for name in _CONTENTS if (self.path / name).exists()]
@@ -118,7 +112,7 @@ class RunFolder:
                 f"Resume with {self.path} as the config, or set model.init={self.path} and another output."
             )
 
-    def begin(self, job: Job, afresh: bool) -> None:
+    def begin(self, job: Job, afresh: bool, launch: str | None) -> None:
         source = expand(job.model.init).resolve() if job.model.init else None
         doomed = [self.path.resolve() / name for name in _CONTENTS]
         if afresh and source and (source == self.path.resolve() or {source, *source.parents} & set(doomed)):
@@ -142,6 +136,8 @@ class RunFolder:
                 if holder.get(key) and holder[key] not in built_in_names() and expand(holder[key]).exists():
                     holder[key] = str(expand(holder[key]).absolute())  # So that it resumes from any folder.
         write_text(self.config, _HEADER + yaml.safe_dump(settings, sort_keys=False))
+        if launch is not None:
+            write_text(self._launch, launch)
 
 
 _HEADER = "# Every setting of this freezeframe run.\n"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import astuple, dataclass
+from itertools import accumulate
 
 from freezeframe.backends.base import Arithmetic
 from freezeframe.core.errors import TrainingError
@@ -19,6 +20,7 @@ class Schedule:
     last_step: int
     warmup: int
     decay: str
+    curriculum: tuple[tuple[int, int], ...]  # Each phase's frames, and the step at which it ends.
 
     @classmethod
     def of(cls, settings: TrainSettings, arithmetic: Arithmetic, videos: int) -> Schedule:
@@ -37,7 +39,19 @@ class Schedule:
         horizon = settings.epochs * per_epoch if settings.epochs else limit
         assert horizon, "the config reader requires epochs or max_steps"
         warmup = min(settings.warmup_steps, horizon // 10)
-        return cls(per_epoch, horizon, min(horizon, limit or horizon), warmup, settings.decay)
+        shares = accumulate(phase.share for phase in settings.curriculum)
+        ends = (round(share * horizon / per_call) * per_call for share in shares)
+        curriculum = tuple(zip((phase.frames for phase in settings.curriculum), ends))
+        return cls(per_epoch, horizon, min(horizon, limit or horizon), warmup, settings.decay, curriculum)
+
+    def phases(self, start: int, frames: int) -> list[tuple[int, range]]:
+        """The frames and steps of what is left after `start` steps, ending at `frames`."""
+        found = []
+        for count, end in (*self.curriculum, (frames, self.last_step)):
+            if steps := range(start, min(end, self.last_step)):
+                found.append((count, steps))
+                start = steps.stop
+        return found
 
     def rate(self, step: int) -> float:
         """The share of the peak rate for the update that follows `step` earlier ones."""

@@ -14,6 +14,11 @@ from freezeframe.models.settings import LossSettings, ModelSettings
 from freezeframe.preprocess.settings import PreprocessSettings
 
 
+class Phase(Settings):
+    frames: PositiveInt
+    share: float = Field(gt=0, lt=1)
+
+
 class TrainSettings(StepSettings):
     epochs: PositiveInt | None = 10
     """Passes over the videos, each with one of its captions. The schedule spans them; with `null`, it
@@ -26,6 +31,10 @@ class TrainSettings(StepSettings):
     """Shorten each epoch to a fresh random choice of this many videos."""
     frames: PositiveInt | None = None
     """Frames of each training clip. Default: `model.num_frames`."""
+    curriculum: list[Phase] = []
+    """Phases before `frames` takes over, each with its share of the schedule: `[{frames: 1, share: 0.6}]`."""
+    drop_patches: float = Field(0.0, ge=0, lt=1)
+    """Leave out this share of patch positions in training, the same ones in all frames of a clip."""
     warmup_steps: NonNegativeInt = 100
     """Steps of linear warm-up; a tenth of the schedule at most."""
     decay: Literal["cosine", "linear", "constant"] = "cosine"
@@ -49,6 +58,13 @@ class TrainSettings(StepSettings):
     """Steps between checkpoints. One is also written at each validation, and on Ctrl-C or SIGTERM."""
     keep_checkpoints: PositiveInt = 2
     """How many of the newest to keep."""
+
+    @field_validator("curriculum")
+    @classmethod
+    def _leaves_room(cls, phases: list[Phase]) -> list[Phase]:
+        if sum(phase.share for phase in phases) >= 1:
+            raise ValueError("the shares must add up to less than 1, to leave steps for train.frames")
+        return phases
 
     @field_validator("monitor")
     @classmethod

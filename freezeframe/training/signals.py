@@ -19,7 +19,7 @@ class Interrupted(KeyboardInterrupt):
 
 @dataclass
 class StopRequest:
-    signal: int | None = None
+    signal: int = 0
 
 
 @contextmanager

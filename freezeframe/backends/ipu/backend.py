@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from freezeframe.backends.base import Arithmetic, Backend, Encoder, Learner, Shape
+from freezeframe.backends.costs import measure
 from freezeframe.backends.ipu import rules
-from freezeframe.backends.ipu.costs import measure
 from freezeframe.backends.ipu.encoder import IpuEncoder
 from freezeframe.backends.ipu.learner import IpuLearner
 from freezeframe.backends.ipu.loading import load_batches
 from freezeframe.backends.ipu.options import Target
 from freezeframe.backends.ipu.placement import CAPACITY, Pipeline
-from freezeframe.backends.settings import Precision, StepSettings
+from freezeframe.backends.settings import EmbedPrecision, StepSettings
 from freezeframe.backends.team import Team
 from freezeframe.core.console import warn
 from freezeframe.core.errors import ConfigError
@@ -58,6 +58,8 @@ class IpuBackend(Backend):
         ipu, towers = self._target.ipu, measure(network, settings.batch_size, shape)
         if settings.precision != "auto":
             raise ConfigError("IPUs take their precision from ipu.weights, not train.precision.")
+        if settings.compile or settings.recompute or settings.cache_embeddings:
+            raise ConfigError("train.compile, train.recompute and train.cache_embeddings are not for IPUs.")
         if self._target.emulated and self.reason and sum(p.numel() for p in network.parameters()) > _EMULATED_WEIGHTS:
             raise ConfigError(
                 "PopTorch finds no IPU, and this model is too large to emulate in useful time. Check `gc-monitor` and "
@@ -82,7 +84,7 @@ class IpuBackend(Backend):
     ) -> Learner:
         return IpuLearner(objective, new, settings, shape, self._target, state)
 
-    def encoder(self, network: DualEncoder, batch_size: int, precision: Precision) -> Encoder:
+    def encoder(self, network: DualEncoder, batch_size: int, precision: EmbedPrecision) -> Encoder:
         return IpuEncoder(network, batch_size, self._target)
 
     def training_batches(

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from freezeframe.backends.base import Encoder, Shape
+from freezeframe.backends.costs import measure
 from freezeframe.backends.ipu import sdk
-from freezeframe.backends.ipu.costs import measure
 from freezeframe.backends.ipu.options import Target
 from freezeframe.backends.ipu.placement import place_alone
 from freezeframe.backends.ipu.staging import Alone
@@ -67,7 +67,7 @@ class IpuEncoder(Encoder):
 
     def _compile(self, tower: str, shape: Shape) -> Any:
         ipu = self._target.ipu
-        layers = measure(self._network, self._batch_size, shape)[tower]
+        layers = measure(self._network, self._batch_size, shape, training=False)[tower]
         module = Alone(getattr(self._network, tower), ipu, place_alone(layers, ipu))
         example = shape.blank(self.clips_per_call)
         say(f"Compiling the {tower} tower for embedding.")

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import Mapping
 
 import torch
 from torch import Tensor
 
 from freezeframe.backends.base import INPUTS, Learner, Shape
+from freezeframe.backends.costs import measure
 from freezeframe.backends.ipu import sdk
-from freezeframe.backends.ipu.costs import measure
 from freezeframe.backends.ipu.options import Target
 from freezeframe.backends.ipu.placement import Pipeline
 from freezeframe.backends.ipu.staging import Trained
@@ -34,8 +35,13 @@ class IpuLearner(Learner):
         target: Target,
         state: Mapping[str, Tensor] | None,
     ) -> None:
-        poptorch, ipu = sdk.poptorch(), target.ipu
-        self.precision, self._host = ipu.weights, objective.network
+        self.precision, self._host = target.ipu.weights, objective.network
+        self._recipe = (objective, new, settings, target)
+        self._compile(shape, state)
+
+    def _compile(self, shape: Shape, state: Mapping[str, Tensor] | None) -> None:
+        objective, new, settings, target = self._recipe
+        poptorch, ipu, self._shape = sdk.poptorch(), target.ipu, shape
         pipeline = Pipeline(measure(self._host, settings.batch_size, shape), ipu, target.local_replicas)
         module = Trained(objective, ipu, pipeline.ipu_of_layer)
         self._copy = module.objective
@@ -66,6 +72,11 @@ class IpuLearner(Learner):
             self._executor.compile(*(example[name] for name in INPUTS))
 
     def train(self, batch: Batch, seed: int, rate: float) -> float:
+        if batch["video"].shape[1] != self._shape.frames:  # The next phase of a curriculum is another program.
+            self.sync()
+            state = self.state()
+            self.close()
+            self._compile(replace(self._shape, frames=batch["video"].shape[1]), state)
         executor = self._executor
         with sdk.explained("training"):
             # Attaching uploads the optimizer as it was, rates included, so the new rates must come after.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Callable, List, Sequence, Tuple
 
-from freezeframe.backends.ipu.costs import Layer
+from freezeframe.backends.costs import Layer
 from freezeframe.backends.ipu.settings import IpuSettings
 from freezeframe.core.errors import ConfigError
 

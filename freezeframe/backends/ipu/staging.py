@@ -11,8 +11,8 @@ from typing import Any, Sequence, TypeVar
 
 from torch import Tensor, nn
 
+from freezeframe.backends.costs import KERNELS
 from freezeframe.backends.ipu import sdk
-from freezeframe.backends.ipu.costs import KERNELS
 from freezeframe.backends.ipu.settings import IpuSettings
 from freezeframe.models.dual_encoder import DualEncoder
 from freezeframe.models.layers import Tower, unit

@@ -13,7 +13,7 @@ from freezeframe.backends.base import Shape
 from freezeframe.models.dual_encoder import DualEncoder
 from freezeframe.models.layers import Kernels
 
-# Attention written out, which is the form that PopTorch has handlers for.
+# Attention written out: its products can be counted, and it is the form that PopTorch has handlers for.
 KERNELS = Kernels(fused_attention=False)
 _KEPT_FOR_BACKWARD = ("linear", "matmul", "conv2d", "layer_norm", "softmax", "gelu", "cat", "embedding")
 
@@ -45,12 +45,13 @@ class _Counter(TorchFunctionMode):
         return result
 
 
-def measure(network: DualEncoder, rows: int, shape: Shape) -> dict[str, list[Layer]]:
+def measure(network: DualEncoder, rows: int, shape: Shape, training: bool = True) -> dict[str, list[Layer]]:
     """The layers of `text` and of `video`, in the order of their `stages()`."""
     with torch.device("meta"):
         ghost = DualEncoder(network.architecture).eval().requires_grad_(False)
         inputs = shape.blank(rows)
     KERNELS.apply(ghost)
+    ghost.video.training, ghost.video.dropped_share = training, network.video.dropped_share
     counter, towers = _Counter(), {}
 
     def watch(stage: nn.Module, layer: Layer) -> None:
@@ -77,3 +78,13 @@ def measure(network: DualEncoder, rows: int, shape: Shape) -> dict[str, list[Lay
         ghost.text(inputs["tokens"], inputs["mask"])
         ghost.video(inputs["video"])
     return towers
+
+
+def training_flops(towers: dict[str, list[Layer]]) -> int:
+    """A backward pass has a product for each layer's weights, if they train, and one for its input, if any before
+    it do."""
+    total = 0
+    for layers in towers.values():
+        for number, layer in enumerate(layers):
+            total += layer.flops * (1 + bool(layer.trained) + any(before.trained for before in layers[:number]))
+    return total
