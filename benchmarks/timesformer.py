@@ -7,13 +7,13 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 
-BATCH, FRAMES, SIZE, TOKENS = 8, 4, 224, 36
+FRAMES, SIZE, TOKENS = 4, 224, 36
 
 
 class Baseline:
     """ViT-B/32's sizes. The weights are random, which changes no product's cost."""
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, batch: int) -> None:
         video = transformers.TimesformerConfig(image_size=SIZE, patch_size=32, num_frames=FRAMES)
         self.parts = nn.ModuleDict(
             {
@@ -24,16 +24,16 @@ class Baseline:
             }
         ).to(device)
         self.optimizer = torch.optim.AdamW(self.parts.parameters(), lr=3e-5)
-        self.frames = torch.randn(BATCH, FRAMES, 3, SIZE, SIZE, device=device)
-        self.tokens = torch.randint(1000, 30000, (BATCH, TOKENS), device=device)
-        self.mask = (torch.arange(TOKENS) < torch.randint(10, 19, (BATCH, 1))).long().to(device)
+        self.frames = torch.randn(batch, FRAMES, 3, SIZE, SIZE, device=device)
+        self.tokens = torch.randint(1000, 30000, (batch, TOKENS), device=device)
+        self.mask = (torch.arange(TOKENS) < torch.randint(10, 19, (batch, 1))).long().to(device)
 
     def step(self) -> float:
         parts = self.parts
         videos = parts["video_projection"](parts["video"](self.frames).last_hidden_state[:, 0])
         texts = parts["text_projection"](parts["text"](self.tokens, self.mask).last_hidden_state[:, 0])
         logits = F.normalize(texts) @ F.normalize(videos).T / 0.05
-        own = torch.arange(BATCH, device=logits.device)
+        own = torch.arange(len(logits), device=logits.device)
         loss = F.cross_entropy(logits, own) + F.cross_entropy(logits.T, own)
         loss.backward()
         self.optimizer.step()

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from freezeframe.core.errors import DataError
-from freezeframe.datasets import Source
+from freezeframe.datasets import Source, texts
 from freezeframe.datasets.registry import open_first
 
 ROWS = [("007", "NA"), ("b", 'a café, "open"; late'), ("b", "2024"), ("c", "two\nlines"), ("c", "null")]
@@ -77,13 +77,22 @@ captions = st.text(st.characters(exclude_categories=["Cs", "Cc"], include_charac
 
 
 @given(
-    texts=st.lists(captions.map(lambda text: f"a{text}z"), min_size=1, max_size=6), delimiter=st.sampled_from(",;\t")
+    written=st.lists(captions.map(lambda text: f"a{text}z"), min_size=1, max_size=6), delimiter=st.sampled_from(",;\t")
 )
-def test_any_caption_survives_a_csv_writer(tmp_path, texts, delimiter):
-    rows = [(f"{number}.mp4", text) for number, text in enumerate(texts)]
+def test_any_caption_survives_a_csv_writer(tmp_path, written, delimiter):
+    rows = [(f"{number}.mp4", text) for number, text in enumerate(written)]
     path = tmp_path / f"{len(list(tmp_path.iterdir()))}.csv"
     path.write_bytes(delimited([("video", "caption"), *rows], delimiter=delimiter).encode())
     assert rows_in(path) == rows
+
+
+@given(chunks=st.lists(st.lists(st.text(), min_size=1), max_size=4), skip=st.integers(0, 1))
+def test_a_text_buffer_holds_what_it_was_given(chunks, skip):
+    buffer, expected = texts.TextBuffer(), [text for chunk in chunks for text in chunk[skip:]]
+    for chunk in chunks:
+        buffer.extend(texts.strings(chunk)[skip:])
+    distinct, numbers = texts.numbered(buffer.finish())
+    assert distinct.to_pylist() == list(dict.fromkeys(expected)) and distinct.take(numbers).to_pylist() == expected
 
 
 def test_names_find_their_files(tmp_path):

@@ -64,9 +64,10 @@ class TorchBackend(Backend):
     def __init__(self, name: str, settings: MachineSettings, together: bool = False) -> None:
         """With `together`, it joins the other processes of `torchrun`, if there are any."""
         self.name, self._threads = name, settings.threads
-        self.device = torch.device(name, local_rank() if name == "cuda" else None)
+        self.device = torch.device(f"cuda:{local_rank()}" if name == "cuda" else name)
         self.team = join_team(name == "cuda") if together else Team()
-        self._ipu, self._products = settings.ipu, settings.products and list(map(str, settings.products))
+        self._ipu = settings.ipu
+        self._products = [str(name) for name in settings.products] if settings.products else None
         self.static_shapes = settings.ipu is not None  # A rehearsal gets the very batches that a pod would.
         if name == "cuda":
             self.description = torch.cuda.get_device_name()

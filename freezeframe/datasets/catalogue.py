@@ -13,24 +13,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from freezeframe.core.errors import DataError
+from freezeframe.datasets.texts import numbered, strings, texts_of
 from freezeframe.media.pictures import PICTURE_SUFFIXES
 
 
 class FrameSource(Protocol):
     def read(self, path: str, positions: Sequence[float], short_side: int | None = None) -> np.ndarray:
         """Upright uint8 (len(positions), H, W, 3), or a MediaError."""
-
-
-def strings(values: Any) -> pa.Array:
-    """Text as one Arrow buffer, which forked workers share: Python strings would be copied by each."""
-    if isinstance(values, pa.ChunkedArray):
-        values = values.cast(pa.large_string()).combine_chunks()
-    if isinstance(values, pa.Array):
-        return values.cast(pa.large_string())
-    try:
-        return pa.array(values, pa.large_string())
-    except UnicodeEncodeError as error:
-        raise DataError(f"{error.object!r} is not valid Unicode; rename the file or mend the text.") from None
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,12 +37,10 @@ class Catalogue:
     @classmethod
     def from_rows(cls, name: str, paths: Any, captions: Any, frames: FrameSource | None = None) -> Catalogue:
         """From one path and one caption a row, as lists or Arrow arrays. A path may come many times."""
-        encoded, captions = strings(paths).dictionary_encode(), strings(captions)
-        if len(encoded) != len(captions):
-            raise DataError(f"{name} has {len(encoded)} paths for {len(captions)} captions.")
-        owners = encoded.indices.to_numpy().astype(np.int64)
-        source = np.zeros(len(encoded.dictionary), np.int16)
-        return cls(name, encoded.dictionary, captions, owners, (frames,), source)
+        (distinct, owners), captions = numbered(strings(paths)), strings(captions)
+        if len(owners) != len(captions):
+            raise DataError(f"{name} has {len(owners)} paths for {len(captions)} captions.")
+        return cls(name, distinct, captions, owners, (frames,), np.zeros(len(distinct), np.int16))
 
     @classmethod
     def join(cls, parts: Sequence[Catalogue]) -> Catalogue:
@@ -120,7 +107,7 @@ class Catalogue:
 
         Each video's name decides its lot, so sorting a table or adding to it hardly changes the choice.
         """
-        lots = np.fromiter(_digests(_texts(self._names()), f"{purpose} {seed}"), np.uint64, len(self))
+        lots = np.fromiter(_digests(texts_of(self._names()), f"{purpose} {seed}"), np.uint64, len(self))
         chosen = np.zeros(len(self), bool)
         chosen[np.argsort(lots, kind="stable")[:count]] = True
         return chosen
@@ -131,22 +118,17 @@ class Catalogue:
 
     def fingerprint(self, ordered: bool = True) -> str:
         """Changes with any file name, caption or pairing, but not when the folder moves."""
-        pairs = zip(_texts(self._names().take(self.video_of_caption)), _texts(self.captions))
+        pairs = zip(texts_of(self._names().take(self.video_of_caption)), texts_of(self.captions))
         rows = np.fromiter(_digests(map("\0".join, pairs)), "<u8", len(self.captions))
         return hashlib.sha256((rows if ordered else np.sort(rows)).tobytes()).hexdigest()[:16]
 
     def _names(self) -> pa.Array:
         """(V,) file names, with as much of their paths as tells them apart."""
         names = pc.replace_substring_regex(self.paths, "^.*/", "")
-        if pc.count_distinct(names).as_py() == len(self):
+        if len(numbered(names)[0]) == len(self):
             return names
         shared = os.path.commonprefix(list(pc.min_max(self.paths).as_py().values()))  # noqa: RUF071
         return pc.utf8_slice_codeunits(self.paths, shared.rfind("/") + 1)
-
-
-def _texts(column: pa.Array) -> Iterator[str]:
-    for start in range(0, len(column), 1 << 16):
-        yield from column[start : start + (1 << 16)].to_pylist()
 
 
 def _digests(texts: Iterable[str], salt: str = "") -> Iterator[int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import lru_cache
 from pathlib import Path
 from typing import Sequence
 
@@ -10,14 +11,15 @@ import pyarrow as pa
 
 from freezeframe.core.errors import DataError
 from freezeframe.core.files import expand
-from freezeframe.datasets.catalogue import strings
 from freezeframe.datasets.settings import Source
+from freezeframe.datasets.texts import collected, texts_of
 from freezeframe.media.pictures import PICTURE_SUFFIXES
 
 VIDEO_SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".gif", ".mpg", ".mpeg"),
     *(".ts", ".mts", ".m2ts", ".flv", ".wmv", ".3gp", ".ogv", ".mxf"),
 )
+_SUFFIXES = (*VIDEO_SUFFIXES, *PICTURE_SUFFIXES)
 
 
 def option_folder(source: Source, option: str) -> Path | None:
@@ -33,9 +35,7 @@ def locate(names: pa.Array, folders: Sequence[Path]) -> pa.Array:
 
     A name that matches nothing gets its path in the first folder, and is reported when it is read.
     """
-    encoded = names.dictionary_encode()
-    finder = _Finder([str(folder.resolve()) for folder in folders])
-    return strings([finder.find(name) for name in encoded.dictionary.to_pylist()]).take(encoded.indices)
+    return collected(map(_Finder([str(folder.resolve()) for folder in folders]).find, texts_of(names)))
 
 
 class _Finder:
@@ -44,8 +44,22 @@ class _Finder:
     def __init__(self, roots: list[str]) -> None:
         self._roots = roots
         self._listings: dict[str, dict[str, list[str]]] = {}
+        self._folder_of = lru_cache(maxsize=None)(self._only_folder)
+        self._search = lru_cache(maxsize=1 << 16)(self._search_listings)
 
     def find(self, name: str) -> str:
+        # A whole file name that only one folder could hold needs no listing, and that is most names.
+        start, slash, file = name.rpartition("/")
+        if file.lower().endswith(_SUFFIXES) and "\\" not in name and (folder := self._folder_of(start + slash)):
+            return folder + file
+        return self._search(name)
+
+    def _only_folder(self, start: str) -> str | None:
+        tried = [os.path.normpath(Path(root, os.path.expanduser(start))) for root in self._roots]  # noqa: PTH111
+        present = {folder for folder in tried if os.path.isdir(folder)} or {tried[0]}  # noqa: PTH112
+        return present.pop().rstrip(os.sep) + os.sep if len(present) == 1 else None
+
+    def _search_listings(self, name: str) -> str:
         spellings = dict.fromkeys([os.path.expanduser(name.replace("\\", "/")), name])  # noqa: PTH111
         tried = [os.path.normpath(os.path.join(root, one)) for root in self._roots for one in spellings]  # noqa: PTH118
         for path in tried:

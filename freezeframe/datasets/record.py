@@ -9,8 +9,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from freezeframe.core.files import replacing
-from freezeframe.datasets.catalogue import Catalogue, strings
+from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.splits import Splits
+from freezeframe.datasets.texts import strings
 
 NAME = "splits.parquet"
 

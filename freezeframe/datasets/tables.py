@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from itertools import islice
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Dict, Iterable, Iterator, Sequence
 
@@ -12,14 +13,13 @@ import pyarrow.compute as pc
 
 from freezeframe.core.errors import DataError, first_line
 from freezeframe.datasets import rows
-from freezeframe.datasets.catalogue import strings
 from freezeframe.datasets.columns import Column, match, missing
+from freezeframe.datasets.texts import CHUNK, TextBuffer, strings
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
 Table = Dict[str, pa.Array]
 
 _HEADER_WITHIN = 50
-_CHUNK = 1 << 16
 
 
 def read_table(path: Path, columns: Sequence[Column], encoding: str | None = None, sheet: str | None = None) -> Table:
@@ -156,7 +156,10 @@ def _from_rows(
     wanted = list(places.values())
     width = max(place for place, name in enumerate(header) if name.strip()) + 1
 
-    def body() -> Iterator[list[str]]:
+    # Tuples of text, unlike lists, are soon left alone by the garbage collector. The repeat makes one of one, too.
+    pick = itemgetter(*wanted, wanted[0])
+
+    def body() -> Iterator[Sequence[str]]:
         for line, cells in numbered:
             if len(cells) != width:
                 if not ragged and any(cell.strip() for cell in cells[width:]):
@@ -167,16 +170,15 @@ def _from_rows(
                 cells = cells + [""] * (width - len(cells))
             # Joined files repeat their header.
             if cells[wanted[0]] != header[wanted[0]] or cells[:width] != header[:width]:
-                yield [cells[place] for place in wanted]
+                yield pick(cells)
 
     return _collect(body(), list(places))
 
 
-def _collect(cells: Iterable[list[str]], roles: list[str]) -> Table:
+def _collect(cells: Iterable[Sequence[str]], roles: list[str]) -> Table:
     """Moves rows into Arrow a chunk at a time: millions of Python strings would take gigabytes."""
-    chunks: list[list[pa.Array]] = [[] for _ in roles]
-    remaining = iter(cells)
-    while chunk := list(islice(remaining, _CHUNK)):
-        for parts, column in zip(chunks, zip(*chunk)):
-            parts.append(pc.utf8_trim_whitespace(strings(column)))
-    return {role: strings(pa.chunked_array(parts, pa.large_string())) for role, parts in zip(roles, chunks)}
+    buffers, remaining = [TextBuffer() for _ in roles], iter(cells)
+    while chunk := list(islice(remaining, CHUNK)):
+        for buffer, column in zip(buffers, zip(*chunk)):
+            buffer.extend(pc.utf8_trim_whitespace(strings(column)))
+    return {role: buffer.finish() for role, buffer in zip(roles, buffers)}

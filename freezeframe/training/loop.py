@@ -172,7 +172,9 @@ class Loop:
         say(f"epoch {self.position()['epoch']:g}, step {progress.step}: {recalls}{'  (best)' if best else ''}")
 
     def save_best(self, notes: dict[str, float]) -> None:
-        self.backend.team.write(lambda: self.saver and self.saver.save(self.folder.model, self.progress.step, notes))
+        self.backend.team.write(
+            lambda: self.saver.save(self.folder.model, self.progress.step, notes) if self.saver else None
+        )
 
     def checkpoint(self) -> None:
         self.learner.sync()

@@ -83,8 +83,8 @@ def _run(job: Job, folder: RunFolder, backend: Backend, resume: bool) -> dict[st
     stored = embedder.stored_parts(splits.train, shape.frames)
     if model.architecture.sound and not stored.sound:
         raise ConfigError("A model that hears trains from a store of its audio features. Set data.store=auto.")
-    for catalogue in filter(None, (splits.val, splits.test)):
-        embedder.stored_parts(catalogue)
+    for scored in filter(None, (splits.val, splits.test)):
+        embedder.stored_parts(scored)  # Refuses a store that will not do.
     clips = preparation.training_clips(model, job, splits.train, backend, stored)
     say(f"Back end: {backend.summary()}")
     say(f"Model: {preparation.describe_model(model)}")

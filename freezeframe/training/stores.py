@@ -44,7 +44,7 @@ def fill_stores(job: Job, root: Path | None, team: Team) -> dict[str, Any]:
         signatures = {name: extractor.signature() for name, extractor in extractors.items()}
         root = cache_folder() / "stores" / fingerprint_text([json.dumps([sources, signatures], sort_keys=True)])
     workers = max(1, min(cores(), 16) // team.size) if job.data.workers is None else job.data.workers
-    stores = {}
+    stores: dict[str, Any] = {}
     with quiet(not team.is_writer), next(iter(extractors.values())).context.backend.session():
         for split in ("train", "val", "test"):
             if catalogue := getattr(splits, split):

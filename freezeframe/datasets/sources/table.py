@@ -13,12 +13,13 @@ import pyarrow.compute as pc
 from freezeframe.core.console import warn
 from freezeframe.core.errors import DataError, some_of
 from freezeframe.core.files import expand
-from freezeframe.datasets.catalogue import Catalogue, strings
+from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.columns import CAPTION, VIDEO, Column
 from freezeframe.datasets.locating import locate, option_folder
 from freezeframe.datasets.registry import register_dataset
 from freezeframe.datasets.settings import Source, Split
 from freezeframe.datasets.tables import TABLE_SUFFIXES, Table, read_table
+from freezeframe.datasets.texts import strings
 
 SPLIT = Column.called("split", required=False)
 _SPELLINGS = {
