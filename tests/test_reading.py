@@ -70,6 +70,16 @@ def test_seeking_gives_the_pixels_of_a_sequential_decode(tmp_path, any_length, n
     assert np.array_equal(frames, videos.decode_all(path)[wanted])
 
 
+@given(wanted=st.lists(st.integers(0, 199), min_size=1, max_size=4))
+def test_passing_over_stretches_of_an_avi_changes_no_frame(long_avi, wanted):
+    assert numbers_in(decode(str(long_avi), [(number + 0.5) / 200 for number in wanted])) == wanted
+
+
+@pytest.fixture(scope="module", params=["open-gop=0", "open-gop=1"])
+def long_avi(request, tmp_path_factory):
+    return write(tmp_path_factory.mktemp("avi") / "a.avi", 200, options={**B_FRAMES, "x264-params": request.param})
+
+
 def test_a_header_that_promises_too_much(tmp_path, any_length):
     path = write(tmp_path / "a.avi", 40, "mpeg4")
     data = bytearray(path.read_bytes())
@@ -239,6 +249,19 @@ def test_reading_goes_on_after_a_decoder_is_lost(tmp_path, monkeypatch, name, re
     with pytest.raises(MediaError, match=f"{name}: .*{reason}"):
         reader.read(name, MIDDLES)
     assert numbers_in(reader.read(str(write(tmp_path / "a.mp4", 8)), MIDDLES)) == [1, 3, 5, 7]
+
+
+@pytest.mark.shared
+def test_real_clips_give_frames_of_a_sequential_decode():
+    for path in sorted((SHARED / "data/fullrate").glob("*/*.*")):
+        every = videos.decode_all(path)
+        wanted = [len(every) * tenths // 10 for tenths in (1, 4, 6, 9)]
+        frames = decode(str(path), [(number + 0.5) / len(every) for number in wanted])
+        # Not exactly equal: a few files have wide pixels, or colours that PyAV 12's plain conversion gets wrong.
+        for frame, number in zip(frames, wanted):
+            columns = np.linspace(0, frame.shape[1] - 1, every.shape[2]).round().astype(int)
+            errors = np.abs(every[number - 2 : number + 3].astype(np.int16) - frame[:, columns]).mean(axis=(1, 2, 3))
+            assert errors[2] <= errors.min() + 0.05, (path.name, number)
 
 
 @pytest.mark.shared

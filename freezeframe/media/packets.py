@@ -14,6 +14,7 @@ from freezeframe.media.sampling import moments, shown_at
 
 # Reordering never moves a frame further than this.
 _REORDER_DEPTH = 32
+_IDR_UNIT = 5
 
 
 class UntimedError(Exception):
@@ -22,6 +23,19 @@ class UntimedError(Exception):
 
 def demux(container: Any, stream: Any) -> Iterator[Any]:
     return (packet for packet in container.demux(stream) if packet.size)
+
+
+def is_idr(stream: Any, packet: Any) -> bool:
+    """Whether an H.264 packet starts afresh: no frame is reordered across it, as it may be across other key frames."""
+    if not packet.is_keyframe or stream.codec_context.name != "h264":
+        return False
+    data, header = bytes(packet), stream.codec_context.extradata or b""
+    if not header.startswith(b"\x01"):  # Units follow start codes.
+        return any(unit and unit[0] & 31 == _IDR_UNIT for unit in data.split(b"\0\0\1")[1:])
+    width, start = (header[4] & 3) + 1, 0  # Units follow their lengths.
+    while start + width < len(data) and data[start + width] & 31 != _IDR_UNIT:
+        start += width + int.from_bytes(data[start : start + width], "big")
+    return start + width < len(data)
 
 
 def _shown(packets: Iterable[Any]) -> list[tuple[int, int]]:

@@ -13,7 +13,7 @@ from av.video.reformatter import VideoReformatter
 
 from freezeframe.core.errors import MediaError
 from freezeframe.media.geometry import display_size, upright
-from freezeframe.media.packets import HeldPackets, SoughtPackets, UntimedError, demux
+from freezeframe.media.packets import HeldPackets, SoughtPackets, UntimedError, demux, is_idr
 from freezeframe.media.sampling import shown_at
 
 HELD_BYTES = 8 << 20
@@ -23,6 +23,7 @@ _CAN_SKIP = ("h264", "mpeg2video", "mpeg4")
 # FFmpeg renders text files as video, and follows lists to other files.
 _NOT_VIDEO = ("tty", "hls", "concat", "dash", "bin", "xbin", "adf", "idf")
 _BT709, _FULL_RANGE = 1, 2
+_MOST_B_FRAMES = 16
 
 
 def read_video(path: str, positions: Sequence[float], short_side: int | None) -> np.ndarray:
@@ -157,24 +158,55 @@ def _decode_wanted(decoder: Any, packets: Iterable[Any], wanted: set[int]) -> It
     decoder.flush_buffers()
 
 
+def _unneeded(starts: list[int], chosen: list[int]) -> list[range]:
+    """The packets that no chosen frame depends on: after the last one in each stretch, and whatever it reorders."""
+    stretches = (range(*pair) for pair in zip(starts, starts[1:]))
+    return [
+        range(max([n + _MOST_B_FRAMES + 1 for n in chosen if n in one], default=one.start), one.stop)
+        for one in stretches
+    ]
+
+
+def _counted(container: Any, stream: Any, unneeded: list[range]) -> Iterator[tuple[int, Any]]:
+    """Each decoded frame, with how many the file has up to and including it."""
+    decoder, count = stream.codec_context, 0
+    gaps, packets = {gap.start: gap for gap in unneeded if gap}, enumerate(chain(demux(container, stream), [None]))
+    skip_to = 0
+    for number, packet in packets:
+        if number < skip_to:
+            continue
+        for frame in decoder.decode(None if number in gaps else packet):
+            count += 1
+            yield count, frame
+        if number in gaps:
+            decoder.flush_buffers()
+            count = skip_to = gaps[number].stop
+
+
 def _by_count(path: str, positions: Sequence[float], short_side: int | None) -> np.ndarray:
-    """Decodes from the start, and gives the nth frame that comes out the nth time in the file."""
+    """Decodes in order, and gives the nth frame that comes out the nth time in the file."""
     with open_video(path) as (container, stream):
-        stamps = [p.pts if p.pts is not None else p.dts for p in demux(container, stream) if not p.is_discard]
+        stamps, starts = [], []
+        for packet in (p for p in demux(container, stream) if not p.is_discard):
+            if container.format.name == "avi" and is_idr(stream, packet):
+                starts.append(len(stamps))
+            stamps.append(packet.pts if packet.pts is not None else packet.dts)
     timed = None not in stamps and len(set(stamps)) == len(stamps)
     times = sorted(stamps) if timed else list(range(len(stamps)))
     while times:
         chosen = shown_at(times, positions)
-        found, count = {}, 0
         with open_video(path) as (container, stream):
-            convert = _Converter(stream, short_side)
-            for packet in chain(demux(container, stream), [None]):
-                for frame in stream.codec_context.decode(packet):
-                    if count in chosen:
-                        found[count] = convert(frame)
-                    count += 1
+            convert, found, count = _Converter(stream, short_side), {}, 0
+            for count, frame in _counted(container, stream, _unneeded(starts, chosen)):
+                if count - 1 in chosen:
+                    found[count - 1] = convert(frame)
                 if count > max(chosen):
-                    return np.stack([found[index] for index in chosen])
+                    break
+        if found.keys() == set(chosen):
+            return np.stack([found[index] for index in chosen])
+        if starts:  # A stretch had fewer frames than packets, so no stretch may be passed over.
+            starts = []
+            continue
         # Some packets held no frame: sample again from those that exist.
         times = times[:count]
     raise MediaError(path, "it has no frames")
