@@ -17,7 +17,7 @@ import torch
 from torchvision import transforms
 
 from benchmarks.timing import in_turn, print_ratios
-from freezeframe.api import preprocess
+from freezeframe import make_stores
 from freezeframe.datasets import Catalogue, Source
 from freezeframe.datasets.clips import TrainingClips
 from freezeframe.datasets.registry import open_first
@@ -71,7 +71,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as store:
-        preprocess({"data": {"train": arguments.table}}, store)
+        make_stores({"data": {"train": arguments.table}}, store)
         # Decoder processes inherit this, so their time counts too.
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
         torch.set_num_threads(1)

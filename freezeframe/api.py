@@ -39,7 +39,7 @@ def train(
     return run_training(load_config(config, overrides), resume, overwrite)
 
 
-def preprocess(config: ConfigLike, out: str | os.PathLike[str], overrides: Overrides = ()) -> dict[str, Any]:
+def make_stores(config: ConfigLike, out: str | os.PathLike[str], overrides: Overrides = ()) -> dict[str, Any]:
     """Fills stores for the config's data under `out`, and returns what was kept, read, written and rejected."""
     job = load_config(config, overrides)
     team = choose_torch(job, together=True).team

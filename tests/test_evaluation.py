@@ -78,6 +78,9 @@ def test_rescoring_is_named_and_the_bank_travels_with_the_model(trained, clips, 
         trained, clips, {"eval.rescore": "bank", "eval.bank": str(trained / "splits.parquet")}
     )
     assert from_table["t2v"] == bank["t2v"]
+    model, rows = freezeframe.load(trained), [line.split(",") for line in clips.read_text().splitlines()[1:]]
+    vectors = model.encode_text([text for _, text in rows]), model.encode_video(sorted(clips.parent.glob("*.mp4")))
+    assert freezeframe.retrieval_metrics(model.scores(*vectors, "bank"), np.arange(48) // 2)["t2v"] == bank["t2v"]
     with pytest.raises(ConfigError, match=r"eval\.bank"):
         freezeframe.evaluate(siglip, clips, {"eval.rescore": "bank"})
 

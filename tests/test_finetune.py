@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 import freezeframe
-from freezeframe.api import preprocess
-from freezeframe.core.errors import ConfigError, DataError
+from freezeframe import make_stores
+from freezeframe.core.errors import ConfigError, DataError, TrainingError
 from freezeframe.models.framewise import FrameWiseTower
 from freezeframe.models.text import TextTower
 from tests import pretrained, tiny, videos
@@ -43,7 +43,7 @@ def test_the_result_is_an_ordinary_model_that_agrees_with_the_store(settings, cl
     Path("run/model").rename("model")
     shutil.rmtree(RUN)
     stored, raw = (freezeframe.evaluate("model", data, export=name) for name, data in (("a", "store"), ("b", clips)))
-    assert stored["protocol"]["reader"] == "a store's vision, 4 a clip" and raw["protocol"]["reader"] == "pyav"
+    assert stored["protocol"]["reader"] == "a store's fp32 vectors, 4 a clip" and raw["protocol"]["reader"] == "pyav"
     assert stored["t2v"] == raw["t2v"] and stored["t2v"]["R1"] > 40  # Chance is 4.
     for name in ("videos", "captions"):
         assert_same(*(np.array(pq.read_table(f"{d}/{name}.parquet")["embedding"].to_pylist()) for d in "ab"), atol=1e-5)
@@ -62,12 +62,13 @@ def test_a_second_run_encodes_nothing_and_resumes_exactly(settings, monkeypatch)
 
 
 def test_a_store_of_other_weights_or_another_size_is_refused(settings, tmp_path, trained):
-    preprocess("finetune-cached", "store", settings)
+    make_stores("finetune-cached", "store", settings)
     pretrained.save("clip", tmp_path / "clip")
     with pytest.raises(DataError, match=r"made with weights \w+, not \w+"):
         freezeframe.evaluate("clip", "store")
     with pytest.raises(DataError, match="image_size 16, not 24"):
         freezeframe.evaluate("siglip", "store", ["model.image_size=24"])
+    assert "nearest" in freezeframe.evaluate("siglip", "store", ["eval.frames=2"])["protocol"]["reader"]
     with pytest.raises(DataError, match="space-time"):
         freezeframe.evaluate(trained, "store")
     with pytest.raises(DataError, match="stale"):
@@ -82,6 +83,12 @@ def test_pictures_and_bad_clips(settings, clips, tmp_path):
     raw = freezeframe.evaluate(RUN, table)
     assert (results["videos"], results["skipped"], results["t2v"]) == (25, raw["skipped"], raw["t2v"])
     assert results["run"]["skipped"] == raw["skipped"]
+
+
+def test_too_few_clips_are_refused_before_they_are_encoded(settings):
+    with pytest.raises(TrainingError, match="20 training video"):
+        finetune(settings, {"train.batch_size": 22, "data.store": "store"})
+    assert not Path("store").exists()
 
 
 def test_ipus_leave_stored_vectors_to_torch(settings, rack):

@@ -90,7 +90,7 @@ def test_bad_scores_are_named(scores, owners, message):
 
 
 def test_rescorings_follow_their_definitions(monkeypatch):
-    monkeypatch.setattr(ranking, "_BLOCK_SCORES", 20)
+    monkeypatch.setattr("freezeframe.inference.hubs._BLOCK_SCORES", 20)
     rows = torch.nn.functional.normalize(torch.randn(27, 4, generator=torch.Generator().manual_seed(0)))
     texts, videos, bank = rows.split([7, 5, 15])
     scores, whole = texts @ videos.T, (slice(None), slice(None))

@@ -18,7 +18,7 @@ import torch
 import yaml
 
 import freezeframe
-from freezeframe.api import preprocess
+from freezeframe import make_stores
 from freezeframe.config.loading import load_config
 from freezeframe.core.errors import ConfigError, DataError, StorageError
 from freezeframe.datasets import Source
@@ -42,7 +42,7 @@ def table(clips, tmp_path):
 
 
 def fill(table, changes=(), out=STORE):
-    return preprocess(tiny.config(table, "run"), out, {"preprocess.extractors.frames": SMALL, **dict(changes)})
+    return make_stores(tiny.config(table, "run"), out, {"preprocess.extractors.frames": SMALL, **dict(changes)})
 
 
 def counts(report):
@@ -81,6 +81,27 @@ def test_only_new_and_changed_files_are_read(table):
     assert counts(fill(table)) == (23, 2, 2, 0)
     fill(table, out=Path("fresh"))
     assert rows_of(STORE) == rows_of(Path("fresh")) and len(open_split(Source(path="store"), "train").captions) == 50
+
+
+def test_moved_files_keep_their_rows(table, tmp_path):
+    fill(table)
+    moved = table.parent.rename(tmp_path / "moved") / table.name
+    assert counts(fill(moved)) == (24, 0, 0, 0)
+    fill(moved, out=Path("fresh"))
+    assert rows_of(STORE) == rows_of(Path("fresh"))
+
+
+def test_a_folder_keeps_to_one_data_set(table, tmp_path):
+    fill(table, {"data.val": str(table)})
+    fill(table)
+    assert open_split(Source(path="store"), "val") is None
+    videos.write(tmp_path / "other.mp4", 3)
+    with pytest.raises(StorageError, match="holds other videos"):
+        fill(videos.write_table(tmp_path / "t.csv", [("other.mp4", "x")]))
+    with pytest.raises(StorageError, match="is a store itself"):
+        fill(table, out=STORE / "train")
+    with pytest.raises(DataError, match="too few or too small"):
+        fill(STORE, {"preprocess.extractors.frames.count": 7}, Path("again"))
 
 
 def test_rejected_clips_keep_their_reason_and_are_tried_again(table, trained):

@@ -45,7 +45,7 @@ class Gradients:
         self._objective, self._arithmetic, self._team, self._device = objective, arithmetic, team, device
         self._towers: Any = _Towers(objective.network, precision, device)
         if isinstance(team, Ranks):
-            self._towers = DistributedDataParallel(self._towers, broadcast_buffers=False, gradient_as_bucket_view=True)
+            self._towers = DistributedDataParallel(self._towers, gradient_as_bucket_view=True)
         self._forward = torch.compile(self._towers) if compiled else self._towers
         count = 0 if objective.queue is None else 1 if arithmetic.gathered else arithmetic.replicas // team.size
         self.queues: list[Any] = [copy.deepcopy(objective.queue) for _ in range(count)]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Callable, ContextManager, Iterator, Mapping, Sized
 
 import torch
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from freezeframe.backends import tuning
@@ -79,8 +80,9 @@ class TorchBackend(Backend):
     def session(self) -> Iterator[None]:
         before = torch.get_num_threads()
         torch.set_num_threads(self._threads or before)
+        blas = threadpool_limits(self._threads, "blas") if self._threads else nullcontext()  # NumPy's own threads.
         try:
-            with torch.random.fork_rng(devices=[self.device] if self.name == "cuda" else []), kept_heap():
+            with blas, torch.random.fork_rng(devices=[self.device] if self.name == "cuda" else []), kept_heap():
                 yield
         finally:
             torch.set_num_threads(before)
@@ -104,7 +106,8 @@ class TorchBackend(Backend):
         return learner
 
     def encoder(self, network: DualEncoder, batch_size: int, precision: EmbedPrecision) -> TorchEncoder:
-        return TorchEncoder(network, batch_size, precision, self.device, self._products)
+        with self.session():  # Products are chosen at the thread count that they will run with.
+            return TorchEncoder(network, batch_size, precision, self.device, self._products)
 
     def training_batches(
         self, clips: TrainingClips, draws: Sized, settings: StepSettings, workers: int

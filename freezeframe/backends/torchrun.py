@@ -17,8 +17,10 @@ from torch import Tensor, nn
 
 from freezeframe.backends.team import Team, Value
 
-# A process may wait this long for another that is still decoding its share. torchrun itself sees to lost ones.
+# On the host, a process may wait long for another that is still decoding its share. Gradients that do not come
+# mean a hung device, and failing lets torchrun start again.
 _PATIENCE, _TIME_TO_MEET = timedelta(hours=24), timedelta(minutes=30)
+_host_groups: list[Any] = []
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Ranks(Team):
 
     def gather(self, value: Value) -> list[Value]:
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, _host_groups[0])
         return values
 
     def broadcast(self, module: nn.Module) -> None:
@@ -91,7 +93,9 @@ def join_team(on_gpu: bool) -> Team:
             torch.cuda.set_device(local_rank())
         store, rank, size = next(dist.rendezvous("env://", timeout=_TIME_TO_MEET))
         fresh = dist.PrefixStore(_fresh_prefix(store, rank, size), store)
-        backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
-        dist.init_process_group(backend, store=fresh, rank=rank, world_size=size, timeout=_PATIENCE)
+        backend = "nccl" if on_gpu else "gloo"
+        dist.init_process_group(backend, store=fresh, rank=rank, world_size=size, timeout=_TIME_TO_MEET)
         atexit.register(dist.destroy_process_group)
+    if not _host_groups:
+        _host_groups.append(dist.new_group(backend="gloo", timeout=_PATIENCE))
     return Ranks(dist.get_rank(), dist.get_world_size())

@@ -130,7 +130,7 @@ def preprocess(
     from freezeframe.cli import output
 
     output.require_writable(json_file)
-    output.emit(api.preprocess(config, out, overrides or []), json_file, output.describe_stores)
+    output.emit(api.make_stores(config, out, overrides or []), json_file, output.describe_stores)
 
 
 @app.command(epilog="Example: freezeframe bench frozen-b32 train.precision=fp32")

@@ -16,6 +16,8 @@ class RunConfig(Job):
             raise ValueError("set train.epochs or train.max_steps, or the run would never end")
         if train.batch_size < 2 and not (train.cache_embeddings and train.accumulation > 1):
             raise ValueError("train.batch_size must be 2 or more: a batch of one gives the loss no negatives")
+        if self.eval.bank and self.eval.rescore != "bank":
+            raise ValueError("eval.bank has no effect without eval.rescore=bank")
         if self.eval.rescore == "bank" and not (train.bank_size or self.eval.bank):
             raise ValueError("eval.rescore=bank needs a train.bank_size above 0, or eval.bank")
         if self.backend == "cpu" and "fp16" in (train.precision, self.eval.precision):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import time
 from contextlib import contextmanager
+from functools import lru_cache
 from types import TracebackType
 from typing import Iterator
 
@@ -15,7 +16,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _SECONDS_BETWEEN_LINES = 15.0
-_quiet = False
+_quiet = 0
 
 
 def printable(text: str) -> str:
@@ -24,10 +25,10 @@ def printable(text: str) -> str:
 
 
 @contextmanager
-def quiet(active: bool = True) -> Iterator[None]:
-    """Holds back all but warnings, so that one process of many does the talking."""
+def quiet(active: bool = True, warnings: bool = False) -> Iterator[None]:
+    """Holds back progress, and `warnings` too if asked, so that one process of many does the talking."""
     global _quiet
-    before, _quiet = _quiet, _quiet or active
+    before, _quiet = _quiet, max(_quiet, active * (1 + warnings))
     try:
         yield
     finally:
@@ -40,7 +41,14 @@ def say(message: str) -> None:
 
 
 def warn(message: str) -> None:
-    _console.print(printable(f"warning: {message}"), style="yellow")
+    if _quiet < 2:
+        _console.print(printable(f"warning: {message}"), style="yellow")
+
+
+@lru_cache(maxsize=256)
+def warn_once(message: str) -> None:
+    """For what would come again at every validation."""
+    warn(message)
 
 
 class Bar:
@@ -63,7 +71,7 @@ class Bar:
             # A refresh thread could hold a lock at the moment a loader forks its workers.
             auto_refresh=False,
             # Older versions of rich allow one live display at a time.
-            disable=not _console.is_terminal or Bar._open > 0 or _quiet,
+            disable=not _console.is_terminal or Bar._open > 0 or _quiet > 0,
         )
         self._task = self._progress.add_task(label, total=total, completed=done, note="")
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Sequence
 
-from freezeframe.core.console import warn
+from freezeframe.core.console import warn_once
 from freezeframe.core.errors import DataError, some_of
 
 
@@ -68,13 +67,14 @@ def match(header: Sequence[str], columns: Sequence[Column], where: object) -> di
     return {role: found[0] for role, found in places.items()}
 
 
-@lru_cache(maxsize=64)  # Once for a file, however often it is looked at.
 def _name_ignored(where: str, caption: str, *others: str) -> None:
     captions = [name for name in others if re.fullmatch(r"(caption|sentence|text|description|label)\d*", _plain(name))]
     if captions:
-        warn(f"{where}: captions come from '{caption}' (data.caption_column), not from {some_of(map(repr, captions))}.")
+        warn_once(
+            f"{where}: captions come from '{caption}' (data.caption_column), not from {some_of(map(repr, captions))}."
+        )
     if any(re.fullmatch(r"start(time|s|sec|seconds|frame)?", _plain(name)) for name in others):
-        warn(f"{where}: start and end times are not read, so each caption stands for its whole file.")
+        warn_once(f"{where}: start and end times are not read, so each caption stands for its whole file.")
 
 
 def missing(header: Sequence[str], columns: Sequence[Column], where: object) -> DataError:

@@ -74,11 +74,15 @@ def _joined(parts: list[Catalogue | None]) -> Catalogue | None:
     return Catalogue.join(found) if found else None
 
 
+def held_out_count(videos: int, amount: float) -> int:
+    # Among fewer than two videos, every query finds the right one.
+    return max(2, round(amount * videos if amount < 1 else amount)) if amount else 0
+
+
 def _hold_out(catalogue: Catalogue, amount: float, seed: int) -> tuple[Catalogue, Catalogue | None]:
     if amount == 0:
         return catalogue, None
-    # Among fewer than two videos, every query finds the right one.
-    count = max(2, round(amount * len(catalogue) if amount < 1 else amount))
+    count = held_out_count(len(catalogue), amount)
     if count >= len(catalogue):
         raise DataError(
             f"{catalogue.name} has {len(catalogue)} video(s), too few to hold out {count} for validation. "

@@ -1,20 +1,11 @@
-"""Adjusting scores for hubs: videos that lie close to every caption, and so win queries that are not theirs."""
+"""Scores that hold back hubs."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from freezeframe.evaluation.ranking import Scorer, blocks, cosine_scorer
-
-
-def popularity(items: np.ndarray, queries: np.ndarray, temperature: float) -> np.ndarray:
-    """(N,): a soft maximum of each item's cosine with all queries, from unit rows (N, E) and (Q, E)."""
-    found = []
-    for rows in blocks(len(items), len(queries)):
-        logits = items[rows].astype(np.float64) @ queries.T / temperature
-        top = logits.max(axis=1, keepdims=True)
-        found.append(temperature * (top[:, 0] + np.log(np.exp(logits - top).sum(axis=1))))
-    return np.concatenate(found)
+from freezeframe.evaluation.ranking import Scorer, cosine_scorer
+from freezeframe.inference.hubs import popularity
 
 
 def bank_scorers(texts: np.ndarray, videos: np.ndarray, bank: np.ndarray, temperature: float) -> tuple[Scorer, Scorer]:

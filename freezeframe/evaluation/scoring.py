@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 import torch
 
 from freezeframe import __version__
+from freezeframe.core.console import warn
 from freezeframe.core.errors import ConfigError, DataError
 from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.faults import Skipped
@@ -56,11 +56,13 @@ def score(
     kept, videos = catalogue.select(readable), videos[readable]
     texts = embedder.encode_captions(kept, np.arange(len(kept.captions))).numpy()
     owners = kept.video_of_caption
-    temperature = settings.rescore_temperature or math.exp(-embedder.model.network.logit_scale.item())
+    temperature = settings.rescore_temperature or embedder.temperature
     rescoring: dict[str, Any] = {"rescore": settings.rescore, "rescore_temperature": round(temperature, 6)}
     if bank is not None:
         there, back = bank_scorers(texts, videos, bank.numpy(), temperature)
-        rescoring["bank_captions"] = len(bank)
+        rescoring.update(bank=settings.bank or "the model's", bank_captions=len(bank))
+        if (own := int(((texts[:1000] @ bank.numpy().T).max(axis=1) > 1 - 1e-6).sum())) > min(len(texts), 1000) / 2:
+            warn(f"the query bank holds {own:,} or more of these very captions, so the score leans high.")
     elif settings.rescore == "dual-softmax":
         there, back = dual_softmax_scorers(texts, videos, temperature)
     else:

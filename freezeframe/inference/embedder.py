@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from contextlib import ExitStack, closing
 from typing import Callable, Generator, Iterable
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from freezeframe.backends.base import Backend, Shape
-from freezeframe.core.console import Bar
+from freezeframe.core.console import Bar, warn_once
 from freezeframe.core.errors import ConfigError, DataError, MediaError, ModelError
 from freezeframe.core.files import expand
 from freezeframe.core.seeding import rng_for
@@ -23,6 +24,7 @@ from freezeframe.datasets.settings import DataSettings
 from freezeframe.datasets.stored import Store, store_of
 from freezeframe.datasets.stored_clips import StoredEvalClips, StoredParts
 from freezeframe.datasets.transforms import EvalView
+from freezeframe.inference.hubs import popularity
 from freezeframe.inference.settings import EmbedSettings
 from freezeframe.inference.signatures import Signatures
 from freezeframe.media.reading import Reader
@@ -106,14 +108,34 @@ class Embedder:
 
     def describe_source(self, catalogue: Catalogue) -> str:
         """Where frames come from, for a score's protocol."""
-        table = "vision" if self.stored_parts(catalogue).video else "frames"
-        found = {
-            f"a store's {table}, {source.signatures[table]['count']} a clip"
-            if isinstance(source, Store)
-            else self.data.reader
-            for source in catalogue.sources
-        }
+        parts, wanted, found = self.stored_parts(catalogue), self.frames * self.settings.offsets, set()
+        for source in catalogue.sources:
+            if not isinstance(source, Store):
+                found.add(self.data.reader)
+                continue
+            stored = source.signatures["vision" if parts.video else "frames"]
+            kind = f"{stored['precision']} vectors" if parts.video else "frames"
+            exact = stored["count"] % (2 * wanted) == wanted
+            found.add(f"a store's {kind}, {stored['count']} a clip" + ("" if exact else ", the nearest of them"))
+            if parts.video and not exact:
+                warn_once(f"{source.folder} has other frames than its files would be scored on, so scores will differ.")
+            if self._speech is not None and not parts.sound:
+                warn_once(f"{source.folder} lacks this model's audio features, so sound is read from the files.")
         return "; ".join(sorted(found))
+
+    def scores(self, texts: Tensor, videos: Tensor, rescore: str = "none") -> Tensor:
+        """(N, M) from rows of `encode_text` and `encode_video`: cosines, or with `rescore="bank"` as `eval` does."""
+        if rescore == "none":
+            return texts @ videos.T
+        if rescore != "bank" or self.bank is None:
+            raise ConfigError("rescore must be 'none', or 'bank' for a model that was saved with a query bank.")
+        return (
+            texts @ videos.T - torch.from_numpy(popularity(videos.numpy(), self.bank.numpy(), self.temperature)).float()
+        )
+
+    @property
+    def temperature(self) -> float:
+        return math.exp(-self.model.network.logit_scale.item())
 
     def encode_captions(self, catalogue: Catalogue, rows: np.ndarray) -> Tensor:
         """(len(rows), dim), from a store's vectors where there are any."""

@@ -22,6 +22,7 @@ from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.faults import Skipped
 from freezeframe.datasets.loader import load_batches
 from freezeframe.datasets.stored import CAPTIONS
+from freezeframe.datasets.texts import texts_of
 from freezeframe.media.reading import Reader
 from freezeframe.preprocess.extractor import Clip, Extractor
 from freezeframe.store import shards
@@ -59,11 +60,13 @@ class Filling:
     batch_size: int
     strict: bool
 
-    def run(self) -> dict[str, dict[str, Any]]:
+    def run(self, is_cache: bool) -> dict[str, dict[str, Any]]:
         """For each extractor: how many were `kept` from before, `read` now, and of those `written` and `rejected`."""
         writer = self.team.is_writer
         with locked(self.folder) if writer else nullcontext():
             manifest = self._opened() if writer else Manifest()
+            if writer and not is_cache:
+                self._require_same_data()
             skipped = Skipped(self.catalogue, self.strict)
             reports = {
                 name: self._fill(name, extractor, manifest, skipped) for name, extractor in self.extractors.items()
@@ -92,6 +95,20 @@ class Filling:
         for folder in (self.folder, *(self.folder / name for name in self.extractors)):
             remove_drafts(folder)
         return manifest
+
+    def _require_same_data(self) -> None:
+        """A store may hold the only copy of its captions, and those are about to be replaced."""
+        if not (self.folder / CAPTIONS).is_file():
+            return
+        before = pq.read_table(self.folder / CAPTIONS, columns=["video"])["video"]
+        old, new = (
+            pc.unique(pc.replace_substring_regex(paths, "^.*/", "")) for paths in (before, self.catalogue.paths)
+        )
+        staying = pc.is_in(old, value_set=new).true_count
+        if staying == 0:
+            raise StorageError(f"The store {self.folder} holds other videos. Choose another folder, or delete it.")
+        if staying < len(old):
+            warn(f"{len(old) - staying:,} video(s) are no longer listed, and leave the data of {self.folder}.")
 
     def _fill(self, name: str, extractor: Extractor, manifest: Manifest, skipped: Skipped) -> dict[str, Any]:
         of_videos = extractor.subject == "video"
@@ -135,28 +152,42 @@ class Filling:
 
         damaged: list[Path] = []
         held = dict(shards.stamps_in(self.folder / name, damaged.append))
-        todo, stamps, stale = [], [], set()
-        for number, key in enumerate(scalar.as_py() for scalar in keys):
-            stamp = stamp_of(key) if of_videos else ""
+        todo: list[Any] = []
+        stamps: list[Any] = []
+        changes: dict[str, str | None] = {}  # Rows to drop, or to give another key.
+        for number, key in enumerate(texts_of(keys)):
+            stamp, before = stamp_of(key) if of_videos else "", held.pop(key, None)
             # A row outlives its file: the originals may be on a disk that is not mounted.
-            if key in held and stamp and stamp != held[key]:
-                stale.add(key)
-            if key not in held or key in stale:
+            if before is not None and stamp and stamp != before:
+                changes[key] = None
+            if before is None or key in changes:
                 todo.append(number)
                 stamps.append(stamp)
+        # What is still held is not listed. One with a new file's name and stamp, whose own file is gone, has moved.
+        gone = {key: stamp for key, stamp in held.items() if stamp and not stamp_of(key)}
+        unlisted = {(Path(key).name, stamp): key for key, stamp in gone.items()}
+        if gone and len(unlisted) == len(gone):  # Else names and stamps do not tell them apart.
+            found = [unlisted.pop((Path(keys[n].as_py()).name, stamp), None) for n, stamp in zip(todo, stamps)]
+            changes.update({old: keys[n].as_py() for n, old in zip(todo, found) if old})
+            todo, stamps = ([item for item, old in zip(items, found) if not old] for items in (todo, stamps))
         # Rows that are only added leave a finished store usable as it was, whatever becomes of this run.
-        if stale or damaged or not manifest.complete:
+        if changes or damaged or not manifest.complete:
             manifest.complete = False
             manifest.write(self.folder)
         for path in damaged:
             warn(f"{path} is damaged, so its rows are made again.")
             path.unlink()
-        for path in shards.shards_in(self.folder / name) if stale else []:
-            shards.drop_rows(path, lambda key, _: key in stale)
+        for path in shards.shards_in(self.folder / name) if changes else []:
+            shards.rekey(path, changes)
         return todo, stamps
 
     def _finish(self, manifest: Manifest, reports: Mapping[str, Mapping[str, Any]]) -> None:
         catalogue = self.catalogue
+        for name, report in reports.items() if self.team.size > 1 else []:
+            if len(shards.ShardReader(self.folder / name)) < report["kept"] + report["written"]:
+                raise StorageError(
+                    f"Some processes wrote to another {self.folder}. All machines must share that folder."
+                )
         with replacing(self.folder / CAPTIONS) as draft:
             videos = catalogue.paths.take(catalogue.video_of_caption)
             pq.write_table(pa.table({"video": videos, "caption": catalogue.captions}), draft)

@@ -10,7 +10,7 @@ from freezeframe.core.errors import StorageError
 from freezeframe.core.files import read_versioned, write_json
 
 FORMAT_VERSION = 1
-NAME = "store.json"
+NAME, SPLITS = "store.json", "stores.json"
 
 
 @dataclass
@@ -34,6 +34,15 @@ class Manifest:
 
 def is_store(folder: Path) -> bool:
     return (folder / NAME).is_file()
+
+
+def write_splits(root: Path, splits: list[str]) -> None:
+    """Says which of a folder's stores belong to the data that last filled it. Others are left over from before."""
+    write_json(root / SPLITS, {"format_version": FORMAT_VERSION, "splits": splits})
+
+
+def read_splits(root: Path) -> list[str]:
+    return read_versioned(root / SPLITS, FORMAT_VERSION).get("splits", []) if (root / SPLITS).is_file() else []
 
 
 def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:

@@ -11,7 +11,7 @@ import os
 import time
 from collections import OrderedDict
 from pathlib import Path
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -56,18 +56,18 @@ def _write(path: Path, table: pa.Table) -> None:
         file.add_key_value_metadata({_INDEX: index})
 
 
-def drop_rows(path: Path, unwanted: Callable[[str, str], bool]) -> int:
-    """Rewrites a shard without the rows whose (key, stamp) is unwanted, and says how many went."""
-    keep = [not unwanted(key, stamp) for key, stamp in zip(*read_index(path))]
-    if not any(keep):
+def rekey(path: Path, changes: Mapping[str, str | None]) -> None:
+    """Rewrites a shard with new keys for some rows; None drops them."""
+    before = read_index(path)[0]
+    keys = pa.array([changes.get(key, key) for key in before], pa.string())
+    if keys.null_count == len(keys):
         path.unlink()
-    elif not all(keep):
+    elif keys.to_pylist() != before:
         try:
             table = pq.read_table(path, page_checksum_verification=True)
         except _UNREADABLE as error:
             raise DamagedShardError(path, first_line(error)) from None
-        _write(path, table.filter(pa.array(keep)))
-    return keep.count(False)
+        _write(path, table.set_column(0, "key", keys).filter(keys.is_valid()))
 
 
 class ShardWriter:

@@ -55,9 +55,10 @@ class Loop:
         self.skipped.reasons = {int(video): reason for video, reason in self.progress.skipped.items()}
         self.skipped_in_val = Skipped(self.splits.val, data.strict) if self.splits.val else None
 
-    def run(self) -> None:
+    def run(self, deadline: float) -> None:
+        """`deadline` is on `time.monotonic`'s clock."""
         job, progress, settings = self.job, self.progress, self.job.train
-        self.deadline = time.monotonic() + 60 * (settings.max_minutes or math.inf)
+        self.deadline = deadline
         if progress.step == 0 and settings.validate_first:
             self.validate(scheduled=True)
         frames = preparation.training_shape(self.model, job).frames

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
+import time
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from freezeframe.backends import torchrun
 from freezeframe.backends.base import Backend
 from freezeframe.backends.choosing import choose_backend
-from freezeframe.core.console import quiet, say
+from freezeframe.core.console import quiet, say, warn
 from freezeframe.core.errors import ConfigError, TrainingError
 from freezeframe.core.files import write_json
 from freezeframe.core.optional import require
@@ -42,7 +45,7 @@ def run_training(job: Job, resume: bool = False, overwrite: bool = False) -> dic
     if backend.compile_only:
         return compile_programs(job, backend)
     team = backend.team
-    with ExitStack() as stack, backend.session(), quiet(not team.is_writer):
+    with ExitStack() as stack, backend.session(), quiet(not team.is_writer, warnings=team.can_agree):
         if team.is_writer:
             # torchrun starts the same command again after losing a worker. That must carry on, not start afresh.
             again = folder.was_begun_by(torchrun.launch())
@@ -66,7 +69,8 @@ def _require_possible(job: Job, backend: Backend) -> None:
 
 def _run(job: Job, folder: RunFolder, backend: Backend, resume: bool) -> dict[str, Any]:
     arithmetic = backend.arithmetic(job.train)
-    splits = open_splits(through_stores(job, backend.team), job.seed)
+    deadline = time.monotonic() + 60 * (job.train.max_minutes or math.inf)
+    splits = open_splits(through_stores(job, backend.team, partial(Schedule.of, job.train, arithmetic)), job.seed)
     schedule = Schedule.of(job.train, arithmetic, len(splits.train))
     identity = {
         "training data": splits.train.fingerprint(),
@@ -83,6 +87,8 @@ def _run(job: Job, folder: RunFolder, backend: Backend, resume: bool) -> dict[st
     stored = embedder.stored_parts(splits.train, shape.frames)
     if model.architecture.sound and not stored.sound:
         raise ConfigError("A model that hears trains from a store of its audio features. Set data.store=auto.")
+    if stored.video and job.train.drop_patches:
+        warn("train.drop_patches has no effect on stored vectors.")
     for scored in filter(None, (splits.val, splits.test)):
         embedder.stored_parts(scored)  # Refuses a store that will not do.
     clips = preparation.training_clips(model, job, splits.train, backend, stored)
@@ -112,7 +118,7 @@ def _run(job: Job, folder: RunFolder, backend: Backend, resume: bool) -> dict[st
                 saver = stack.enter_context(closing(ModelSaver(model, folder.checkpoints / ".unchanging")))
             Loop(
                 job, folder, splits, schedule, backend, model, learner, embedder, clips, log, saver, progress, identity
-            ).run()
+            ).run(deadline)
         return _conclude(job, folder, splits, embedder, progress, training)
 
 

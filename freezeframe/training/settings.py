@@ -26,7 +26,7 @@ class TrainSettings(StepSettings):
     max_steps: PositiveInt | None = None
     """Stop after this many weight updates. Raise it and resume to carry on as if never stopped."""
     max_minutes: float | None = Field(None, gt=0)
-    """Stop after this much time in one sitting, then validate and save."""
+    """Stop this long after the command began, then validate and save."""
     samples_per_epoch: PositiveInt | None = None
     """Shorten each epoch to a fresh random choice of this many videos."""
     frames: PositiveInt | None = None

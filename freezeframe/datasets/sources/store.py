@@ -11,18 +11,18 @@ from freezeframe.datasets.registry import register_dataset
 from freezeframe.datasets.settings import Source, Split
 from freezeframe.datasets.stored import CAPTIONS, Store
 from freezeframe.datasets.tables import read_table
-from freezeframe.store.manifest import is_store
+from freezeframe.store.manifest import SPLITS, is_store, read_splits
 
 
 def _holds_stores(folder: Path) -> bool:
-    return is_store(folder) or is_store(folder / "train")
+    return is_store(folder) or (folder / SPLITS).is_file()
 
 
 @register_dataset("store", detect=_holds_stores)
 def open_store(source: Source, split: Split) -> Catalogue | None:
     root = expand(source.path)
     folder = root if is_store(root) and split == "train" else root / split
-    if not is_store(folder):
+    if folder != root and split not in read_splits(root):
         return None
     store = Store(folder)
     table = read_table(folder / CAPTIONS, [VIDEO, CAPTION])
