@@ -13,6 +13,9 @@ STAMP := $(VENV)/.installed-$(shell echo '$(CURDIR)' | cksum | cut -d' ' -f1)
 
 demo: $(STAMP)
 	$(BIN)/freezeframe train demo --overwrite
+	$(BIN)/freezeframe index runs/demo shapes --out runs/demo-index --overwrite
+	$(BIN)/freezeframe search runs/demo-index 'a red ring on a black background moves left' -k 3
+	@echo 'To search in a browser: $(BIN)/freezeframe serve runs/demo-index'
 
 install: $(STAMP)
 
@@ -36,7 +39,7 @@ $(STAMP): pyproject.toml requirements.txt requirements-ipu.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	rm -f $(VENV)/.installed-*
 	$(BIN)/python -m pip install --quiet 'pip>=23'
-	$(BIN)/python -m pip install --quiet $(PINS) -e .
+	$(BIN)/python -m pip install --quiet $(PINS) -e '.[serve]'
 	touch $@
 
 $(STAMP)-%: $(STAMP)

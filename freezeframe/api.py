@@ -6,6 +6,7 @@ import os
 from contextlib import closing
 from typing import Any
 
+from freezeframe.backends.base import Backend
 from freezeframe.backends.choosing import choose_backend, choose_torch
 from freezeframe.config.loading import ConfigLike, Overrides, load_config
 from freezeframe.config.run_config import RunConfig
@@ -21,6 +22,9 @@ from freezeframe.evaluation.scoring import score
 from freezeframe.inference.embedder import Embedder
 from freezeframe.models.building import build_model
 from freezeframe.models.fingerprint import fingerprint
+from freezeframe.search.index import Index
+from freezeframe.search.indexing import Indexing
+from freezeframe.search.library import find_library
 from freezeframe.training.run import run_training
 from freezeframe.training.run_folder import is_run_config
 from freezeframe.training.stores import fill_stores
@@ -84,6 +88,39 @@ def evaluate(
     return evaluation.results
 
 
+def make_index(
+    model: str | os.PathLike[str],
+    folder: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    overrides: Overrides = (),
+    *,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Embeds the videos and pictures under `folder` into the index `out`, or brings that up to date."""
+    config = _inference_config(overrides)
+    backend = _inference_backend(config, together=True)
+    return Indexing(os.fspath(model), find_library(os.fspath(folder)), expand(out), config, config.index, backend).run(
+        overwrite
+    )
+
+
+def open_index(
+    index: str | os.PathLike[str],
+    *,
+    library: str | os.PathLike[str] | None = None,
+    model: str | os.PathLike[str] | None = None,
+    exact: bool = False,
+    rescore: bool = True,
+) -> Index:
+    """An object with `search(text, k)`, `search_many(texts, k)` and `search_like(path, k)`.
+
+    `library` and `model` say where those are now, if they have moved. `exact` leaves FAISS aside, and `rescore=False`
+    the model's query bank.
+    """
+    moved = (None if path is None else os.fspath(path) for path in (library, model))
+    return Index(os.fspath(index), next(moved), next(moved), exact, rescore)
+
+
 def _inference_config(overrides: Overrides) -> RunConfig:
     config = load_config(None, overrides)
     idle = sorted(config.model_fields_set & {"train", "loss", "log", "output", "preprocess"})
@@ -101,10 +138,15 @@ def _inference_config(overrides: Overrides) -> RunConfig:
 def _embedder(model: str | os.PathLike[str], config: RunConfig, together: bool = False) -> Embedder:
     if not os.fspath(model):
         raise ConfigError("The model's name is empty.")
+    backend = _inference_backend(config, together)
+    built = build_model(config.model.model_copy(update={"init": os.fspath(model)}), config.seed)
+    return Embedder(built, backend, config.eval, config.data)
+
+
+def _inference_backend(config: RunConfig, together: bool) -> Backend:
     if config.ipu and (config.ipu.compile_only or config.ipu.synthetic_data):
         raise ConfigError("ipu.compile_only and ipu.synthetic_data give no embeddings. They are for train and bench.")
     backend = choose_backend(config, together=together)
     if not backend.team.can_agree:
         raise ConfigError("Embedding runs in one instance. Start it without poprun, and set ipu.replicas.")
-    built = build_model(config.model.model_copy(update={"init": os.fspath(model)}), config.seed)
-    return Embedder(built, backend, config.eval, config.data)
+    return backend

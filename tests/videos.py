@@ -99,3 +99,9 @@ def library(folder, count):
         write(folder / f"clip{number:02d}.mp4", [np.roll(picture, 3 * shift, axis=1) for shift in range(6)])
         rows += [(f"clip{number:02d}.mp4", text) for text in (f"clip n{number}", f"here is n{number} once more")]
     return write_table(folder / "captions.csv", rows)
+
+
+def scenes(count, frames_each):
+    """Frames of `count` still scenes of coloured blocks."""
+    blocks = np.random.default_rng(0).integers(256, size=(count, 4, 6, 3), dtype=np.uint8)
+    return blocks.repeat(frames_each, axis=0).repeat(8, axis=1).repeat(8, axis=2)

@@ -11,7 +11,7 @@ from freezeframe.core.errors import FreezeframeError
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs a command and exits. A user's mistake is one message, not a traceback."""
-    from freezeframe.cli.commands import app
+    from freezeframe.cli.search_commands import app  # It adds its commands to the others.
 
     if hasattr(sys.stdout, "reconfigure"):  # A caption must not crash a terminal that cannot show it.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -33,7 +33,7 @@ def _show_version(asked: bool) -> None:
 def _root(
     version: bool = typer.Option(False, "--version", callback=_show_version, help="Print the version."),
 ) -> None:
-    """Train and evaluate text-video retrieval models. Start with: freezeframe train demo"""
+    """Train, evaluate and search with text-video retrieval models. Start with: freezeframe train demo"""
 
 
 def _with_videos(overrides: Optional[List[str]], videos: Optional[str]) -> List[str]:

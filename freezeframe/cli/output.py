@@ -11,6 +11,8 @@ from freezeframe.core.console import printable
 from freezeframe.core.errors import StorageError
 from freezeframe.core.files import expand, write_json
 
+_HIT = {"path": "{}", "start": "{:.1f}", "end": "{:.1f}", "score": "{:.3f}"}
+
 
 def require_writable(*targets: str | None) -> None:
     """Fails before the work, not after it, if a result would have nowhere to go."""
@@ -67,6 +69,20 @@ def describe_stores(result: Mapping[str, Any]) -> str:
                 f"{len(table['rejected']):,} rejected; {table['kept']:,} kept from before"
             )
     return "\n".join(lines)
+
+
+def describe_index(result: Mapping[str, Any]) -> str:
+    faults = [f"{clip['path']}: {clip['reason']}" for clip in result["skipped"]]
+    total = "{index}: {added:,} file(s) added, {kept:,} kept, {removed:,} removed; {windows:,} windows".format(**result)
+    return "\n".join([*faults, f"{total}; {len(faults):,} unreadable."])
+
+
+def describe_hits(hits: list[dict[str, Any]]) -> str:
+    return describe_rows([{key: form.format(hit[key]) for key, form in _HIT.items()} for hit in hits])
+
+
+def describe_answers(answers: list[dict[str, Any]]) -> str:
+    return "\n\n".join(f"{answer['query']}\n{describe_hits(answer['hits'])}" for answer in answers)
 
 
 def describe_bench(result: Mapping[str, Any]) -> str:

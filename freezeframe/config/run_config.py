@@ -5,10 +5,13 @@ from __future__ import annotations
 from pydantic import model_validator
 
 from freezeframe.backends.ipu.rules import require_full_pipeline
+from freezeframe.search.settings import IndexSettings
 from freezeframe.training.settings import Job
 
 
 class RunConfig(Job):
+    index: IndexSettings = IndexSettings()
+
     @model_validator(mode="after")
     def _sections_agree(self) -> RunConfig:
         train = self.train

@@ -19,7 +19,7 @@ VIDEO_SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".gif", ".mpg", ".mpeg"),
     *(".ts", ".mts", ".m2ts", ".flv", ".wmv", ".3gp", ".ogv", ".mxf"),
 )
-_SUFFIXES = (*VIDEO_SUFFIXES, *PICTURE_SUFFIXES)
+MEDIA_SUFFIXES = (*VIDEO_SUFFIXES, *PICTURE_SUFFIXES)
 
 
 def option_folder(source: Source, option: str) -> Path | None:
@@ -50,7 +50,7 @@ class _Finder:
     def find(self, name: str) -> str:
         # A whole file name that only one folder could hold needs no listing, and that is most names.
         start, slash, file = name.rpartition("/")
-        if file.lower().endswith(_SUFFIXES) and "\\" not in name and (folder := self._folder_of(start + slash)):
+        if file.lower().endswith(MEDIA_SUFFIXES) and "\\" not in name and (folder := self._folder_of(start + slash)):
             return folder + file
         return self._search(name)
 

@@ -37,6 +37,14 @@ def decode_sound(path: str, seconds: float) -> np.ndarray:
     return np.empty(0, np.float32) if is_picture(path) else read_sound(path, seconds)
 
 
+def measure(path: str) -> np.ndarray:
+    """(1,): a video's seconds."""
+    from freezeframe.media.pyav_reader import read_duration
+
+    inspect_file(path)
+    return np.array([read_duration(path)])
+
+
 def serve() -> None:
     """Answers each line of JSON arguments with a line of JSON, then the array it announces."""
     # Ctrl-C reaches the whole process group; the parent decides what it means.
@@ -51,7 +59,8 @@ def serve() -> None:
         # The default action ends a hung decoder even if its parent was killed meanwhile.
         signal.alarm(int(request.pop("deadline")) + 5)
         try:
-            array = np.ascontiguousarray((decode_sound if "seconds" in request else decode)(**request))
+            task = {"frames": decode, "sound": decode_sound, "duration": measure}[request.pop("task")]
+            array = np.ascontiguousarray(task(**request))  # type: ignore[operator]
             replies.write(json.dumps({"shape": array.shape, "dtype": array.dtype.name}).encode() + b"\n")
             replies.write(array.data)
         except MediaError as error:

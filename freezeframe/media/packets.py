@@ -10,7 +10,7 @@ import bisect
 from itertools import chain, islice
 from typing import Any, Iterable, Iterator, Sequence
 
-from freezeframe.media.sampling import moments, shown_at
+from freezeframe.media.sampling import moments, shown_at, span_of
 
 # Reordering never moves a frame further than this.
 _REORDER_DEPTH = 32
@@ -53,6 +53,8 @@ class HeldPackets:
     def __init__(self, container: Any, stream: Any) -> None:
         self._packets = list(demux(container, stream))
         self._frames = _shown(self._packets)
+        times = [time for time, _ in self._frames]
+        self.ticks = span_of(times, self._frames[-1][1])
         self._keys = sorted(
             (packet.pts, number)
             for number, packet in enumerate(self._packets)
@@ -91,6 +93,7 @@ class SoughtPackets:
         frames = _shown(tail)
         self._frame_length = frames[-1][0] - frames[-2][0] if len(frames) > 1 else frames[-1][1]
         self._end = frames[-1][0] + (frames[-1][1] or self._frame_length)
+        self.ticks = self._end - self._start
 
     def locate(self, positions: Sequence[float]) -> list[tuple[int, int]]:
         """(key frame's time, frame's time) for the frame on show at each position."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain, groupby
 from pathlib import Path
 from typing import Any, Iterable, Iterator, Sequence
@@ -33,6 +33,19 @@ def read_video(path: str, positions: Sequence[float], short_side: int | None) ->
             return _by_time(path, container, stream, positions, short_side)
     except UntimedError:
         return _by_count(path, positions, short_side)
+
+
+def read_duration(path: str) -> float:
+    """The seconds that positions are shares of."""
+    with suppress(UntimedError, MediaError), open_video(path) as (container, stream):
+        return float(_packets(path, container, stream).ticks * stream.time_base)
+    with open_video(path) as (container, stream):
+        rate = float(stream.average_rate or stream.guessed_rate or 25)
+    return count_frames(path) / rate
+
+
+def _packets(path: str, container: Any, stream: Any) -> HeldPackets | SoughtPackets:
+    return (HeldPackets if Path(path).stat().st_size <= HELD_BYTES else SoughtPackets)(container, stream)
 
 
 def count_frames(path: str) -> int:
@@ -125,11 +138,10 @@ def _by_time(path: str, container: Any, stream: Any, positions: Sequence[float],
     if container.format.name == "avi" and stream.codec_context.has_b_frames:
         # AVI stores the order of decoding only, so reordered frames carry others' times.
         raise UntimedError
-    short = Path(path).stat().st_size <= HELD_BYTES
     convert = _Converter(stream, short_side)
     found = {}
     try:
-        packets = HeldPackets(container, stream) if short else SoughtPackets(container, stream)
+        packets = _packets(path, container, stream)
         located = packets.locate(positions)
         for key, group in groupby(sorted(set(located)), key=lambda pair: pair[0]):
             wanted = {time for _, time in group}

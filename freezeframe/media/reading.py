@@ -118,11 +118,17 @@ class Reader:
 
     def read(self, path: str, positions: Sequence[float], short_side: int | None = None) -> np.ndarray:
         """Upright uint8 (len(positions), H, W, 3), shrunk to `short_side` if larger."""
-        return self._ask(path, positions=[float(p) for p in positions], short_side=short_side, reader=self.library)
+        return self._ask(
+            path, task="frames", positions=[float(p) for p in positions], short_side=short_side, reader=self.library
+        )
 
     def read_sound(self, path: str, seconds: float) -> np.ndarray:
         """float32 (n,): the first `seconds` in mono at 16 kHz; empty if there is nothing to hear."""
-        return self._ask(path, seconds=seconds)
+        return self._ask(path, task="sound", seconds=seconds)
+
+    def duration(self, path: str) -> float:
+        """A video's seconds, by its packets."""
+        return float(self._ask(path, task="duration")[0])
 
     def _ask(self, path: str, **arguments: Any) -> np.ndarray:
         decoder = getattr(self._local, "decoder", None)

@@ -30,9 +30,16 @@ def moments(start: float, end: float, positions: Sequence[float], frame_length: 
     return start + np.asarray(positions) * (end - start) + frame_length / 25
 
 
+def _usual_length(times: Sequence[float]) -> float:
+    return float(np.median(np.diff(times))) if len(times) > 1 else 1.0
+
+
+def span_of(times: Sequence[float], last_length: float = 0) -> float:
+    """The duration of frames that start at those times, in order."""
+    return times[-1] + (last_length or _usual_length(times)) - times[0]
+
+
 def shown_at(times: Sequence[float], positions: Sequence[float], last_length: float = 0) -> list[int]:
     """The index of the frame on show at each position, given each frame's start time in order."""
-    gaps = np.diff(times)
-    usual = float(np.median(gaps)) if len(gaps) else 1.0
-    wanted = moments(times[0], times[-1] + (last_length or usual), positions, usual)
+    wanted = moments(times[0], times[0] + span_of(times, last_length), positions, _usual_length(times))
     return (np.searchsorted(times, wanted, side="right") - 1).tolist()

@@ -47,12 +47,12 @@ def read_index(path: Path) -> tuple[list[str], list[str]]:
     return keys, stamps
 
 
-def _write(path: Path, table: pa.Table) -> None:
+def _write(path: Path, table: pa.Table, by_row: bool) -> None:
     index = json.dumps([table["key"].to_pylist(), table["stamp"].to_pylist()])
     # Frames and floats hardly compress, and the checksums keep a damaged row from being misread.
     options = {"compression": "none", "use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
     with replacing(path) as draft, pq.ParquetWriter(draft, table.schema, store_schema=False, **options) as file:
-        file.write_table(table, row_group_size=1)
+        file.write_table(table, row_group_size=1 if by_row else len(table))
         file.add_key_value_metadata({_INDEX: index})
 
 
@@ -67,14 +67,17 @@ def rekey(path: Path, changes: Mapping[str, str | None]) -> None:
             table = pq.read_table(path, page_checksum_verification=True)
         except _UNREADABLE as error:
             raise DamagedShardError(path, first_line(error)) from None
-        _write(path, table.set_column(0, "key", keys).filter(keys.is_valid()))
+        _write(
+            path, table.set_column(0, "key", keys).filter(keys.is_valid()), pq.read_metadata(path).num_row_groups > 1
+        )
 
 
 class ShardWriter:
     """Adds shards to a table. Any number of writers may share a folder."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, by_row: bool = True) -> None:
+        """A table that is only ever read whole need not be written `by_row`."""
+        self._folder, self._by_row = folder, by_row
         self._rows: list[Row] = []
         self._bytes, self._since = 0, time.monotonic()
 
@@ -83,7 +86,7 @@ class ShardWriter:
         self._rows += [{"key": key, "stamp": stamp, **row} for row in rows]
         self._bytes += sum(map(size_of, rows))
         late = time.monotonic() - self._since > _SHARD_SECONDS
-        if len(self._rows) >= SHARD_ROWS or self._bytes >= _SHARD_BYTES or late:
+        if len(self._rows) >= SHARD_ROWS * (1 if self._by_row else 16) or self._bytes >= _SHARD_BYTES or late:
             self.close()
 
     def close(self) -> None:
@@ -91,7 +94,7 @@ class ShardWriter:
         rows, self._rows, self._bytes, self._since = self._rows, [], 0, time.monotonic()
         if rows:
             table = pa.table({name: to_column([row[name] for row in rows]) for name in rows[0]})
-            _write(self._folder / f"part-{time.time_ns():016x}-{os.urandom(4).hex()}.parquet", table)
+            _write(self._folder / f"part-{time.time_ns():016x}-{os.urandom(4).hex()}.parquet", table, self._by_row)
 
 
 class ShardReader:

@@ -30,7 +30,7 @@ _CONTENTS = (
 # These change where, how fast or for how long a run goes, but not what its steps are.
 _FREE_ON_RESUME = (
     *("output", "backend", "threads", "products", "log", "train.precision", "train.compile", "train.recompute"),
-    *("eval.batch_size", "eval.time_order", "train.bank_size"),
+    *("eval.batch_size", "eval.time_order", "train.bank_size", "index"),
     *("train.epochs", "train.max_steps", "train.max_minutes", "train.patience", "train.validate_every"),
     *("train.checkpoint_every", "train.keep_checkpoints"),
     *("ipu.ipus", "ipu.placement", "ipu.memory_proportion", "ipu.recompute", "ipu.loader", "ipu.executable_cache"),

@@ -1,0 +1,1 @@
+"""Indexing a library of videos, searching it, and the page that does so."""

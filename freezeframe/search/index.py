@@ -1,0 +1,129 @@
+"""An open index, and the questions that it answers."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from functools import cached_property
+from typing import Any, Dict, Iterable
+
+import numpy as np
+
+from freezeframe.backends.choosing import choose_torch
+from freezeframe.backends.settings import MachineSettings
+from freezeframe.core.console import warn
+from freezeframe.core.errors import ConfigError, DataError, ModelError, StorageError
+from freezeframe.core.files import expand
+from freezeframe.datasets.settings import DataSettings
+from freezeframe.inference.embedder import Embedder
+from freezeframe.inference.settings import EmbedSettings
+from freezeframe.models.building import build_model
+from freezeframe.models.settings import ModelSettings
+from freezeframe.search import lookup
+from freezeframe.search.indexing import signature_of
+from freezeframe.search.manifest import IndexManifest
+from freezeframe.search.moments import merge
+from freezeframe.store.manifest import differences
+
+Hit = Dict[str, Any]
+MOST_HITS, LONGEST_QUERY = 1000, 2000
+_WINDOWS_A_HIT, _FEWEST_WINDOWS = 20, 200
+
+
+class Index:
+    """A hit is a dict of `path`, `start` and `end` in seconds, `score`, and the file's `id`."""
+
+    def __init__(self, folder: str, library: str | None, model: str | None, exact: bool, rescore: bool) -> None:
+        self._folder, self._manifest = folder, IndexManifest.read(expand(folder))
+        if not self._manifest.complete:
+            warn(f"{folder} was not finished, so some files are missing. Run `freezeframe index` again.")
+        self._model, self._rescore = model or self._manifest.model, rescore
+        self.library = expand(library or self._manifest.library).absolute()
+        if not self.library.is_dir():
+            warn(f"the library is no longer at {self.library}. Pass --library, or index its new folder.")
+        self._lookup = lookup.load(expand(folder), exact)
+        self.files, self.windows = len(self._lookup.files), len(self._lookup.windows)
+        if not self.windows:
+            raise StorageError(f"The index {folder} is empty. Run `freezeframe index` again.")
+
+    @cached_property
+    def _embedder(self) -> Embedder:
+        manifest = self._manifest
+        try:
+            model = build_model(ModelSettings(**{**manifest.model_settings, "init": self._model}))
+        except ModelError as error:
+            raise ModelError(f"{error} If the index's model has moved, pass --model.") from None
+        settings = EmbedSettings(frames=manifest.asked["frames"])
+        embedder = Embedder(model, choose_torch(MachineSettings()), settings, DataSettings())
+        if found := differences(manifest.signature, signature_of(embedder)):
+            raise ModelError(
+                f"The index {self._folder} was made with {found}. Pass --model, or index with --overwrite."
+            )
+        return embedder
+
+    def search(self, text: str, k: int = 10) -> list[Hit]:
+        """The `k` moments that best fit a sentence."""
+        return self.search_many([text], k)[0]
+
+    def search_many(self, texts: Iterable[str], k: int = 10) -> list[list[Hit]]:
+        queries = [texts] if isinstance(texts, str) else list(texts)
+        for text in queries:
+            if isinstance(text, str) and not 0 < len(text.strip()) <= LONGEST_QUERY:
+                raise DataError(f"A query must have from 1 to {LONGEST_QUERY:,} characters.")
+        return [self._hits(vector, k, self._rescore) for vector in self._embedder.encode_text(queries).numpy()]
+
+    def search_like(self, path: str | os.PathLike[str], k: int = 10) -> list[Hit]:
+        """The `k` moments that look most like a picture or a clip."""
+        return self._hits(self._embedder.encode_video(path)[0].numpy(), k, rescored=False)
+
+    def _hits(self, query: np.ndarray, k: int, rescored: bool, without: Any = None) -> list[Hit]:
+        if not isinstance(k, int) or not 1 <= k <= MOST_HITS:
+            raise ConfigError(f"k must be from 1 to {MOST_HITS:,}, not {k!r}.")
+        count = max(_FEWEST_WINDOWS, _WINDOWS_A_HIT * k)
+        while True:
+            rows, scores = self._lookup.top(query, count, rescored)
+            moments = merge(rows, self._lookup.windows[rows], scores, k + 1)
+            if len(moments) > k or len(rows) < count:  # Else a few long scenes took every candidate.
+                break
+            count *= 8
+        if without is not None:
+            file, time = without
+            moments = [m for m in moments if m.file != file or not m.start <= time <= m.end]
+        names = [self._lookup.files[moment.file] for moment in moments[:k]]
+        return [
+            {
+                "path": str(self.library / name),
+                "start": m.start,
+                "end": m.end,
+                "score": round(m.score, 6),
+                "id": _id(name),
+            }
+            for m, name in zip(moments, names)
+        ]
+
+    @cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {_id(name): number for number, name in enumerate(self._lookup.files)}
+
+    def path_of(self, file_id: str) -> str:
+        """Raises KeyError unless that is an indexed file's id."""
+        return str(self.library / self._lookup.files[self._numbers[file_id]])
+
+    def duration_of(self, file_id: str) -> float:
+        return float(self._lookup.windows["end"][self._rows_of(file_id)[-1]])
+
+    def more_like(self, file_id: str, time: float, k: int = 10) -> list[Hit]:
+        """Other moments that look like an indexed file at `time` seconds."""
+        rows = self._rows_of(file_id)
+        own = self._lookup.windows[rows]
+        middles = (own["start"] + own["end"]) / 2
+        nearest = int(np.abs(middles - time).argmin())
+        return self._hits(self._lookup.vectors[rows[nearest]], k, False, (self._numbers[file_id], middles[nearest]))
+
+    def _rows_of(self, file_id: str) -> np.ndarray:
+        return np.flatnonzero(self._lookup.windows["file"] == self._numbers[file_id])
+
+
+def _id(name: str) -> str:
+    """It depends on the name alone, so that a shared link outlives new indexing."""
+    return hashlib.sha256(name.encode()).hexdigest()[:16]

@@ -1,0 +1,207 @@
+"""Indexing a library, and searching it."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+import freezeframe
+from freezeframe import make_index, open_index
+from freezeframe.cli import main
+from freezeframe.core.errors import DataError, ModelError, StorageError
+from freezeframe.media import pyav_reader
+from freezeframe.models.framewise import FrameWiseTower
+from freezeframe.search import approximate, lookup
+from freezeframe.search.chunks import window_bounds
+from freezeframe.search.moments import merge
+from tests import tiny, videos
+from tests.test_preprocess import SLOWLY
+from tests.tiny import assert_same
+
+INDEX = Path("index")
+
+
+@pytest.fixture
+def library(clips, tmp_path):
+    return shutil.copytree(clips.parent, tmp_path / "library")
+
+
+def windows_of(index=INDEX):
+    rows = pq.read_table(index / "windows").to_pylist()
+    return {(row["key"], row["start"], row["end"]): torch.tensor(row["embedding"]) for row in rows}
+
+
+def counts(report):
+    return report["kept"], report["added"], report["removed"], len(report["skipped"])
+
+
+@given(duration=st.floats(0, 500), window=st.floats(0.1, 20), share=st.floats(0.1, 1))
+def test_windows_cover_a_video_to_its_end(duration, window, share):
+    bounds = window_bounds(duration, window, share * window)
+    assert bounds[0, 0] <= 1e-3 and bounds[-1, 1] == pytest.approx(duration)
+    assert (bounds[1:, 0] <= bounds[:-1, 1] + 2e-3).all() and (np.diff(bounds[:, 0]) > 0).all()
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.ts", "a.avi"])
+@pytest.mark.parametrize("held", [0, 1 << 30])
+def test_a_files_duration(tmp_path, monkeypatch, name, held):
+    monkeypatch.setattr(pyav_reader, "HELD_BYTES", held)
+    assert pyav_reader.read_duration(str(videos.write(tmp_path / name, 73))) == pytest.approx(7.3, abs=0.11)
+
+
+@pytest.mark.parametrize("family", ["space-time", "frame-wise"])
+def test_a_window_is_embedded_as_the_clip_cut_from_there(tmp_path, trained, siglip, family):
+    model, lossless = trained if family == "space-time" else siglip, {"options": {"qp": "0"}}
+    (tmp_path / "library").mkdir()
+    scenes = videos.scenes(47, 10)  # Several chunks, and a tail.
+    videos.write(tmp_path / "library/long.mp4", scenes, **lossless)
+    Image.fromarray(scenes[0]).save("library/still.png")
+    make_index(model, "library", INDEX, {"eval.frames": 2, "index.stride": 1})
+    found, embedder = windows_of(), freezeframe.load(model, {"eval.frames": 2})
+    assert len(found) == 44 + 1
+    for start in (0, 31, 32, 43):
+        cut = videos.write(tmp_path / "cut.mp4", scenes[10 * start : 10 * start + 40], **lossless)
+        assert_same(found["long.mp4", start, start + 4], embedder.encode_video(cut)[0], atol=1e-4)
+    assert_same(found["still.png", 0, 0], embedder.encode_video("library/still.png")[0], atol=1e-5)
+
+
+def test_the_tail_is_found_and_shared_frames_are_encoded_once(tmp_path, siglip, monkeypatch):
+    (tmp_path / "library").mkdir()
+    scenes = videos.scenes(13, 10)
+    videos.write(tmp_path / "library/long.mp4", scenes)
+    real, seen = FrameWiseTower.features, []
+    monkeypatch.setattr(FrameWiseTower, "features", lambda self, x: seen.append(x.shape[:2].numel()) or real(self, x))
+    assert make_index(siglip, "library", INDEX)["windows"] == 6 and sum(seen) == 13  # Not 6 times 4.
+    hit = open_index(INDEX).search_like(videos.write(tmp_path / "query.mp4", scenes[-40:]), 1)[0]
+    assert hit["end"] == 13 and hit["score"] > 0.999
+
+
+def test_search_ranks_as_the_model_does(library, trained):
+    make_index(trained, library, INDEX)
+    model, paths = freezeframe.load(trained), sorted(library.glob("*.mp4"))
+    vectors = model.encode_text("clip n3"), model.encode_video(paths)
+    for rescore in (False, True):
+        scores = model.scores(*vectors, "bank" if rescore else "none")[0]
+        hits = open_index(INDEX, rescore=rescore).search("clip n3", 30)
+        assert [hit["path"] for hit in hits] == [str(paths[n]) for n in scores.argsort(descending=True)]
+        assert hits[0]["score"] - hits[-1]["score"] == pytest.approx(float(scores.max() - scores.min()), abs=1e-4)
+
+
+def test_a_second_run_takes_in_changes_and_otherwise_loads_no_model(library, trained, monkeypatch):
+    (library / "broken.mp4").write_text("<html>")
+    assert counts(make_index(trained, library, INDEX)) == (0, 24, 0, 1)
+    with monkeypatch.context() as patch:
+        patch.delattr("freezeframe.search.indexing.build_model")
+        assert counts(make_index(trained, library, INDEX)) == (24, 0, 0, 1)
+        moved = library.rename("moved")
+        assert Path(open_index(INDEX, library=moved).search("clip")[0]["path"]).is_file()
+        assert counts(make_index(trained, moved, INDEX)) == (24, 0, 0, 1)
+    (moved / "clip01.mp4").unlink()
+    (moved / "deep").mkdir()
+    for name in ("clip02.mp4", "broken.mp4", "deep/new.MOV", ".hidden.mp4"):
+        shutil.copy(videos.write(Path("made.mp4"), 70), moved / name)
+    assert counts(make_index(trained, moved, INDEX)) == (22, 3, 1, 0)
+    make_index(trained, moved, "fresh")
+    assert_same(windows_of(), windows_of(Path("fresh")), atol=1e-5)
+    assert not any("clip01" in hit["path"] for hit in open_index(INDEX).search("clip", 99))
+
+
+def test_an_index_is_not_mixed_or_emptied_by_mistake(library, trained, siglip):
+    make_index(trained, library, INDEX)
+    with pytest.raises(StorageError, match=r"weights \w+, not \w+.*--overwrite"):
+        make_index(siglip, library, INDEX)
+    with pytest.raises(StorageError, match=r"window 4\.0, not 2\.0"):
+        make_index(trained, library, INDEX, ["index.window=2"])
+    with pytest.raises(ModelError, match="made with weights"):
+        open_index(INDEX, model=siglip).search("clip")
+    Path("unmounted").mkdir()
+    with pytest.raises(DataError, match="no videos"):
+        make_index(trained, "unmounted", INDEX)
+    with pytest.raises(StorageError, match="not an index"):
+        make_index(trained, library, library, overwrite=True)
+    before = open_index(INDEX).search("clip")
+    shutil.rmtree(INDEX / "lookup")
+    assert open_index(INDEX).search("clip") == before
+    assert counts(make_index(siglip, library, INDEX, overwrite=True)) == (0, 24, 0, 0)
+
+
+def test_a_killed_run_resumes(library, trained):
+    program = SLOWLY.replace("= 2,", "= 0.2,")
+    command = [sys.executable, "-c", program, "index", str(trained), str(library), "--out", "index", "backend=cpu"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as process:
+        assert all(process.stdout.readline() for _ in range(3))
+        os.killpg(process.pid, signal.SIGKILL)
+    assert 0 < make_index(trained, library, INDEX)["kept"] < 24
+    make_index(trained, library, "fresh")
+    assert pq.read_table(INDEX / "windows").num_rows == 24
+    assert_same(windows_of(), windows_of(Path("fresh")), atol=1e-5)
+
+
+def test_ipus_and_two_ranks_give_the_same_index(library, trained, rack):
+    make_index(trained, library, INDEX, {"backend": "cpu"})
+    make_index(trained, library, "ipu", {"backend": "ipu", "ipu.ipus": 2})
+    tiny.torchrun("index", str(trained), str(library), "--out", "ranks", "backend=cpu")
+    for other in ("ipu", "ranks"):
+        assert_same(windows_of(Path(other)), windows_of(), atol=1e-5)
+
+
+def merged(scores_by_file, count):
+    rows = [(file, 2 * n, 2 * n + 4, 0) for file, scores in enumerate(scores_by_file) for n in range(len(scores))]
+    scores = np.concatenate(scores_by_file)
+    order = np.argsort(-scores, kind="stable")
+    return [(m.file, m.start, m.end) for m in merge(order, np.array(rows, lookup.WINDOW)[order], scores[order], count)]
+
+
+def test_neighbours_merge_and_one_video_does_not_fill_the_list():
+    assert merged([[0, 5, 9, 10, 9.5, 4, 0, 0, 1, 7, 1], [6]], 9) == [(0, 4, 12), (0, 18, 22), (1, 0, 4)]
+    assert [file for file, *_ in merged([[9, 0, 0, 0] * 6, [1], [2]], 5)] == [0, 0, 0, 2, 1]
+
+
+@given(scores=st.lists(st.integers(0, 9), min_size=1, max_size=40))
+def test_moments_never_overlap(scores):
+    spans = sorted(moment[1:] for moment in merged([scores], 99))
+    assert spans and all(before[1] <= after[0] for before, after in zip(spans, spans[1:]))
+
+
+def test_faiss_finds_what_exact_search_does(library, trained):
+    rng = np.random.default_rng(0)
+    points = rng.normal(size=(60, 32))[rng.integers(60, size=6000)] + 0.5 * rng.normal(size=(6000, 32))
+    vectors = (points / np.linalg.norm(points, axis=1, keepdims=True)).astype(np.float32)
+    exact, fast = (
+        lookup.Lookup([], np.zeros(6000, lookup.WINDOW), vectors, f) for f in (None, approximate.build(vectors))
+    )
+    assert np.mean([np.isin(exact.top(q, 10, True)[0], fast.top(q, 10, True)[0]) for q in vectors[:30]]) > 0.95
+    make_index(trained, library, INDEX, ["index.faiss=true"])
+    assert (INDEX / "lookup/vectors.faiss").is_file()
+    assert open_index(INDEX).search("clip n3") == open_index(INDEX, exact=True).search("clip n3")
+
+
+def test_the_commands(library, trained, capsys):
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        out, error = capsys.readouterr()
+        return error if stop.value.code else out
+
+    assert "24 file(s) added" in run("index", trained, library, "--out", INDEX)
+    hits = json.loads(run("search", INDEX, "clip n3", "-k", 2, "--json", "-"))
+    assert run("search", INDEX, "clip n3", "-k", 1) == f"{hits[0]['path']}\t0.0\t0.6\t{hits[0]['score']:.3f}\n"
+    assert run("search", INDEX, "--like", library / "clip07.mp4").startswith(str(library / "clip07.mp4"))
+    Path("queries.txt").write_text("clip n3\r\n\r\ncafé\r\n", encoding="utf-16")
+    answers = json.loads(run("search", INDEX, "--queries", "queries.txt", "-k", 2, "--json", "-"))
+    assert [answer["query"] for answer in answers] == ["clip n3", "café"]
+    assert [hit["path"] for hit in answers[0]["hits"]] == [hit["path"] for hit in hits]
+    for arguments, message in (([], "Give one of"), ([" "], "from 1 to"), (["a", "-k", 0], "k must be")):
+        assert message in run("search", INDEX, *arguments)
+    assert "is not an index" in run("search", library, "a")
