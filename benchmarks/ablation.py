@@ -28,7 +28,7 @@ def main() -> None:
                 runs.append(freezeframe.train(config, [*common, *variant.split(), f"seed={seed}", f"output={folder}"]))
         scores = {f"R@{k}": [run["t2v"][f"R{k}"] for run in runs] for k in (1, 5, 10)}
         shown = "  ".join(f"{name} {_spread(values)}" for name, values in scores.items())
-        print(f"{variant:<40}{shown}  {(time.perf_counter() - start) / len(runs):.0f} s a run", flush=True)
+        print(f"{variant:<40} {shown}  {(time.perf_counter() - start) / len(runs):.0f} s a run", flush=True)
 
 
 def _spread(values: list[float]) -> str:

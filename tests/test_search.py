@@ -24,7 +24,7 @@ from freezeframe.media import pyav_reader
 from freezeframe.models.framewise import FrameWiseTower
 from freezeframe.search import approximate, lookup
 from freezeframe.search.chunks import window_bounds
-from freezeframe.search.moments import merge
+from freezeframe.search.moments import choose, merge
 from tests import tiny, videos
 from tests.test_preprocess import SLOWLY
 from tests.tiny import assert_same
@@ -130,6 +130,12 @@ def test_an_index_is_not_mixed_or_emptied_by_mistake(library, trained, siglip):
         make_index(trained, "unmounted", INDEX)
     with pytest.raises(StorageError, match="not an index"):
         make_index(trained, library, library, overwrite=True)
+    videos.write(Path("unmounted/other.mp4"), 3)
+    with pytest.raises(StorageError, match="is the index of"):
+        make_index(trained, "unmounted", INDEX)
+    Path("unmounted/index.json").write_text("{}")
+    with pytest.raises(StorageError, match="damaged"):
+        make_index(trained, library, "unmounted", overwrite=True)
     before = open_index(INDEX).search("clip")
     shutil.rmtree(INDEX / "lookup")
     assert open_index(INDEX).search("clip") == before
@@ -160,12 +166,25 @@ def merged(scores_by_file, count):
     rows = [(file, 2 * n, 2 * n + 4, 0) for file, scores in enumerate(scores_by_file) for n in range(len(scores))]
     scores = np.concatenate(scores_by_file)
     order = np.argsort(-scores, kind="stable")
-    return [(m.file, m.start, m.end) for m in merge(order, np.array(rows, lookup.WINDOW)[order], scores[order], count)]
+    return [
+        (m.file, m.start, m.end) for m in choose(merge(np.array(rows, lookup.WINDOW)[order], scores[order]), count)[0]
+    ]
 
 
 def test_neighbours_merge_and_one_video_does_not_fill_the_list():
     assert merged([[0, 5, 9, 10, 9.5, 4, 0, 0, 1, 7, 1], [6]], 9) == [(0, 4, 12), (0, 18, 22), (1, 0, 4)]
     assert [file for file, *_ in merged([[9, 0, 0, 0] * 6, [1], [2]], 5)] == [0, 0, 0, 2, 1]
+
+
+def test_a_long_video_leaves_places_for_other_files(library, trained):
+    make_index(trained, library, INDEX)
+    index, rng = open_index(INDEX), np.random.default_rng(0)
+    rows = [(0, 2 * n, 2 * n + 4, 0) for n in range(1800)] + [(n, 0, 4, 0) for n in range(1, 21)]
+    scores = np.concatenate([rng.uniform(0.5, 0.6, 1800), np.full(20, 0.49)]).astype(np.float32)
+    index._lookup = lookup.Lookup(index._lookup.files, np.array(rows, lookup.WINDOW), scores[:, None])
+    hits = index._hits(np.ones(1, np.float32), 10, False)
+    assert len({hit["id"] for hit in hits}) == 8 and hits[0]["best"] == 2 * scores.argmax() + 2
+    assert max(hit["end"] - hit["start"] for hit in hits) <= 32
 
 
 @given(scores=st.lists(st.integers(0, 9), min_size=1, max_size=40))
@@ -182,7 +201,8 @@ def test_faiss_finds_what_exact_search_does(library, trained):
         lookup.Lookup([], np.zeros(6000, lookup.WINDOW), vectors, f) for f in (None, approximate.build(vectors))
     )
     assert np.mean([np.isin(exact.top(q, 10, True)[0], fast.top(q, 10, True)[0]) for q in vectors[:30]]) > 0.95
-    make_index(trained, library, INDEX, ["index.faiss=true"])
+    make_index(trained, library, INDEX, ["index.faiss=true", "index.window=3"])
+    make_index(trained, library, INDEX)  # It keeps both settings.
     assert (INDEX / "lookup/vectors.faiss").is_file()
     assert open_index(INDEX).search("clip n3") == open_index(INDEX, exact=True).search("clip n3")
 

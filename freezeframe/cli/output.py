@@ -82,7 +82,8 @@ def describe_hits(hits: list[dict[str, Any]]) -> str:
 
 
 def describe_answers(answers: list[dict[str, Any]]) -> str:
-    return "\n\n".join(f"{answer['query']}\n{describe_hits(answer['hits'])}" for answer in answers)
+    rows = [(answer["query"], line) for answer in answers for line in describe_hits(answer["hits"]).split("\n")]
+    return "\n".join(f"{' '.join(query.split())}\t{line}" for query, line in rows)
 
 
 def describe_bench(result: Mapping[str, Any]) -> str:

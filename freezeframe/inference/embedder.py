@@ -108,7 +108,8 @@ class Embedder:
 
     def describe_source(self, catalogue: Catalogue) -> str:
         """Where frames come from, for a score's protocol."""
-        parts, wanted, found = self.stored_parts(catalogue), self.frames * self.settings.offsets, set()
+        parts, wanted = self.stored_parts(catalogue), self.frames * self.settings.offsets
+        found: set[str] = set()
         for source in catalogue.sources:
             if not isinstance(source, Store):
                 found.add(self.data.reader)

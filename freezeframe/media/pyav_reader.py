@@ -198,7 +198,8 @@ def _counted(container: Any, stream: Any, unneeded: list[range]) -> Iterator[tup
 def _by_count(path: str, positions: Sequence[float], short_side: int | None) -> np.ndarray:
     """Decodes in order, and gives the nth frame that comes out the nth time in the file."""
     with open_video(path) as (container, stream):
-        stamps, starts = [], []
+        stamps: list[Any] = []
+        starts: list[int] = []
         for packet in (p for p in demux(container, stream) if not p.is_discard):
             if container.format.name == "avi" and is_idr(stream, packet):
                 starts.append(len(stamps))

@@ -16,7 +16,8 @@ from freezeframe.datasets.transforms import EvalView
 from freezeframe.media.pictures import is_picture
 from freezeframe.media.reading import Reader
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 Timed = Tuple[str, Union[float, MediaError]]
 _FRAMES_A_CHUNK = 64
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from freezeframe.backends.choosing import choose_torch
 from freezeframe.backends.settings import MachineSettings
-from freezeframe.core.console import warn
+from freezeframe.core.console import warn, warn_once
 from freezeframe.core.errors import ConfigError, DataError, ModelError, StorageError
 from freezeframe.core.files import expand
 from freezeframe.datasets.settings import DataSettings
@@ -22,16 +22,16 @@ from freezeframe.models.settings import ModelSettings
 from freezeframe.search import lookup
 from freezeframe.search.indexing import signature_of
 from freezeframe.search.manifest import IndexManifest
-from freezeframe.search.moments import merge
+from freezeframe.search.moments import Moment, choose, merge
 from freezeframe.store.manifest import differences
 
 Hit = Dict[str, Any]
 MOST_HITS, LONGEST_QUERY = 1000, 2000
-_WINDOWS_A_HIT, _FEWEST_WINDOWS = 20, 200
+_WINDOWS_A_HIT, _FEWEST_WINDOWS, _ENOUGH_WINDOWS = 20, 200, 10_000
 
 
 class Index:
-    """A hit is a dict of `path`, `start` and `end` in seconds, `score`, and the file's `id`."""
+    """A hit is a dict of `path`, `start`, `end` and `best` in seconds, `score`, and the file's `id`."""
 
     def __init__(self, folder: str, library: str | None, model: str | None, exact: bool, rescore: bool) -> None:
         self._folder, self._manifest = folder, IndexManifest.read(expand(folder))
@@ -39,8 +39,6 @@ class Index:
             warn(f"{folder} was not finished, so some files are missing. Run `freezeframe index` again.")
         self._model, self._rescore = model or self._manifest.model, rescore
         self.library = expand(library or self._manifest.library).absolute()
-        if not self.library.is_dir():
-            warn(f"the library is no longer at {self.library}. Pass --library, or index its new folder.")
         self._lookup = lookup.load(expand(folder), exact)
         self.files, self.windows = len(self._lookup.files), len(self._lookup.windows)
         if not self.windows:
@@ -77,29 +75,25 @@ class Index:
         return self._hits(self._embedder.encode_video(path)[0].numpy(), k, rescored=False)
 
     def _hits(self, query: np.ndarray, k: int, rescored: bool, without: Any = None) -> list[Hit]:
-        if not isinstance(k, int) or not 1 <= k <= MOST_HITS:
+        if not isinstance(k, (int, np.integer)) or not 1 <= k <= MOST_HITS:
             raise ConfigError(f"k must be from 1 to {MOST_HITS:,}, not {k!r}.")
-        count = max(_FEWEST_WINDOWS, _WINDOWS_A_HIT * k)
+        count = max(_FEWEST_WINDOWS, _WINDOWS_A_HIT * int(k))
         while True:
             rows, scores = self._lookup.top(query, count, rescored)
-            moments = merge(rows, self._lookup.windows[rows], scores, k + 1)
-            if len(moments) > k or len(rows) < count:  # Else a few long scenes took every candidate.
-                break
+            moments = merge(self._lookup.windows[rows], scores)
+            others = [m for m in moments if not without or m.file != without[0] or not m.start <= without[1] <= m.end]
+            chosen, varied = choose(others, k)
+            # Else a few long videos took every candidate.
+            if varied or len(rows) < count or (len(chosen) == k and count >= _ENOUGH_WINDOWS):
+                return [self._hit(moment) for moment in chosen]
             count *= 8
-        if without is not None:
-            file, time = without
-            moments = [m for m in moments if m.file != file or not m.start <= time <= m.end]
-        names = [self._lookup.files[moment.file] for moment in moments[:k]]
-        return [
-            {
-                "path": str(self.library / name),
-                "start": m.start,
-                "end": m.end,
-                "score": round(m.score, 6),
-                "id": _id(name),
-            }
-            for m, name in zip(moments, names)
-        ]
+
+    def _hit(self, moment: Moment) -> Hit:
+        name = self._lookup.files[moment.file]
+        if not (self.library / name).exists():
+            warn_once(f"some hits are not in {self.library}. Index it again, or pass --library if it has moved.")
+        times = {"start": moment.start, "end": moment.end, "best": moment.best}
+        return {"path": str(self.library / name), **times, "score": round(moment.score, 6), "id": _id(name)}
 
     @cached_property
     def _numbers(self) -> dict[str, int]:

@@ -42,6 +42,7 @@ class Indexing:
     job: Job
     settings: IndexSettings
     backend: Backend
+    _before: str | None = None  # The library that the index had.
 
     @cached_property
     def _embedder(self) -> Embedder:
@@ -53,18 +54,19 @@ class Indexing:
     def run(self, overwrite: bool) -> dict[str, Any]:
         """What was `kept`, `added`, `removed` and `skipped`; nothing in a process that is not the writer."""
         team = self.backend.team
-        if self.settings.faiss:
-            require("faiss", "index.faiss", "faiss-cpu")
         with ExitStack() as stack, self.backend.session(), quiet(not team.is_writer):
-            stack.callback(lambda: "_embedder" in vars(self) and self._embedder.close())
+            stack.callback(lambda: self._embedder.close() if "_embedder" in vars(self) else None)
             if not team.is_writer:
-                team.gather(self._embed(team.gather({})[0]))
+                orders: tuple[dict[str, str], IndexSettings] = ({}, self.settings)
+                todo, self.settings = team.gather(orders)[0]
+                team.gather(self._embed(todo))
                 return {}
             files = scan(self.library)
             stack.enter_context(locked(self.folder, StorageError(f"Another process is writing to {self.folder}.")))
             manifest = self._opened(overwrite)
             todo, kept, removed = self._outstanding(files, manifest)
-            failed = {key: why for part in team.gather(self._embed(team.gather(todo)[0])) for key, why in part.items()}
+            team.gather((todo, self.settings))
+            failed = {key: why for part in team.gather(self._embed(todo)) for key, why in part.items()}
             manifest.rejected.update({key: [todo[key], why] for key, why in failed.items()})
             windows = lookup.refresh(self.folder, self.settings.faiss)
             manifest.complete = True
@@ -81,7 +83,15 @@ class Indexing:
         exists = (self.folder / NAME).is_file()
         if not exists and any(self.folder.glob("[!.]*")):
             raise StorageError(f"{self.folder} holds files, and is not an index. Choose another folder.")
-        old = IndexManifest.read(self.folder) if exists and not overwrite else None
+        old = IndexManifest.read(self.folder) if exists else None  # Even to overwrite: it may be some other tool's.
+        old = None if overwrite else old
+        if old:  # What is not given again stays as it was.
+            before = {"window": old.asked["window"], "stride": old.asked["stride"], "faiss": old.faiss}
+            given = self.settings.model_dump(exclude_unset=True)
+            self.settings = self.settings.model_copy(update={**before, **given})
+        if self.settings.faiss:
+            require("faiss", "index.faiss", "faiss-cpu")
+        self._before = old.library if old else None
         path, job = expand(self.model), self.job
         weights = sorted((find_model(path) or path).glob("*.safetensors")) or [path]
         windows = {"window": self.settings.window, "stride": self.settings.step}
@@ -92,6 +102,7 @@ class Indexing:
             model_settings=job.model.model_dump(mode="json", exclude_unset=True),
             asked={**windows, "frames": job.eval.frames, "precision": job.eval.precision},
             signature={},
+            faiss=self.settings.faiss,
         )
         as_before = old and all(
             getattr(old, key) == getattr(new, key) for key in ("model", "model_stamp", "model_settings", "asked")
@@ -118,6 +129,8 @@ class Indexing:
         damaged: list[Path] = []
         held = dict(shards.stamps_in(self.folder / WINDOWS, damaged.append))
         stale = dict.fromkeys(key for key, stamp in held.items() if files.get(key) != stamp)
+        if self._before not in (None, str(self.library)) and 2 * len(held.keys() & files.keys()) < len(held):
+            raise StorageError(f"{self.folder} is the index of {self._before}. Choose another, or pass --overwrite.")
         # A file that took too long may only have met a busy machine.
         manifest.rejected = {
             key: entry

@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from freezeframe.core.console import warn
+from freezeframe.core.console import warn, warn_once
 from freezeframe.core.errors import DataError
 from freezeframe.core.files import expand, stamp_of
 from freezeframe.datasets.locating import MEDIA_SUFFIXES
 from freezeframe.datasets.registry import open_first
 from freezeframe.datasets.settings import Source
+
+_UNREADABLE = (".heic", ".heif", ".avif", ".dng", ".cr2", ".nef", ".arw")
 
 
 def find_library(name: str) -> Path:
@@ -31,6 +33,8 @@ def scan(root: Path) -> dict[str, str]:
     for folder, inner, names in os.walk(root, onerror=refuse):
         inner[:] = sorted(name for name in inner if not name.startswith("."))
         for name in sorted(names):
+            if name.lower().endswith(_UNREADABLE):
+                warn_once(f"leaving out {Path(name).suffix.lower()} files, which cannot be read. Convert them to JPEG.")
             if name.lower().endswith(MEDIA_SUFFIXES) and not name.startswith("."):
                 path = Path(folder, name)
                 key = path.relative_to(root).as_posix()

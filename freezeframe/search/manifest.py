@@ -23,6 +23,7 @@ class IndexManifest:
     signature: dict[str, Any]  # All that the vectors depend on.
     rejected: dict[str, list[str]] = field(default_factory=dict)  # By file: its stamp, and why it has no windows.
     complete: bool = False
+    faiss: bool = False
 
     @classmethod
     def read(cls, folder: Path) -> IndexManifest:

@@ -1,4 +1,4 @@
-// The address is the page's whole state: ?q= or ?like=&t= is the search, and &play= the open hit.
+// The address is the page's whole state: ?q= or ?like=&t= is the search, and &play=&at= the open hit.
 // Names and queries reach the page through textContent only.
 "use strict";
 
@@ -11,8 +11,7 @@ let request = null;
 let playing = null;
 
 const address = () => new URLSearchParams(location.search);
-const middle = (hit) => ((hit.start + hit.end) / 2).toFixed(2);
-const likeQuery = (hit) => new URLSearchParams({ like: hit.id, t: middle(hit) });
+const likeQuery = (hit) => new URLSearchParams({ like: hit.id, t: hit.best });
 const counted = (count, noun) => `${count.toLocaleString()} ${noun}${count === 1 ? "" : "s"}`;
 
 function clock(seconds) {
@@ -47,7 +46,7 @@ function go(query) {
 
 function card(hit, number) {
   const item = $("template").content.cloneNode(true);
-  $("img", item).src = `api/thumbnail/${hit.id}?t=${middle(hit)}`;
+  $("img", item).src = `api/thumbnail/${hit.id}?t=${hit.best}`;
   $(".time", item).textContent = span(hit);
   $(".name", item).textContent = $(".name", item).title = hit.path;
   $(".score", item).textContent = hit.score.toFixed(3);
@@ -59,8 +58,9 @@ function card(hit, number) {
 
 async function show() {
   const query = address();
-  const wanted = query.get("play");
+  const [wanted, at] = [query.get("play"), Number(query.get("at"))];
   query.delete("play");
+  query.delete("at");
   const [text, like] = [query.get("q")?.trim(), query.get("like")];
   box.value = text ?? "";
   document.title = text ? `${text} – freezeframe` : "freezeframe";
@@ -85,14 +85,16 @@ async function show() {
     list.replaceChildren(...hits.map(card));
     list.setAttribute("aria-busy", "false");
   }
-  if (wanted !== null && hits[wanted]) play(Number(wanted));
+  const number = hits.findIndex((hit) => hit.id === wanted && hit.start <= at && at <= hit.end);
+  if (number >= 0) play(number);
   else dialog.close();
 }
 
 function play(number) {
   const hit = (playing = hits[number]);
   const query = address();
-  query.set("play", number);
+  query.set("play", hit.id);
+  query.set("at", hit.best);
   history.replaceState(null, "", `?${query}`);
   $("#title").textContent = hit.path;
   $("#note").textContent = `${span(hit)} · score ${hit.score.toFixed(3)}`;
@@ -124,6 +126,7 @@ dialog.onclose = () => {
   video.load();
   const query = address();
   query.delete("play");
+  query.delete("at");
   history.replaceState(null, "", `?${query}`);
 };
 dialog.onclick = (event) => event.target === dialog && dialog.close();
