@@ -7,6 +7,7 @@ import torch
 
 import freezeframe
 from freezeframe.backends import int8, products
+from freezeframe.core.errors import ConfigError
 from freezeframe.models.layers import Kernels
 from tests import tiny
 from tests.test_models import gradients
@@ -14,6 +15,10 @@ from tests.test_models import gradients
 
 @pytest.mark.parametrize("library", ["onednn", "openblas"])
 def test_gradients_equal_the_plain_paths(library, monkeypatch):
+    if library == "onednn" and torch.__version__ < "2.1":
+        with pytest.raises(ConfigError, match="products=torch"):
+            products.choose([library])
+        return
     monkeypatch.setattr(products, "_SMALL", 0)
     built = tiny.model()
     built.network.video.blocks[1].mlp.requires_grad_(False)

@@ -8,7 +8,7 @@ import shutil
 import zlib
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, Iterable, Iterator
 
 from freezeframe.core.errors import NewerFormatError, StorageError, first_line
 
@@ -107,6 +107,15 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
             f"{path} has format version {version}, and this release reads up to {newest}. Upgrade freezeframe."
         )
     return content
+
+
+def read_fields(path: Path, newest: int, names: Iterable[str]) -> dict[str, Any]:
+    """Those entries of a versioned JSON file, all of which must be there."""
+    content = read_versioned(path, newest)
+    try:
+        return {name: content[name] for name in names}
+    except KeyError as error:
+        raise StorageError(f"{path} is damaged: it lacks {error}.") from None
 
 
 def _previous(target: Path) -> Path:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from freezeframe.core.errors import StorageError
-from freezeframe.core.files import read_versioned, write_json
+from freezeframe.core.files import read_fields, write_json
 
 FORMAT_VERSION = 1
 NAME, WINDOWS = "index.json", "windows"
@@ -31,11 +31,7 @@ class IndexManifest:
             raise StorageError(
                 f"{folder} is not an index. Make one with `freezeframe index MODEL FOLDER --out {folder}`."
             )
-        content = read_versioned(folder / NAME, FORMAT_VERSION)
-        try:
-            return cls(**{name: content[name] for name in cls.__dataclass_fields__})
-        except KeyError as error:
-            raise StorageError(f"{folder / NAME} is damaged: it lacks {error}.") from None
+        return cls(**read_fields(folder / NAME, FORMAT_VERSION, cls.__dataclass_fields__))
 
     def write(self, folder: Path) -> None:
         write_json(folder / NAME, {"format_version": FORMAT_VERSION, **asdict(self)})

@@ -6,8 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Mapping
 
-from freezeframe.core.errors import StorageError
-from freezeframe.core.files import read_versioned, write_json
+from freezeframe.core.files import read_fields, read_versioned, write_json
 
 FORMAT_VERSION = 1
 NAME, SPLITS = "store.json", "stores.json"
@@ -22,11 +21,7 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: Path) -> Manifest:
-        content = read_versioned(folder / NAME, FORMAT_VERSION)
-        try:
-            return cls(**{name: content[name] for name in cls.__dataclass_fields__})
-        except KeyError as error:
-            raise StorageError(f"{folder / NAME} is damaged: it lacks {error}.") from None
+        return cls(**read_fields(folder / NAME, FORMAT_VERSION, cls.__dataclass_fields__))
 
     def write(self, folder: Path) -> None:
         write_json(folder / NAME, {"format_version": FORMAT_VERSION, **asdict(self)})
