@@ -64,7 +64,7 @@ def test_only_supported_operators(api, rack, clips, tmp_path, kind, loss):
 @pytest.mark.shared
 @pytest.mark.parametrize(
     ("planted", "name"),
-    [(torch.nan_to_num, "nan_to_num"), (torch.tril, "tril"), (torch.erfinv, "erfinv")],
+    [(torch.nan_to_num, "nan_to_num"), (torch.tril, "tril"), (torch.sinc, "sinc")],
 )
 def test_a_planted_operator_is_found(api, rack, clips, monkeypatch, planted, name):
     monkeypatch.setitem(layers._ACTIVATIONS, "gelu", planted)
