@@ -68,7 +68,7 @@ def evaluate(
     report: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """Scores `model` on `data`. `export` is a folder for Parquet files, `report` a path for an HTML page."""
-    config = _inference_config(overrides)
+    config = _inference_config(overrides, scoring=True)
     catalogue = open_for_scoring(config.data.complete(Source(path=os.fspath(data))), config.seed)
     embedder = _embedder(model, config, together=True)
     writer = embedder.backend.team.is_writer
@@ -111,27 +111,32 @@ def open_index(
     model: str | os.PathLike[str] | None = None,
     exact: bool = False,
     rescore: bool = True,
+    rerank: int | None = None,
 ) -> Index:
     """An object with `search(text, k)`, `search_many(texts, k)` and `search_like(path, k)`.
 
     `library` and `model` say where those are now, if they have moved. `exact` leaves FAISS aside, and `rescore=False`
-    the model's query bank.
+    the model's query bank. `rerank` is how many windows the model's reranker reorders: by default 20, if it has one.
     """
     moved = (None if path is None else os.fspath(path) for path in (library, model))
-    return Index(os.fspath(index), next(moved), next(moved), exact, rescore)
+    return Index(os.fspath(index), next(moved), next(moved), exact, rescore, rerank)
 
 
-def _inference_config(overrides: Overrides) -> RunConfig:
+def _inference_config(overrides: Overrides, scoring: bool = False) -> RunConfig:
     config = load_config(None, overrides)
     idle = sorted(config.model_fields_set & {"train", "loss", "log", "output", "preprocess"})
     idle += [
         f"data.{name}" for name in ("train", "val", "test", "holdout", "store") if name in config.data.model_fields_set
     ]
     idle += [
-        f"model.{name}" for name in ("init", "video", "text", "embed_dim") if name in config.model.model_fields_set
+        f"model.{name}"
+        for name in ("init", "video", "text", "embed_dim", "reranker")
+        if name in config.model.model_fields_set
     ]
     if idle:
         raise ConfigError(f"'{idle[0]}' is for training only. Embedding reads the eval, model and data settings.")
+    if config.eval.is_sweep and not scoring:
+        raise ConfigError("A sweep is for scoring. Here, give one eval.frames, and model.image_size for another size.")
     return config
 
 
@@ -140,7 +145,7 @@ def _embedder(model: str | os.PathLike[str], config: RunConfig, together: bool =
         raise ConfigError("The model's name is empty.")
     backend = _inference_backend(config, together)
     built = build_model(config.model.model_copy(update={"init": os.fspath(model)}), config.seed)
-    return Embedder(built, backend, config.eval, config.data)
+    return Embedder(built, backend, config.eval, config.data, config.model.grow_frames)
 
 
 def _inference_backend(config: RunConfig, together: bool) -> Backend:

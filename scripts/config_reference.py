@@ -11,6 +11,8 @@ from pydantic import BaseModel
 from freezeframe.backends.ipu.settings import IpuSettings, Placement
 from freezeframe.config.run_config import RunConfig
 from freezeframe.config.shipped import recipes
+from freezeframe.datasets.settings import MixupSettings
+from freezeframe.models.architecture import RerankerSpec
 from freezeframe.models.settings import ScratchText, ScratchVideo, SpeechSettings
 
 _INTRODUCTION = """\
@@ -38,6 +40,8 @@ _ALSO_SECTIONS: dict[str, type[BaseModel]] = {
     "model.video": ScratchVideo,
     "model.text": ScratchText,
     "model.audio": SpeechSettings,
+    "model.reranker": RerankerSpec,
+    "train.mixup": MixupSettings,
     "ipu": IpuSettings,
     "ipu.placement": Placement,
 }

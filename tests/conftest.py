@@ -79,6 +79,16 @@ def siglip(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def speech(tmp_path_factory):
+    """The folder of a tiny random wav2vec 2.0."""
+    from tests import pretrained
+
+    folder = tmp_path_factory.mktemp("speech")
+    pretrained.save("wav2vec2", folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
 def trained(tmp_path_factory, clips):
     """A finished run. Tests must not change it."""
     from tests.tiny import train

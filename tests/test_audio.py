@@ -21,13 +21,6 @@ from tests.tiny import assert_same
 WAV2VEC2 = "facebook/wav2vec2-base-960h"
 
 
-@pytest.fixture(scope="module")
-def speech(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("speech")
-    pretrained.save("wav2vec2", folder)
-    return str(folder)
-
-
 def tone(hertz, seconds=0.5, rate=16000, phase=0.0):
     return 0.3 * np.sin(2 * np.pi * hertz * np.arange(round(seconds * rate)) / rate + phase)[None]
 

@@ -75,8 +75,10 @@ def double(rack):
         {"ipu.loader": "async-rebatched", "data.workers": 1, "loss.kind": "sigmoid", "train.freeze_text": 1},
         {"train.curriculum": [{"frames": 1, "share": 0.5}], "ipu.loader": "async", "loss.queue": 2},
         {"loss.queue": 5, "ipu.optimizer_state": "off-chip", "ipu.recompute": "stages"},
+        {"train.mixup.domain": "data", "ipu.loader": "async-rebatched", "data.workers": 1},
+        {"train.mixup.domain": "embedding", "train.batch_size": 3, "train.accumulation": 3},
     ],
-    ids=["pipeline", "replicas", "async", "rebatched", "curriculum", "queue"],
+    ids=["pipeline", "replicas", "async", "rebatched", "curriculum", "queue", "split screen", "mixed features"],
 )
 def test_ten_steps_equal_the_cpus(ipu, clips, changes):
     ipu.assert_trains_as_the_cpu(clips, changes)

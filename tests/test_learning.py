@@ -12,7 +12,7 @@ from freezeframe.backends.choosing import choose_backend
 from freezeframe.backends.parameter_groups import parameter_groups
 from freezeframe.backends.settings import MachineSettings, StepSettings
 from freezeframe.core.errors import ConfigError
-from freezeframe.models.losses import Objective
+from freezeframe.models.objective import Objective
 from freezeframe.models.settings import LossSettings
 from freezeframe.training.schedule import Schedule
 from freezeframe.training.settings import TrainSettings
@@ -39,7 +39,7 @@ def test_steps_equal_a_loop_written_out_in_torch(device):
     learner = learner_of(built, device, **settings)
     for step, rate in enumerate([1.0, 0.5, 0.25]):
         batch = tiny.batch(built, rows=8, seed=step)
-        loss = sum(plain(**{k: v[start : start + 4] for k, v in batch.items()}) for start in (0, 4)) / 2
+        loss = sum(plain({k: v[start : start + 4] for k, v in batch.items()}) for start in (0, 4)) / 2
         optimizer.zero_grad()
         loss.backward()
         assert torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.5) > 0.5
@@ -56,7 +56,7 @@ def test_steps_equal_a_loop_written_out_in_torch(device):
 def test_16_bits_start_near_32_and_learn(device, precision):
     built = tiny.model()
     batch = tiny.batch(built)
-    exact = Objective(built.network, LossSettings())(**batch).item()
+    exact = Objective(built.network, LossSettings())(batch).item()
     learner = learner_of(built, device, batch_size=4, lr=2e-3, precision=precision)
     losses = [learner.train(batch, step, 1.0) for step in range(30)]
     assert losses[0] != exact and losses[0] == pytest.approx(exact, rel=0.05) and losses[-1] < exact / 4

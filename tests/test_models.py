@@ -13,7 +13,7 @@ from freezeframe.models.assembly import assemble
 from freezeframe.models.building import build_model
 from freezeframe.models.formats.original import import_checkpoint
 from freezeframe.models.layers import Attention, Kernels, unit
-from freezeframe.models.losses import Objective
+from freezeframe.models.objective import Objective
 from freezeframe.models.settings import LossSettings, ModelSettings
 from tests import pretrained, tiny
 from tests.conftest import SHARED
@@ -30,7 +30,7 @@ def any_model(request, tmp_path):
 
 def gradients(built, batch, **loss):
     built.network.zero_grad()
-    value = Objective(built.network, LossSettings(**loss))(**batch)
+    value = Objective(built.network, LossSettings(**loss))(batch)
     value.backward()
     return value, {name: p.grad.clone() for name, p in built.network.named_parameters() if p.requires_grad}
 
@@ -175,7 +175,8 @@ def test_the_authors_reference_values(tmp_path, kernels):
     assert_same(network.video(video), known["video_embedding"], atol=1e-4)
     for frames in (1, 2):
         assert_same(network.video(video[:, :frames]), known[f"video_embedding_first_{frames}_frames"], atol=1e-4)
-    loss = Objective(network, LossSettings())(video, tokens, mask, torch.arange(5), torch.arange(5))
+    ids = dict.fromkeys(("video_id", "caption_id"), torch.arange(5))
+    loss = Objective(network, LossSettings())({"video": video, "tokens": tokens, "mask": mask, **ids})
     assert_same(loss, known["loss"][0], atol=1e-4)
     loss.backward()
     for theirs, ours in {

@@ -62,6 +62,12 @@ def test_only_supported_operators(api, rack, clips, tmp_path, kind, loss):
 
 
 @pytest.mark.shared
+@pytest.mark.parametrize("loss", ["softmax", "sigmoid"])
+def test_mixup_needs_only_supported_operators(api, rack, clips, loss):
+    assert unsupported_in_a_run(api, rack, clips, {"loss": {"kind": loss, "queue": 0}, "train.mixup": {}}) == set()
+
+
+@pytest.mark.shared
 @pytest.mark.parametrize(
     ("planted", "name"),
     [(torch.nan_to_num, "nan_to_num"), (torch.tril, "tril"), (torch.sinc, "sinc")],

@@ -15,11 +15,10 @@ from PIL import Image
 from freezeframe import read_frames
 from freezeframe.core.errors import ConfigError, MediaError
 from freezeframe.media import pyav_reader, reading
-from freezeframe.media.decoding import decode
 from freezeframe.media.sampling import even_positions, random_positions
 from tests import videos
 from tests.conftest import SHARED
-from tests.videos import numbers_in, write
+from tests.videos import decode, numbers_in, write
 
 MIDDLES = even_positions(4)[0]
 B_FRAMES = {"g": "50", "bf": "3", "sc_threshold": "0"}

@@ -9,7 +9,6 @@ import pytest
 from fastapi.testclient import TestClient
 
 from freezeframe import make_index, open_index
-from freezeframe.media.decoding import decode
 from freezeframe.search.server import make_app
 from tests import videos
 
@@ -47,7 +46,7 @@ def test_ranges_thumbnails_and_previews(client, index, tmp_path):
     assert (part.status_code, part.content) == (206, (index.parent / "library/old.avi").read_bytes()[5:15])
     for name, route in (("a.jpg", "thumbnail"), ("a.mp4", "preview")):
         (tmp_path / name).write_bytes(client.get(f"/api/{route}/{old}?t=4.2").content)
-        assert videos.numbers_in(decode(str(tmp_path / name), [0.0])) == [42]
+        assert videos.numbers_in(videos.decode(str(tmp_path / name), [0.0])) == [42]
 
 
 @pytest.mark.parametrize(

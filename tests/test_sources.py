@@ -14,9 +14,8 @@ from freezeframe.datasets.registry import open_split
 from freezeframe.datasets.settings import DataSettings
 from freezeframe.datasets.sources import shapes
 from freezeframe.datasets.splits import open_splits
-from freezeframe.media.decoding import decode
 from tests.conftest import SHARED
-from tests.videos import write_table
+from tests.videos import decode, write_table
 
 IDS = [f"video{n}" for n in range(10)]
 SENTENCES = [{"video_id": video, "caption": f"{video} says {n}"} for video in IDS for n in range(3)]

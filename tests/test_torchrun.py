@@ -40,8 +40,12 @@ def table(clips, tmp_path):
             {"train.batch_size": 8, "train.accumulation": 1},
         ),
         ({"train.batch_size": 2, "ipu.replicas": 2}, {}),
+        (
+            {"train.batch_size": 3, "train.mixup": {}, "model.reranker": {}, "eval.frames": [1, 2]},
+            {"train.accumulation": 2, "train.cache_embeddings": True},
+        ),
     ],
-    ids=["gathered", "cached", "rehearsal"],
+    ids=["gathered", "cached", "rehearsal", "mixup and reranker"],
 )
 def test_two_ranks_give_one_ranks_weights(table, two, one):
     results = json.loads(torchrun("train", job(table, two), "--json", "-").stdout)

@@ -12,7 +12,7 @@ from PIL import Image
 import freezeframe
 from freezeframe.backends.torch_learner import TorchLearner
 from freezeframe.core.errors import ConfigError, DataError, TrainingError
-from freezeframe.models.losses import Objective
+from freezeframe.models.objective import Objective
 from freezeframe.training.progress import Progress
 from tests import pretrained, videos
 from tests.tiny import assert_same, history, last_weights, train

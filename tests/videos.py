@@ -7,6 +7,8 @@ from fractions import Fraction
 import av
 import numpy as np
 
+from freezeframe.media import decoding
+
 BITS = 12
 
 
@@ -76,6 +78,11 @@ def set_rotation(path, clockwise):
     start = data.index(b"tkhd") + 44
     data[start : start + 36] = struct.pack(">9i", cos, sin, 0, -sin, cos, 0, 0, 0, 1 << 30)
     path.write_bytes(data)
+
+
+def decode(path, positions, short_side=None):
+    """In this process, where a test can patch the reader."""
+    return decoding.decode(path, positions, [short_side])[0]
 
 
 def decode_all(path):

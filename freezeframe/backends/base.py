@@ -13,14 +13,15 @@ from freezeframe.backends.ipu.settings import IpuSettings
 from freezeframe.backends.settings import EmbedPrecision, StepSettings
 from freezeframe.backends.team import Team
 from freezeframe.core.errors import ConfigError
-from freezeframe.datasets.clips import Batch, EvalClips, TrainingClips
+from freezeframe.datasets.clips import Batch, TrainingClips
+from freezeframe.datasets.views import Views
 from freezeframe.models.dual_encoder import DualEncoder
-from freezeframe.models.losses import Objective
+from freezeframe.models.objective import Objective
 
-# The tensors of a batch that `Objective` takes, in its order.
+# The tensors of every batch that `Objective` takes.
 INPUTS = ("video", "tokens", "mask", "video_id", "caption_id")
-# A model that hears also takes these. Stored vectors and sound are for torch only.
-SOUND = ("sound", "heard")
+# A model that hears also takes the first two, and a reranker may take the others from a store. For torch only.
+STORED = ("sound", "heard", "patches", "words")
 
 
 @dataclass(frozen=True)
@@ -65,11 +66,12 @@ class Shape:
     tokens: int
 
     def blank(self, rows: int) -> Batch:
-        """The `INPUTS` of a batch."""
+        """The `INPUTS` and `MIX` of a batch."""
         return {
             "video": torch.zeros(rows, self.frames, 3, self.side, self.side, dtype=torch.uint8),
             **{name: torch.ones(rows, self.tokens, dtype=torch.int32) for name in ("tokens", "mask")},
-            **{name: torch.zeros(rows, dtype=torch.int32) for name in ("video_id", "caption_id")},
+            **{name: torch.zeros(rows, dtype=torch.int32) for name in ("video_id", "caption_id", "partner")},
+            "weight": torch.ones(rows),
         }
 
 
@@ -109,8 +111,8 @@ class Encoder(ABC):
     clips_per_call: int
     texts_per_call: int
 
-    def prepare(self, shape: Shape) -> None:  # noqa: B027
-        """Compiles now what the first calls would have."""
+    def prepare(self, tower: str, shape: Shape) -> None:  # noqa: B027
+        """Compiles now what the first call to `text` or `video` would have."""
 
     @abstractmethod
     def text(self, tokens: Tensor, mask: Tensor) -> Tensor:
@@ -118,7 +120,7 @@ class Encoder(ABC):
 
     @abstractmethod
     def video(self, frames: Tensor, *sound: Tensor) -> Tensor:
-        """uint8 (B, T, 3, S, S), and for a model that hears, the batch's `SOUND` -> (B, E), for any B."""
+        """uint8 (B, T, 3, S, S), and for a model that hears, its `sound` and `heard` -> (B, E), for any B."""
 
     def pause(self) -> None:  # noqa: B027
         """Frees the device. The next call takes up whatever weights the network then has."""
@@ -174,6 +176,6 @@ class Backend(ABC):
 
     @abstractmethod
     def eval_batches(
-        self, clips: EvalClips, videos: Sized, batch_size: int, workers: int
+        self, clips: Views, videos: Sized, batch_size: int, workers: int
     ) -> ContextManager[Iterator[Batch]]:
         """Batches that hold each of `videos` once, for an encoder of this `batch_size`; the last may be short."""

@@ -44,6 +44,8 @@ class StepSettings(Settings):
     """Compare all of a step's pairs, in the memory of one micro-batch, for a second forward pass. Not on IPUs."""
     recompute: bool = False
     """Activation checkpointing: keep only each block's input, and run it again in the backward pass."""
+    frozen_batch: PositiveInt = 32
+    """Rows that a wholly frozen tower encodes at once, without gradients. On IPUs it takes the micro-batch."""
     compile: bool = False
     """Pass the towers through `torch.compile`."""
     lr: float = Field(3e-5, ge=0)

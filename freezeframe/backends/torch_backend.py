@@ -19,11 +19,12 @@ from freezeframe.backends.team import Team
 from freezeframe.backends.torch_learner import TorchLearner
 from freezeframe.backends.torchrun import join_team, local_rank
 from freezeframe.core.machine import processor_name
-from freezeframe.datasets.clips import Batch, EvalClips, TrainingClips
+from freezeframe.datasets.clips import Batch, TrainingClips
 from freezeframe.datasets.loader import load_batches, load_in_pieces
+from freezeframe.datasets.views import Views
 from freezeframe.models.dual_encoder import DualEncoder
 from freezeframe.models.layers import unit
-from freezeframe.models.losses import Objective
+from freezeframe.models.objective import Objective
 
 
 class TorchEncoder(Encoder):
@@ -47,6 +48,20 @@ class TorchEncoder(Encoder):
     def video(self, frames: Tensor, *sound: Tensor) -> Tensor:
         parts = zip(*(tensor.split(self._batch_size) for tensor in (frames, *sound)))
         return torch.cat([unit(self.run(self._network.video, *part)) for part in parts])
+
+    def captions(self, tokens: Tensor, mask: Tensor, *words: Tensor) -> Tensor:
+        """As `text`, but with the reranker's parts: (B, 1 + L, E)."""
+        network = self._network
+        return self.run(lambda *given: network.captions(network.read(*given), given[1]), tokens, mask, *words)
+
+    def clips(self, inputs: list[Tensor], sounds: list[Tensor]) -> Tensor:
+        """As `video`, from its frames or stored `video` and `patches`, but with the reranker's parts: (B, 1 + N, E)."""
+
+        def embed(*given: Tensor) -> Tensor:
+            return self._network.clips(self._network.watch(*given[: len(inputs)]), *given[len(inputs) :])
+
+        parts = zip(*(tensor.split(self._batch_size) for tensor in (*inputs, *sounds)))
+        return torch.cat([self.run(embed, *part) for part in parts])
 
     def run(self, part: Callable[..., Any], *inputs: Tensor) -> Any:
         """Any part of the network on the device, from the host's tensors to one or several on the host."""
@@ -118,6 +133,6 @@ class TorchBackend(Backend):
         return load_batches(clips, draws, rows, workers, self.name == "cuda")
 
     def eval_batches(
-        self, clips: EvalClips, videos: Sized, batch_size: int, workers: int
+        self, clips: Views, videos: Sized, batch_size: int, workers: int
     ) -> ContextManager[Iterator[Batch]]:
         return load_batches(clips, videos, batch_size, workers, self.name == "cuda")

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from freezeframe.backends import tuning
-from freezeframe.backends.base import INPUTS, SOUND, Arithmetic, Learner
-from freezeframe.backends.gradients import Gradients, MicroBatch
+from freezeframe.backends.base import INPUTS, STORED, Arithmetic, Learner
+from freezeframe.backends.gradients import Gradients
 from freezeframe.backends.parameter_groups import parameter_groups
 from freezeframe.backends.precision import resolve
 from freezeframe.backends.settings import StepSettings
 from freezeframe.backends.team import Team
 from freezeframe.datasets.clips import Batch
-from freezeframe.models.losses import Objective
+from freezeframe.models.objective import MIX, Objective
 
 _MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 
@@ -33,6 +33,7 @@ class TorchLearner(Learner):
     ) -> None:
         self._objective, self._network = objective.to(device), objective.network
         self._settings, self._arithmetic, self._team = settings, arithmetic, team
+        objective.frozen_rows = settings.frozen_batch
         width = self._network.architecture.video.width
         self.precision = resolve(settings.precision, device, width)
         self._kernels = tuning.for_training(tuning.kernels_for(device, self.precision, width, products), settings)
@@ -50,8 +51,9 @@ class TorchLearner(Learner):
         self._kernels.apply(self._network)  # An encoder may have applied its own.
         for group, peak in zip(self._optimizer.param_groups, self._peak_rates):
             group["lr"] = peak * rate
-        inputs = (batch[name].split(self._arithmetic.micro_batch) for name in (*INPUTS, *SOUND) if name in batch)
-        micro_batches: list[MicroBatch] = list(zip(*inputs))
+        names = [name for name in (*INPUTS, *MIX, *STORED) if name in batch]
+        inputs = (batch[name].split(self._arithmetic.micro_batch) for name in names)
+        micro_batches = [dict(zip(names, rows)) for rows in zip(*inputs)]
         count = len(micro_batches) // self._arithmetic.steps_per_call
         losses = [
             self._step(micro_batches[start : start + count], seed + start * self._team.size)
@@ -59,7 +61,7 @@ class TorchLearner(Learner):
         ]
         return float(torch.stack(losses).mean())  # The only wait for the device.
 
-    def _step(self, micro_batches: list[MicroBatch], seed: int) -> Tensor:
+    def _step(self, micro_batches: list[Batch], seed: int) -> Tensor:
         loss = self._gradients.accumulate(micro_batches, seed, self._scaler.scale)
         limit = self._settings.clip_norm
         if self._scaler.is_enabled():  # An overflow is then routine: the scaler skips that step and lowers its scale.

@@ -47,6 +47,11 @@ def describe_scores(results: Mapping[str, Any]) -> str:
             bounds = results["intervals"][direction].values()
             lines.append(f"{label:<14}" + "".join(f"{results[direction][name]:>11.1f}" for name in COLUMNS))
             lines.append("  95% interval" + "".join(f"{f'{low:.1f}-{high:.1f}':>11}" for low, high in bounds))
+    if "sweep" in results:
+        lines.append("\nFrames    Size" + "".join(f"{label:>11}" for label in ("R@1", "R@5", "R@10", "clips/s")))
+        for row in results["sweep"]:
+            cells = (*(row["t2v"][f"R{k}"] for k in (1, 5, 10)), row["clips_per_second"])
+            lines.append(f"{row['frames']:>6}{row['size']:>8}" + "".join(f"{cell:>11,.1f}" for cell in cells))
     if "run" in results:
         run = results["run"]
         lines.append(f"Saved the model of step {run['best_step']} and report.html in {run['output']}")

@@ -12,6 +12,7 @@ LIBRARY = typer.Option(None, metavar="DIR", help="Where the videos are now, if t
 MOVED_MODEL = typer.Option(None, "--model", metavar="MODEL", help="Where the index's model is now, if it has moved.")
 EXACT = typer.Option(False, "--exact", help="Compare with every window, even if the index has FAISS.")
 NO_BANK = typer.Option(False, "--no-bank", help="Rank by plain cosine, even if the model has a query bank.")
+RERANK = typer.Option(None, metavar="N", help="Windows that the model's reranker reorders. Default: 20, if it has one.")
 
 
 @app.command(epilog="Example: freezeframe index google/siglip-base-patch16-224 ~/Videos --out indexes/videos")
@@ -44,6 +45,7 @@ def search(
     model: Optional[str] = MOVED_MODEL,
     exact: bool = EXACT,
     no_bank: bool = NO_BANK,
+    rerank: Optional[int] = RERANK,
     json_file: Optional[str] = JSON,
 ) -> None:
     """Find the moments that fit a sentence: file, start, end and score."""
@@ -56,7 +58,7 @@ def search(
     if [text, like, queries].count(None) != 2:
         raise ConfigError("Give one of: a sentence in quotes, --like FILE, or --queries FILE.")
     output.require_writable(json_file)
-    opened = api.open_index(index, library=library, model=model, exact=exact, rescore=not no_bank)
+    opened = api.open_index(index, library=library, model=model, exact=exact, rescore=not no_bank, rerank=rerank)
     if queries is None:
         output.emit(
             opened.search(text or "", k) if like is None else opened.search_like(like, k),
@@ -79,6 +81,7 @@ def serve(
     model: Optional[str] = MOVED_MODEL,
     exact: bool = EXACT,
     no_bank: bool = NO_BANK,
+    rerank: Optional[int] = RERANK,
 ) -> None:
     """Search an index in a browser, or through a JSON API."""
     from freezeframe import api
@@ -88,4 +91,6 @@ def serve(
         require(package, "freezeframe serve", "fastapi uvicorn")
     from freezeframe.search import server
 
-    server.serve(api.open_index(index, library=library, model=model, exact=exact, rescore=not no_bank), host, port)
+    server.serve(
+        api.open_index(index, library=library, model=model, exact=exact, rescore=not no_bank, rerank=rerank), host, port
+    )

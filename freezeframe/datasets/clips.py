@@ -15,6 +15,7 @@ from freezeframe.core.errors import DataError, MediaError
 from freezeframe.core.seeding import rng_for
 from freezeframe.datasets.catalogue import Catalogue, FrameSource
 from freezeframe.datasets.faults import pack_reason
+from freezeframe.datasets.mixup import Mixup
 from freezeframe.datasets.sampler import Draw
 from freezeframe.datasets.transforms import EvalView, TrainView, mirror_changes_meaning
 from freezeframe.media.sampling import even_positions, random_positions
@@ -49,6 +50,7 @@ class TrainingClips(Dataset):
     view: TrainView
     text: TextEncoder
     fixed_length: bool = False
+    mixup: Mixup | None = None
     _unreadable: dict[int, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -70,7 +72,7 @@ class TrainingClips(Dataset):
             stand_ins = stand_ins or rng_for("stand-in", *draw)
             video = int(stand_ins.integers(len(self.catalogue)))
         blank = torch.zeros(draw.frames, 3, self.view.size, self.view.size, dtype=torch.uint8)
-        return self._labelled(draw, -1, blank, "")
+        return self._labelled(draw, -1, {"video": blank}, "")
 
     def _sample(self, draw: Draw, video: int) -> dict[str, Any]:
         rng = rng_for("sample", draw.seed, draw.epoch, draw.video)
@@ -79,18 +81,19 @@ class TrainingClips(Dataset):
         positions = random_positions(draw.frames, rng)
         return self._labelled(draw, video, self._clip(video, positions, rng, caption), caption)
 
-    def _clip(self, video: int, positions: Any, rng: np.random.Generator, caption: str) -> Tensor:
+    def _clip(self, video: int, positions: Any, rng: np.random.Generator, caption: str) -> Batch:
         clip = read_clip(self.catalogue, self.files, video, positions, self.view.decode_side)
-        return self.view(clip, rng, not mirror_changes_meaning(caption))
+        return {"video": self.view(clip, rng, not mirror_changes_meaning(caption))}
 
     def unreadable_error(self) -> DataError:
         return DataError(f"Hardly any clip of {self.catalogue.name} can be read. See why with `freezeframe check`.")
 
-    def _labelled(self, draw: Draw, video: int, clip: Tensor, caption: str) -> dict[str, Any]:
+    def _labelled(self, draw: Draw, video: int, clip: Batch, caption: str) -> dict[str, Any]:
         """A `video` of -1 says that no stand-in could be read either; the loop stops at that."""
         tokens = self.text.encode(caption)
         return {
-            "video": clip,
+            **clip,
+            "draw": draw,
             "tokens": tokens,
             "video_id": np.int32(video),
             # Captions that the model cannot tell apart count as the same.
@@ -100,6 +103,10 @@ class TrainingClips(Dataset):
         }
 
     def collate(self, samples: list[dict[str, Any]]) -> Batch:
+        draws = [sample.pop("draw") for sample in samples]
+        return self._stacked(self.mixup(samples, draws) if self.mixup else samples)
+
+    def _stacked(self, samples: list[dict[str, Any]]) -> Batch:
         tokens, mask = self.text.pad([sample.pop("tokens") for sample in samples], self.fixed_length)
         batch = default_collate(samples)
         # Decoders put the channels innermost. PopTorch would reorder them itself, in the main process.
@@ -107,8 +114,8 @@ class TrainingClips(Dataset):
 
 
 @dataclass(eq=False)
-class EvalClips(Dataset):
-    """A video as it is scored: `video` uint8 (offsets, T, 3, S, S), `row` and `fault`.
+class EvalClips:
+    """A video as it is scored: `video` uint8 (offsets, T, 3, S, S), and `fault`.
 
     With a `fault`, the frames only keep the batch's shape and must not be used.
     """
@@ -122,19 +129,20 @@ class EvalClips(Dataset):
     def __len__(self) -> int:
         return len(self.catalogue)
 
+    @property
+    def positions(self) -> np.ndarray:
+        return even_positions(self.frames, self.offsets).ravel()
+
     def __getitem__(self, video: int) -> dict[str, Any]:
         try:
-            clip, reason = self._clip(video, even_positions(self.frames, self.offsets).ravel()), ""
+            clip, reason = self._clip(video, self.positions), ""
         except MediaError as error:
             clip, reason = self._blank(video, self.offsets * self.frames), error.reason
-        views = clip.unflatten(0, (self.offsets, self.frames))
-        return {"video": views, "row": np.int32(video), "fault": pack_reason(reason)}
+        views = {name: frames.unflatten(0, (self.offsets, self.frames)) for name, frames in clip.items()}
+        return {**views, "fault": pack_reason(reason)}
 
-    def _clip(self, video: int, positions: Any) -> Tensor:
-        return self.view(read_clip(self.catalogue, self.files, video, positions, self.view.decode_side))
+    def _clip(self, video: int, positions: Any) -> Batch:
+        return {"video": self.view(read_clip(self.catalogue, self.files, video, positions, self.view.decode_side))}
 
-    def _blank(self, video: int, frames: int) -> Tensor:
-        return torch.zeros(frames, 3, self.view.size, self.view.size, dtype=torch.uint8)
-
-    def collate(self, samples: list[dict[str, Any]]) -> Batch:
-        return default_collate(samples)
+    def _blank(self, video: int, frames: int) -> Batch:
+        return {"video": torch.zeros(frames, 3, self.view.size, self.view.size, dtype=torch.uint8)}

@@ -69,6 +69,39 @@ class Augment(Settings):
         return self
 
 
+class MixupSettings(Settings):
+    domain: Literal["data", "embedding"] = "embedding"
+    """Mix the inputs, or the encoders' features, stored ones included."""
+    modality: Literal["video", "audio", "both"] = "video"
+    """What is mixed. Captions never are."""
+    video: Literal["split", "blend"] = "split"
+    """In the `data` domain: a side-by-side split screen, or one clip over the other."""
+    audio: Literal["features", "waveform"] = "features"
+    """In the `data` domain: stored features, or the files' sound, which the speech model then hears at each step."""
+    weight: float | None = Field(None, gt=0, le=1)
+    """A clip's own share. Default: drawn for each clip from Beta(alpha, alpha)."""
+    alpha: float = Field(0.4, gt=0, le=1000)
+    """Below 1, most weights are near 0 or 1; above, near a half."""
+    probability: float = Field(1.0, ge=0, le=1)
+    """The chance that a clip is mixed."""
+
+    @model_validator(mode="after")
+    def _all_count(self) -> MixupSettings:
+        if self.video != "split" and not self.mixes_pixels:
+            raise ValueError(f"video={self.video} mixes pixels, so it needs domain=data and modality video or both")
+        if self.mixes_waveforms and (self.domain != "data" or self.modality == "video"):
+            raise ValueError("audio=waveform mixes sound, so it needs domain=data and modality audio or both")
+        return self
+
+    @property
+    def mixes_pixels(self) -> bool:
+        return self.domain == "data" and self.modality != "audio"
+
+    @property
+    def mixes_waveforms(self) -> bool:
+        return self.audio == "waveform"
+
+
 class DataSettings(SourceOptions):
     train: list[Source] = []
     """One data set or a list of them."""

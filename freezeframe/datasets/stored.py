@@ -57,13 +57,14 @@ class Store:
         jpegs = self.row("frames", path, ["jpeg"])["jpeg"]
         return decode_jpegs([jpegs[number] for number in segments_of(positions, len(jpegs))], short_side)
 
-    def frame_vectors(self, path: str, positions: Sequence[float]) -> np.ndarray:
-        """(len(positions), E)."""
-        vectors = self._vectors("vision", path, "vectors")
+    def of_frames(self, column: str, path: str, positions: Sequence[float]) -> np.ndarray:
+        """`vectors` (len(positions), E), or `patches` (len(positions), N, D)."""
+        vectors = self._vectors("vision", path, column)
         return vectors[segments_of(positions, len(vectors))]
 
-    def caption_vector(self, caption: str) -> np.ndarray:
-        return self._vectors("text", caption, "vector")
+    def of_caption(self, column: str, caption: str) -> np.ndarray:
+        """`vector` (E,), or `tokens` (L, D)."""
+        return self._vectors("text", caption, column)
 
     def sound(self, path: str) -> tuple[np.ndarray, bool]:
         """The mean of a clip's audio features (A,), and whether it has any."""

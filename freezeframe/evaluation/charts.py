@@ -14,8 +14,8 @@ _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 420, 220, 48, 16, 10, 26
 _MOST_POINTS = 400
 
 
-def line_chart(title: str, series: Mapping[str, Points]) -> str:
-    """A figure with one line for each name, from zero upwards; nothing if there are no points."""
+def line_chart(title: str, series: Mapping[str, Points], labels: Mapping[str, Sequence[str]] | None = None) -> str:
+    """A figure with one line for each name, from zero upwards; nothing if there are no points. `labels` name points."""
     lines = {name: _thinned(points) for name, points in series.items() if len(points)}
     if not lines:
         return ""
@@ -33,9 +33,11 @@ def line_chart(title: str, series: Mapping[str, Points]) -> str:
         for tick in y_ticks
     ]
     parts += [f'<text x="{x(t)}" y="{_HEIGHT - 8}" text-anchor="middle">{t:g}</text>' for t in x_ticks]
-    for number, points in enumerate(lines.values()):
+    for number, (name, points) in enumerate(lines.items()):
         path = " ".join(f"{x(a)},{y(b)}" for a, b in points)
         parts.append(f'<polyline class="s{number}" points="{path}"/>')
+        for label, (a, b) in zip((labels or {}).get(name, []), points):
+            parts.append(f'<text x="{x(a) + 4}" y="{y(b) + (14 if y(b) < 2 * _TOP else -4)}">{escape(label)}</text>')
         if len(points) <= 30:
             parts += [f'<circle class="s{number}" cx="{x(a)}" cy="{y(b)}" r="2.5"/>' for a, b in points]
     legend = "".join(f' <span class="s{n}">{escape(name)}</span>' for n, name in enumerate(lines) if len(lines) > 1)

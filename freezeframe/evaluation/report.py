@@ -35,7 +35,13 @@ def write_report(
     sections = [_curves(history)]
     if evaluation is not None:
         results = evaluation.results
-        sections = [_recalls(results), *sections, _Examples(evaluation, files).html(), _protocol(results)]
+        sections = [
+            _recalls(results),
+            _sweep(results.get("sweep", [])),
+            *sections,
+            _Examples(evaluation, files).html(),
+            _protocol(results),
+        ]
     style = Path(__file__).with_name("report.css").read_text()
     write_text(
         path,
@@ -72,6 +78,11 @@ def headline(results: Mapping[str, Any]) -> str:
         text += f" {len(results['skipped']):,} unreadable clip(s) were left out."
     if protocol["rescore"] != "none":
         text += f" Rescored by {protocol['rescore']}."
+    if protocol["rerank"]:
+        before = results["first_stage"]["t2v"]["R1"]
+        text += f" Each query's best {protocol['rerank']} were reranked, from a text-to-video R@1 of {before:.1f}."
+    if "sweep" in results:
+        text += f" The headline is at {protocol['frames']} frame(s) of {protocol['image_size']} pixels."
     if protocol.get("chose_the_model"):
         text += " These clips also chose the model, so the score leans high."
     if protocol.get("videos_trained_on"):
@@ -79,6 +90,32 @@ def headline(results: Mapping[str, Any]) -> str:
     if "time_order" in results:
         text += f" A clip beats its reversed self {results['time_order']:.1f}% of the time."
     return text
+
+
+def _sweep(rows: Sequence[Mapping[str, Any]]) -> str:
+    if not rows:
+        return ""
+    by_size = {f"{size} px": [row for row in rows if row["size"] == size] for size in sorted({r["size"] for r in rows})}
+    charts = "".join(
+        line_chart(
+            f"R@{k} against clips a second",
+            {name: [(row["clips_per_second"], row["t2v"][f"R{k}"]) for row in own] for name, own in by_size.items()},
+            {name: [str(row["frames"]) for row in own] for name, own in by_size.items()},
+        )
+        for k in (1, 5)
+    )
+    head = "".join(f"<th>{label}</th>" for label in ("Frames", "Size", *COLUMNS.values(), "Clips/s"))
+    body = "".join(
+        f"<tr><th>{row['frames']}</th><td>{row['size']}</td>"
+        + "".join(f"<td>{value:,.1f}</td>" for value in (*map(row["t2v"].get, COLUMNS), row["clips_per_second"]))
+        + "</tr>"
+        for row in rows
+    )
+    return (
+        "<h2>What accuracy costs</h2><p>Text to video. Each point has its number of frames. Speed is that of the video "
+        f'tower, without decoding.</p><div class="charts wide">{charts}</div>'
+        f'<div class="scroll"><table><tr>{head}</tr>{body}</table></div>'
+    )
 
 
 def _curves(history: Sequence[Mapping[str, Any]]) -> str:
@@ -129,7 +166,7 @@ class _Examples:
         return rows[np.sort(firsts)[:_QUERIES]].tolist()
 
     def _query(self, row: int) -> str:
-        scores = self._evaluation.videos @ self._evaluation.texts[row]
+        scores = self._evaluation.scorer(slice(row, row + 1), slice(None))[0]
         own = int(self._catalogue.video_of_caption[row])
         videos = dict.fromkeys([*np.argsort(-scores, kind="stable")[:_RETRIEVED].tolist(), own])
         clips = "".join(

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from freezeframe import __version__
 from freezeframe.core.console import warn
@@ -16,10 +17,11 @@ from freezeframe.datasets.faults import Skipped
 from freezeframe.datasets.registry import open_first
 from freezeframe.datasets.settings import Source
 from freezeframe.evaluation.metrics import intervals, summarise
-from freezeframe.evaluation.ranking import Ranks, cosine_scorer, rank_both_ways
-from freezeframe.evaluation.rescoring import bank_scorers, dual_softmax_scorers
+from freezeframe.evaluation.ranking import Ranks, Scorer, cosine_scorer, rank_both_ways
+from freezeframe.evaluation.rescoring import bank_scorers, dual_softmax_scorers, reranked_scorers
 from freezeframe.evaluation.settings import EvalSettings
 from freezeframe.inference.embedder import Embedder
+from freezeframe.inference.viewer import Viewer
 
 FORMAT_VERSION = 1
 _MOST_IN_A_BANK = 8192
@@ -32,7 +34,50 @@ class Evaluation:
     videos: np.ndarray  # (V, E)
     t2v: Ranks
     v2t: Ranks
+    scorer: Scorer  # What `t2v` ranked by.
     results: dict[str, Any]  # As `results.json` has it.
+
+
+class _Judge:
+    """One set of captions, against clips as each row of a sweep sees them."""
+
+    def __init__(self, embedder: Embedder, settings: EvalSettings) -> None:
+        self._embedder, self._settings = embedder, settings
+        self._bank = _bank(embedder, settings).numpy() if settings.rescore == "bank" else None
+        self._temperature = settings.rescore_temperature or embedder.temperature
+        self.shortlist = 0 if settings.rescore == "dual-softmax" else embedder.shortlist(settings.rerank, "eval.rerank")
+
+    def __call__(self, catalogue: Catalogue, captions: Tensor, clips: Tensor) -> Evaluation:
+        texts, videos, owners = captions[:, 0].numpy(), clips[:, 0].numpy(), catalogue.video_of_caption
+        there, back = self._first_stage(texts, videos)
+        t2v, v2t = rank_both_ways(there, owners, len(catalogue), back)
+        first = {}
+        if self.shortlist:
+            first = {"first_stage": {"t2v": summarise(t2v), "v2t": summarise(v2t)}}
+            there, back = reranked_scorers(there, back, self._embedder, captions, clips, self.shortlist)
+            t2v, v2t = rank_both_ways(there, owners, len(catalogue), back)
+        bounds = {"t2v": intervals(t2v, owners), "v2t": intervals(v2t, np.arange(len(catalogue)))}
+        scores = {"t2v": summarise(t2v), "v2t": summarise(v2t), "intervals": bounds, **first}
+        return Evaluation(catalogue, texts, videos, t2v, v2t, there, scores)
+
+    def _first_stage(self, texts: np.ndarray, videos: np.ndarray) -> tuple[Scorer, Scorer]:
+        if self._bank is not None:
+            return bank_scorers(texts, videos, self._bank, self._temperature)
+        if self._settings.rescore == "dual-softmax":
+            return dual_softmax_scorers(texts, videos, self._temperature)
+        cosine = cosine_scorer(texts, videos)
+        return cosine, cosine
+
+    def protocol(self, texts: np.ndarray) -> dict[str, Any]:
+        settings = self._settings
+        facts: dict[str, Any] = {"rescore": settings.rescore, "rerank": self.shortlist}
+        if settings.rescore != "none":
+            facts["rescore_temperature"] = round(self._temperature, 6)
+        if self._bank is not None:
+            facts.update(bank=settings.bank or "the model's", bank_captions=len(self._bank))
+            if (own := int(((texts[:1000] @ self._bank.T).max(axis=1) > 1 - 1e-6).sum())) > min(len(texts), 1000) / 2:
+                warn(f"the query bank holds {own:,} or more of these very captions, so the score leans high.")
+        return facts
 
 
 def score(
@@ -43,9 +88,13 @@ def score(
     skipped: Skipped | None = None,
 ) -> Evaluation:
     """`about` goes into the protocol. Passing one `skipped` to several calls names each bad clip once."""
-    skipped = skipped or Skipped(catalogue, embedder.data.strict)
-    bank = _bank(embedder, settings) if settings.rescore == "bank" else None
-    videos = embedder.encode_catalogue(catalogue, skipped.add).numpy()
+    skipped, judge, sweep = (
+        skipped or Skipped(catalogue, embedder.data.strict),
+        _Judge(embedder, settings),
+        embedder.sweep,
+    )
+    sweep.refresh()
+    embedded = embedder.videos(sweep.viewers, catalogue, skipped.add, judge.shortlist > 0)
     readable = np.ones(len(catalogue), bool)
     readable[list(skipped.reasons)] = False
     if not readable.any():
@@ -53,41 +102,36 @@ def score(
             f"None of the {len(catalogue)} clips of {catalogue.name} can be read; the first is "
             f"{catalogue.path(0)}: {skipped.reasons[0]}. If they are in another folder, set data.videos."
         )
-    kept, videos = catalogue.select(readable), videos[readable]
-    texts = embedder.encode_captions(kept, np.arange(len(kept.captions))).numpy()
-    owners = kept.video_of_caption
-    temperature = settings.rescore_temperature or embedder.temperature
-    rescoring: dict[str, Any] = {"rescore": settings.rescore, "rescore_temperature": round(temperature, 6)}
-    if bank is not None:
-        there, back = bank_scorers(texts, videos, bank.numpy(), temperature)
-        rescoring.update(bank=settings.bank or "the model's", bank_captions=len(bank))
-        if (own := int(((texts[:1000] @ bank.numpy().T).max(axis=1) > 1 - 1e-6).sum())) > min(len(texts), 1000) / 2:
-            warn(f"the query bank holds {own:,} or more of these very captions, so the score leans high.")
-    elif settings.rescore == "dual-softmax":
-        there, back = dual_softmax_scorers(texts, videos, temperature)
-    else:
-        there = back = cosine_scorer(texts, videos)
-        rescoring = {"rescore": "none"}
-    t2v, v2t = rank_both_ways(there, owners, len(kept), back)
+    kept, rows = catalogue.select(readable), slice(None) if readable.all() else torch.from_numpy(readable)
+    embedder.pause()
+    captions = embedder.caption_rows(kept, np.arange(len(kept.captions)), judge.shortlist > 0)
+    each = [judge(kept, captions, clips[rows]) for clips, _ in embedded]
+    evaluation, viewer = each[sweep.headline], sweep.viewers[sweep.headline]
     results = {
         "format_version": FORMAT_VERSION,
-        "t2v": summarise(t2v),
-        "v2t": summarise(v2t),
-        "intervals": {"t2v": intervals(t2v, owners), "v2t": intervals(v2t, np.arange(len(kept)))},
+        **evaluation.results,
         "videos": len(kept),
-        "captions": len(owners),
+        "captions": len(kept.captions),
         "skipped": skipped.as_json(),
-        "protocol": {**about, **_protocol(embedder, kept), **rescoring},
+        "protocol": {**about, **_protocol(embedder, viewer, kept), **judge.protocol(evaluation.texts)},
     }
+    if settings.is_sweep:
+        results["sweep"] = [
+            {
+                "frames": one.frames,
+                "size": one.view.size,
+                **row.results,
+                "clips_per_second": round(speed, 3),
+                "reader": one.describe_source(kept, embedder.data.reader),
+            }
+            for one, row, (_, speed) in zip(sweep.viewers, each, embedded)
+        ]
     if settings.time_order:
-        backwards = embedder.encode_catalogue(kept, _changed(kept), backwards=True).numpy()
-        margin = np.einsum("ce,ce->c", texts, (videos - backwards)[owners])
-        # A model that is blind to order differs from itself by rounding alone, and earns a half.
-        results["time_order"] = 100 * float(np.where(abs(margin) < 1e-6, 0.5, margin > 0).mean())
-    return Evaluation(kept, texts, videos, t2v, v2t, results)
+        results["time_order"] = _time_order(embedder, viewer, evaluation)
+    return replace(evaluation, results=results)
 
 
-def _bank(embedder: Embedder, settings: EvalSettings) -> torch.Tensor:
+def _bank(embedder: Embedder, settings: EvalSettings) -> Tensor:
     if settings.bank is not None:
         return embedder.encode_bank(open_first(Source(path=settings.bank), ["train"])[0], _MOST_IN_A_BANK)
     if embedder.bank is None:
@@ -95,24 +139,30 @@ def _bank(embedder: Embedder, settings: EvalSettings) -> torch.Tensor:
     return embedder.bank
 
 
-def _changed(catalogue: Catalogue) -> Any:
+def _time_order(embedder: Embedder, viewer: Viewer, evaluation: Evaluation) -> float:
+    catalogue = evaluation.catalogue
+
     def refuse(video: int, reason: str) -> None:
         raise DataError(f"{catalogue.path(video)} became unreadable during the evaluation: {reason}.")
 
-    return refuse
+    embedder.pause()
+    backwards = embedder.videos([viewer], catalogue, refuse, backwards=True)[0].rows[:, 0].numpy()
+    margin = np.einsum("ce,ce->c", evaluation.texts, (evaluation.videos - backwards)[catalogue.video_of_caption])
+    # A model that is blind to order differs from itself by rounding alone, and earns a half.
+    return 100 * float(np.where(abs(margin) < 1e-6, 0.5, margin > 0).mean())
 
 
-def _protocol(embedder: Embedder, catalogue: Catalogue) -> dict[str, Any]:
-    view = embedder.view
+def _protocol(embedder: Embedder, viewer: Viewer, catalogue: Catalogue) -> dict[str, Any]:
+    view = viewer.view
     return {
         "data": catalogue.name,
         "data_fingerprint": catalogue.fingerprint(ordered=False),
-        "frames": embedder.frames,
-        "offsets": embedder.settings.offsets,
+        "frames": viewer.frames,
+        "offsets": viewer.offsets,
         "image_size": view.size,
         "resize": f"{view.mode}, {'centre crop' if view.crop else 'squashed'}",
         "max_tokens": embedder.model.tokenizer.max_tokens,
-        "reader": embedder.describe_source(catalogue),
+        "reader": viewer.describe_source(catalogue, embedder.data.reader),
         "queries": "every caption; a video's rank is that of its best caption",
         "ties": "expected value under a random order",
         "interval": "95% Wilson, with each video's captions as a cluster",

@@ -16,5 +16,8 @@ class EvalSettings(EmbedSettings):
     """Default: the model's own."""
     bank: str | None = None
     """A caption table to embed as the query bank, in place of the model's own."""
+    rerank: int | None = Field(None, ge=0, le=1000)
+    """How many of each query's best the [reranker](research.md#the-reranker) reorders. Default: 20 if the model has
+    one."""
     time_order: bool = False
     """Also report how often a caption scores its clip above the same clip played backwards."""

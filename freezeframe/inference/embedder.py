@@ -4,90 +4,95 @@ from __future__ import annotations
 
 import math
 import os
-from contextlib import ExitStack, closing
-from typing import Callable, Generator, Iterable
+from typing import Iterable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from freezeframe.backends.base import Backend, Shape
-from freezeframe.core.console import Bar, warn_once
-from freezeframe.core.errors import ConfigError, DataError, MediaError, ModelError
+from freezeframe.backends.base import Backend, Encoder, Shape
+from freezeframe.backends.team import Team
+from freezeframe.backends.torch_backend import TorchEncoder
+from freezeframe.core.console import Bar
+from freezeframe.core.errors import ConfigError, DataError, MediaError
 from freezeframe.core.files import expand
 from freezeframe.core.seeding import rng_for
 from freezeframe.datasets.catalogue import Catalogue
-from freezeframe.datasets.clips import Batch, EvalClips
-from freezeframe.datasets.faults import reasons_in
 from freezeframe.datasets.loader import worker_count
 from freezeframe.datasets.settings import DataSettings
-from freezeframe.datasets.stored import Store, store_of
-from freezeframe.datasets.stored_clips import StoredEvalClips, StoredParts
-from freezeframe.datasets.transforms import EvalView
+from freezeframe.datasets.stored import store_of
+from freezeframe.datasets.stored_clips import padded
 from freezeframe.inference.hubs import popularity
+from freezeframe.inference.passes import VideoPass
+from freezeframe.inference.reranking import USUAL_SHORTLIST
+from freezeframe.inference.rows import pooled, require_finite
 from freezeframe.inference.settings import EmbedSettings
 from freezeframe.inference.signatures import Signatures
+from freezeframe.inference.sweep import Sweep
+from freezeframe.inference.viewer import Viewer
 from freezeframe.media.reading import Reader
 from freezeframe.models.dual_encoder import Model
-from freezeframe.models.layers import unit
-from freezeframe.models.speech import SpeechModel, pooled
+from freezeframe.models.speech import SpeechModel
 
-_STORED_ROWS = 4096
-
-
-def view_of(model: Model) -> EvalView:
-    pixels = model.architecture.pixels
-    return EvalView(model.architecture.video.size, pixels.short_side, pixels.crop, pixels.interpolation)
+_STORED_ROWS, _PAIRS = 1024, 256
 
 
 class Embedder:
     """Embeds text and video in one space, where the dot product of two rows is their score."""
 
     def __init__(
-        self, model: Model, backend: Backend, settings: EmbedSettings, data: DataSettings, training: bool = False
+        self,
+        model: Model,
+        backend: Backend,
+        settings: EmbedSettings,
+        data: DataSettings,
+        growth: str = "linear",
+        training: bool = False,
     ) -> None:
-        """`training` says that the model's trainable weights will change between calls."""
-        if model.architecture.sound and not backend.takes_vectors:
-            raise ConfigError("A model that hears cannot run on IPUs. Set backend=cpu or cuda.")
-        self.model, self.backend, self.settings, self.data = model, backend, settings, data
-        self.frames, self.view = model.frames_for(settings.frames, "eval.frames"), view_of(model)
-        self.files, self.bank = Reader(data.reader, data.deadline), model.bank
-        self.encoder = backend.encoder(model.network, settings.batch_size, settings.precision)
-        self._signatures = Signatures(model, training, backend.takes_vectors)
+        """`growth` is `model.grow_frames`. `training` says that trainable weights will change between calls."""
         sound = model.architecture.sound
-        self._speech = SpeechModel(sound, list(model.speech_files)).to(backend.device) if sound else None
+        if sound and not backend.takes_vectors:
+            raise ConfigError("A model that hears cannot run on IPUs. Set backend=cpu or cuda.")
+        self.model, self.backend, self.data, self.bank = model, backend, data, model.bank
+        self.files = Reader(data.reader, data.deadline)
+
+        def encoder_for(model: Model) -> Encoder:
+            return backend.encoder(model.network, settings.batch_size, settings.precision)
+
+        frames = model.frames_for(settings.unswept_frames, "eval.frames")
+        self.encoder, self.signatures = encoder_for(model), Signatures(model, training, backend.takes_vectors)
+        self.viewer = Viewer(model, self.encoder, self.signatures, frames, settings.offsets)
+        self.sweep = Sweep(self.viewer, settings, growth, encoder_for)
+        speech = SpeechModel(sound, list(model.speech_files)).to(backend.device) if sound else None
+        self.videos = VideoPass(backend, self.files, speech, settings.batch_size, worker_count(data.workers))
 
     @property
     def dim(self) -> int:
         return self.model.architecture.embed_dim
 
+    @property
+    def temperature(self) -> float:
+        return math.exp(-self.model.network.logit_scale.item())
+
     def prepare(self) -> None:
         """Compiles now what the first calls would have."""
-        self.encoder.prepare(Shape(self.frames, self.view.size, self.model.tokenizer.max_tokens))
+        self.encoder.prepare("text", Shape(1, self.viewer.view.size, self.model.tokenizer.max_tokens))
+        for viewer in self.sweep.viewers:
+            viewer.encoder.prepare("video", Shape(viewer.frames, viewer.view.size, 1))
+
+    def pause(self) -> None:
+        """Frees the device. The next call takes up whatever weights the network then has."""
+        for encoder in self.sweep.encoders:
+            encoder.pause()
 
     def close(self) -> None:
         """Frees the IPUs, if it holds any."""
-        self.encoder.close()
+        for encoder in self.sweep.encoders:
+            encoder.close()
 
     def encode_text(self, texts: str | Iterable[str]) -> Tensor:
         """float32 unit rows (N, dim), on the CPU."""
-        texts = [texts] if isinstance(texts, str) else list(texts)
-        for number, text in enumerate(texts):
-            if not isinstance(text, str):
-                raise DataError(f"Text {number} is {text!r}, not a string.")
-        tokenizer = self.model.tokenizer
-        rows = [tuple(tokenizer.encode(text)) for text in texts]
-        # Equal captions are embedded once, so that they tie exactly; sorted, so that little is padding.
-        distinct = sorted(set(rows), key=lambda row: (len(row), row))
-        size, mine, parts = self.encoder.texts_per_call, self.backend.team.share_of(list(range(len(distinct)))), []
-        with self.backend.session(), Bar("embedding text", len(mine)) as bar:
-            for start in range(0, len(mine), size):
-                part = [distinct[number] for number in mine[start : start + size]]
-                parts.append(self.encoder.text(*tokenizer.pad(part, self.backend.static_shapes)))
-                bar.advance(len(part))
-        vectors = self._pooled(len(distinct), mine, torch.cat([torch.empty(0, self.dim), *parts]))
-        place = {row: number for number, row in enumerate(distinct)}
-        return _finite(vectors[[place[row] for row in rows]], lambda row: f"the caption {texts[row]!r}")
+        return self.text_rows(texts)[:, 0]
 
     def encode_video(self, paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> Tensor:
         """float32 unit rows (N, dim), on the CPU. Pictures work too. An unreadable file raises."""
@@ -101,28 +106,7 @@ class Embedder:
         def refuse(video: int, reason: str) -> None:
             raise MediaError(catalogue.path(video), reason)
 
-        return self.encode_catalogue(catalogue, refuse)[torch.from_numpy(catalogue.video_of_caption)]
-
-    def stored_parts(self, catalogue: Catalogue, frames: int | None = None) -> StoredParts:
-        return self._signatures.usable(catalogue, frames or self.frames * self.settings.offsets)
-
-    def describe_source(self, catalogue: Catalogue) -> str:
-        """Where frames come from, for a score's protocol."""
-        parts, wanted = self.stored_parts(catalogue), self.frames * self.settings.offsets
-        found: set[str] = set()
-        for source in catalogue.sources:
-            if not isinstance(source, Store):
-                found.add(self.data.reader)
-                continue
-            stored = source.signatures["vision" if parts.video else "frames"]
-            kind = f"{stored['precision']} vectors" if parts.video else "frames"
-            exact = stored["count"] % (2 * wanted) == wanted
-            found.add(f"a store's {kind}, {stored['count']} a clip" + ("" if exact else ", the nearest of them"))
-            if parts.video and not exact:
-                warn_once(f"{source.folder} has other frames than its files would be scored on, so scores will differ.")
-            if self._speech is not None and not parts.sound:
-                warn_once(f"{source.folder} lacks this model's audio features, so sound is read from the files.")
-        return "; ".join(sorted(found))
+        return self.videos([self.viewer], catalogue, refuse)[0].rows[torch.from_numpy(catalogue.video_of_caption), 0]
 
     def scores(self, texts: Tensor, videos: Tensor, rescore: str = "none") -> Tensor:
         """(N, M) from rows of `encode_text` and `encode_video`: cosines, or with `rescore="bank"` as `eval` does."""
@@ -134,102 +118,68 @@ class Embedder:
             texts @ videos.T - torch.from_numpy(popularity(videos.numpy(), self.bank.numpy(), self.temperature)).float()
         )
 
-    @property
-    def temperature(self) -> float:
-        return math.exp(-self.model.network.logit_scale.item())
+    def text_rows(self, texts: str | Iterable[str], with_parts: bool = False) -> Tensor:
+        """(N, 1 + L, dim): each vector, and `with_parts` what else the reranker takes."""
+        texts = [texts] if isinstance(texts, str) else list(texts)
+        for number, text in enumerate(texts):
+            if not isinstance(text, str):
+                raise DataError(f"Text {number} is {text!r}, not a string.")
+        tokenizer, team = self.model.tokenizer, self.backend.team
+        rows = [tuple(tokenizer.encode(text)) for text in texts]
+        # Equal captions are embedded once, so that they tie exactly; sorted, so that little is padding.
+        distinct = sorted(set(rows), key=lambda row: (len(row), row))
+        size, mine, batches = self.encoder.texts_per_call, team.share_of(list(range(len(distinct)))), []
+        with self.backend.session(), Bar("embedding text", len(mine)) as bar:
+            for start in range(0, len(mine), size):
+                part = [distinct[number] for number in mine[start : start + size]]
+                batch = self._captions(with_parts, *tokenizer.pad(part, self.backend.static_shapes))
+                batches.append(batch[:, : 1 + max(map(len, part))].clone())
+                bar.advance(len(part))
+        place = {row: number for number, row in enumerate(distinct)}
+        found = pooled(team, len(distinct), self.dim, mine, batches)[[place[row] for row in rows]]
+        return require_finite(found, lambda row: f"the caption {texts[row]!r}")
 
-    def encode_captions(self, catalogue: Catalogue, rows: np.ndarray) -> Tensor:
-        """(len(rows), dim), from a store's vectors where there are any."""
-        captions = catalogue.captions.take(rows).to_pylist()
-        if not self.stored_parts(catalogue, 1).text:
-            return self.encode_text(captions)
-        owners = dict(zip(captions, catalogue.video_of_caption[rows]))  # Equal captions must tie exactly.
-        stored = torch.from_numpy(np.stack([store_of(catalogue, v).caption_vector(text) for text, v in owners.items()]))
+    def caption_rows(self, catalogue: Catalogue, rows: np.ndarray, with_parts: bool = False) -> Tensor:
+        """Likewise for those captions of a catalogue, from a store's vectors where there are any."""
+        captions, stored = catalogue.captions.take(rows).to_pylist(), self.signatures.text_is_stored(catalogue)
+        if not stored:
+            return self.text_rows(captions, with_parts)
+        owners = list(dict(zip(captions, catalogue.video_of_caption[rows])).items())  # Equal captions must tie exactly.
+        columns, batches = ["vector", *["tokens"] * (with_parts and self.model.architecture.reranks_tokens)], []
         with self.backend.session():
-            vectors = torch.cat([self.encoder.text(part, part) for part in stored.split(_STORED_ROWS)])
-        place = {text: number for number, text in enumerate(owners)}
-        return _finite(vectors[[place[text] for text in captions]], lambda row: f"the caption {captions[row]!r}")
+            for start in range(0, len(owners), _STORED_ROWS):
+                part = owners[start : start + _STORED_ROWS]
+                vectors, *words = (padded([store_of(catalogue, v).of_caption(c, t) for t, v in part]) for c in columns)
+                batches.append(self._captions(with_parts, vectors, words[0].any(dim=2) if words else vectors, *words))
+        place = {text: number for number, (text, _) in enumerate(owners)}
+        found = pooled(Team(), len(owners), self.dim, list(range(len(owners))), batches)[[place[t] for t in captions]]
+        return require_finite(found, lambda row: f"the caption {captions[row]!r}")
+
+    def _captions(self, with_parts: bool, *inputs: Tensor) -> Tensor:
+        if not with_parts:
+            return self.encoder.text(*inputs)[:, None]
+        assert isinstance(self.encoder, TorchEncoder), "`shortlist` refuses to rerank on IPUs"
+        return self.encoder.captions(*inputs)
 
     def encode_bank(self, catalogue: Catalogue, count: int) -> Tensor:
         """(count at most, dim): a fixed choice of its captions."""
-        return self.encode_captions(catalogue, np.sort(rng_for("bank").permutation(len(catalogue.captions))[:count]))
+        return self.caption_rows(catalogue, np.sort(rng_for("bank").permutation(len(catalogue.captions))[:count]))[:, 0]
 
-    def encode_catalogue(
-        self, catalogue: Catalogue, on_fault: Callable[[int, str], None], backwards: bool = False
-    ) -> Tensor:
-        """(V, dim). Videos that cannot be read go to `on_fault`, and their rows are zero."""
-        team, stored = self.backend.team, self.stored_parts(catalogue)
-        still = catalogue.is_picture & (not self.backend.static_shapes)
-        mine = np.array(team.share_of(list(range(len(catalogue)))), np.int64)
-        done: list[int] = []
-        parts, faults = [torch.empty(0, self.dim)], {}
-        with self.backend.session(), Bar("embedding video", len(mine)) as bar, ExitStack() as stack:
-            for chosen, frames, offsets in ((~still, self.frames, self.settings.offsets), (still, 1, 1)):
-                clips = (StoredEvalClips if stored.video else EvalClips)(
-                    catalogue, self.files, self.view, frames, offsets
-                )
-                for batch in stack.enter_context(closing(self._batches(clips, mine[chosen[mine]].tolist(), stored))):
-                    rows, new = batch["row"].tolist(), dict(reasons_in(batch))
-                    sounds = self._sounds(catalogue, rows, stored.sound, new)
-                    for video, reason in new.items():
-                        on_fault(video, reason)
-                    faults.update(new)
-                    readable = torch.tensor([video not in new for video in rows])
-                    if readable.any():
-                        views = batch["video"][readable]
-                        parts.append(self._embed(views.flip(2) if backwards else views, [s[readable] for s in sounds]))
-                        done += batch["row"][readable].tolist()
-                    bar.advance(len(rows))
-        for theirs in team.pooled(faults):
-            for video in theirs.keys() - faults.keys():
-                on_fault(video, theirs[video])
-        return _finite(self._pooled(len(catalogue), done, torch.cat(parts)), catalogue.path)
+    def shortlist(self, asked: int | None, setting: str) -> int:
+        """How many of the first stage's best to rerank; by default, some if the model has a reranker."""
+        has_one = self.model.network.reranker is not None
+        count = USUAL_SHORTLIST * has_one if asked is None else asked
+        if count and not has_one:
+            raise ConfigError(f"{setting} needs a model that was trained with model.reranker, and this one was not.")
+        if count and not self.backend.takes_vectors:
+            raise ConfigError(f"The reranker cannot run on IPUs. Set backend=cpu or cuda, or turn {setting} off.")
+        return count
 
-    def _batches(self, clips: EvalClips, videos: list[int], stored: StoredParts) -> Generator[Batch, None, None]:
-        if videos:
-            workers = 0 if stored.video else worker_count(self.data.workers)
-            with self.backend.eval_batches(clips, videos, self.settings.batch_size, workers) as batches:
-                yield from batches
-
-    def _pooled(self, count: int, rows: list[int], vectors: Tensor) -> Tensor:
-        """(count, dim), from each process's vectors for its rows."""
-        joined = torch.zeros(count, self.dim)
-        for their_rows, theirs in self.backend.team.pooled((rows, vectors.numpy())):
-            joined[their_rows] = torch.from_numpy(theirs)
-        return joined
-
-    def _embed(self, views: Tensor, sounds: list[Tensor]) -> Tensor:
-        """The mean over each clip's views, (B, offsets, T, ...) -> (B, E)."""
-        repeated = (sound.repeat_interleave(views.shape[1], dim=0) for sound in sounds)
-        return unit(self.encoder.video(views.flatten(0, 1), *repeated).unflatten(0, views.shape[:2]).mean(dim=1))
-
-    def _sounds(self, catalogue: Catalogue, videos: list[int], stored: bool, faults: dict[int, str]) -> list[Tensor]:
-        """`SOUND` for a model that hears, or else nothing. Sound that cannot be read is added to `faults`."""
-        if self._speech is None:
-            return []
-        means, heard = torch.zeros(len(videos), self._speech.spec.width), torch.zeros(len(videos), dtype=torch.bool)
-        for place, video in enumerate(videos):
-            try:
-                if video in faults:
-                    continue
-                if stored:
-                    mean, heard[place] = store_of(catalogue, video).sound(catalogue.path(video))
-                    means[place] = torch.from_numpy(mean)
-                    continue
-                sound = torch.from_numpy(self.files.read_sound(catalogue.path(video), self._speech.spec.max_seconds))
-                with torch.no_grad():
-                    features = self._speech(sound.to(self.backend.device))
-                means[place], heard[place] = pooled(features), len(features) > 0
-            except MediaError as error:
-                faults[video] = error.reason
-        return [means, heard]
-
-
-def _finite(vectors: Tensor, name: Callable[[int], str]) -> Tensor:
-    broken = (~vectors.isfinite().all(dim=1)).nonzero().flatten().tolist()
-    if broken:
-        raise ModelError(
-            f"The model gives a non-finite embedding for {name(broken[0])} ({len(broken)} in all). "
-            "Its weights are damaged, or it overflows in 16 bits: try eval.precision=fp32."
-        )
-    return vectors
+    def gains(self, captions: Tensor, clips: Tensor, pairs: np.ndarray) -> np.ndarray:
+        """(P,): what the reranker adds to the cosine of each of `pairs` (P, 2), rows of `captions` and `clips`."""
+        found, device = [torch.empty(0)], self.backend.device
+        with self.backend.session(), torch.no_grad():
+            for part in torch.from_numpy(pairs).split(_PAIRS) if len(pairs) else []:
+                sides = (rows[part[:, side], None].to(device) for side, rows in enumerate((captions, clips)))
+                found.append(self.model.network.gains(*sides).flatten().cpu())
+        return torch.cat(found).numpy()

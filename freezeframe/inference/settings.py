@@ -2,18 +2,46 @@
 
 from __future__ import annotations
 
-from pydantic import Field, PositiveInt
+from typing import Any, List
+
+from pydantic import Field, PositiveInt, TypeAdapter, field_validator
 
 from freezeframe.backends.settings import EmbedPrecision
 from freezeframe.core.settings import Settings
 
+_MOST_SWEPT, _LARGEST = 16, 4096
+
 
 class EmbedSettings(Settings):
-    frames: PositiveInt | None = None
-    """Frames of each clip. Default: `model.num_frames`."""
+    frames: PositiveInt | list[PositiveInt] | None = None
+    """Frames of each clip; a list is a [sweep](research.md#sweeps). Default: `model.num_frames`."""
+    sizes: list[PositiveInt] = []
+    """Picture sizes to sweep, in pixels."""
     offsets: int = Field(1, gt=0, le=64)
     """Embed each clip this many times, from evenly shifted frames, and take the mean."""
     batch_size: PositiveInt = 8
     """Clips embedded at once. It does not change the score."""
     precision: EmbedPrecision = "fp32"
     """Fewer bits are faster, but move scores slightly. `int8` is for CPUs."""
+
+    @field_validator("frames", "sizes", mode="plain")
+    @classmethod
+    def _one_or_a_list(cls, value: Any, info: Any) -> Any:
+        # Left to itself, a union reports a failure for each of its members.
+        if value is None or (value == [] and info.field_name == "sizes"):
+            return [] if info.field_name == "sizes" else None
+        listed = isinstance(value, (list, tuple))
+        if isinstance(value, str) and "," in value:
+            raise ValueError(f"write a list in brackets, as [{value}]")
+        numbers = TypeAdapter(List[PositiveInt]).validate_python(value if listed else [value])
+        if not 1 <= len(numbers) <= _MOST_SWEPT or max(numbers) > _LARGEST:
+            raise ValueError(f"give 1 to {_MOST_SWEPT} numbers, none above {_LARGEST}")
+        return numbers if listed or info.field_name == "sizes" else numbers[0]
+
+    @property
+    def is_sweep(self) -> bool:
+        return isinstance(self.frames, list) or bool(self.sizes)
+
+    @property
+    def unswept_frames(self) -> int | None:
+        return None if isinstance(self.frames, list) else self.frames

@@ -29,6 +29,9 @@ class Signatures:
     def __init__(self, model: Model, training: bool = False, takes_vectors: bool = True) -> None:
         self._model, self._training, self._takes_vectors = model, training, takes_vectors
 
+    def of(self, model: Model) -> Signatures:
+        return Signatures(model, self._training, self._takes_vectors)
+
     @cached_property
     def vision(self) -> dict[str, Any]:
         architecture = self._model.architecture
@@ -48,14 +51,21 @@ class Signatures:
             "max_tokens": tokenizer.max_tokens,
         }
 
-    def usable(self, catalogue: Catalogue, frames: int) -> StoredParts:
-        """Raises, with the difference, for a store that has neither frames nor vectors that will do."""
+    def usable(self, catalogue: Catalogue, frames: int, pixels: bool = False) -> StoredParts:
+        """Raises, with the difference, for a store that has neither frames nor vectors that will do.
+
+        With `pixels`, only frames will.
+        """
         stores = [source for source in catalogue.sources if isinstance(source, Store)]
         whole = len(stores) == len(catalogue.sources)
-        obstacles = {store: self._obstacle(store, "vision") for store in stores}
+        no_pixels = "vectors have no pixels for train.mixup.domain=data" if pixels else ""
+        obstacles = {store: no_pixels or self._obstacle(store, "vision") for store in stores}
+        video = whole and not any(obstacles.values())
+        text, sound = self.text_is_stored(catalogue), self._all_have(catalogue, "audio")
+        architecture = self._model.architecture
+        patches = (architecture.video.grid**2 + (architecture.video.family == "clip"), architecture.video.width)
         parts = StoredParts(
-            whole and not any(obstacles.values()),
-            *(whole and not any(self._obstacle(store, table) for store in stores) for table in ("text", "audio")),
+            video, text, sound, patches * (video and architecture.reranks_patches), text and architecture.reranks_tokens
         )
         for store, obstacle in obstacles.items():
             if not parts.video and "frames" not in store.signatures:
@@ -63,6 +73,12 @@ class Signatures:
                 raise DataError(f"The store {store.folder} holds no frames, and {why}. Make another store.")
             self._require_enough(store, "vision" if parts.video else "frames", frames)
         return parts
+
+    def text_is_stored(self, catalogue: Catalogue) -> bool:
+        return self._all_have(catalogue, "text")
+
+    def _all_have(self, catalogue: Catalogue, table: str) -> bool:
+        return all(isinstance(store, Store) and not self._obstacle(store, table) for store in catalogue.sources)
 
     def _obstacle(self, store: Store, table: str) -> str:
         architecture, network = self._model.architecture, self._model.network
@@ -75,8 +91,13 @@ class Signatures:
         tower = network.text if table == "text" else network.video
         if table == "vision" and architecture.video.family == "space-time":
             return "a space-time tower cannot use its vectors"
-        if self._training and any(p.requires_grad for stage in tower.stages() for p in stage.parameters()):
+        if self._training and tower.learns():
             return "its vectors would go stale unless train.freeze_video=all"
+        parts, wanted = (
+            ("tokens", architecture.reranks_tokens) if table == "text" else ("patches", architecture.reranks_patches)
+        )
+        if wanted and not store.signatures[table][parts]:
+            return f"no {parts} for the reranker (preprocess.extractors.{table}.{parts})"
         found = differences(store.signatures[table], self.text if table == "text" else self.vision)
         return found and f"its vectors were made with {found}"
 

@@ -11,22 +11,23 @@ from typing import Sequence
 import numpy as np
 
 from freezeframe.core.errors import MediaError, first_line
+from freezeframe.media.geometry import Sides
 from freezeframe.media.inspection import inspect_file
 from freezeframe.media.pictures import is_picture, read_picture
 
 
-def decode(path: str, positions: Sequence[float], short_side: int | None = None, reader: str = "pyav") -> np.ndarray:
-    """Upright uint8 (len(positions), H, W, 3); a picture is repeated."""
+def decode(path: str, positions: Sequence[float], sides: Sides = (None,), reader: str = "pyav") -> list[np.ndarray]:
+    """For each short side, upright uint8 (len(positions), H, W, 3); a picture is repeated."""
     inspect_file(path)
     if is_picture(path):
-        return np.repeat(read_picture(path, short_side)[None], len(positions), axis=0)
+        return [np.repeat(read_picture(path, side)[None], len(positions), axis=0) for side in sides]
     if reader == "decord":
         from freezeframe.media import decord_reader
 
-        return decord_reader.read_video(path, positions, short_side)
+        return [decord_reader.read_video(path, positions, side) for side in sides]  # It scales as it decodes.
     from freezeframe.media import pyav_reader
 
-    return pyav_reader.read_video(path, positions, short_side)
+    return pyav_reader.read_video(path, positions, sides)
 
 
 def decode_sound(path: str, seconds: float) -> np.ndarray:
@@ -46,7 +47,7 @@ def measure(path: str) -> np.ndarray:
 
 
 def serve() -> None:
-    """Answers each line of JSON arguments with a line of JSON, then the array it announces."""
+    """Answers each line of JSON arguments with a line of JSON, then the arrays it announces."""
     # Ctrl-C reaches the whole process group; the parent decides what it means.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -60,9 +61,10 @@ def serve() -> None:
         signal.alarm(int(request.pop("deadline")) + 5)
         try:
             task = {"frames": decode, "sound": decode_sound, "duration": measure}[request.pop("task")]
-            array = np.ascontiguousarray(task(**request))  # type: ignore[operator]
-            replies.write(json.dumps({"shape": array.shape, "dtype": array.dtype.name}).encode() + b"\n")
-            replies.write(array.data)
+            found = task(**request)  # type: ignore[operator]
+            arrays = [np.ascontiguousarray(array) for array in (found if isinstance(found, list) else [found])]
+            replies.write(json.dumps({"arrays": [(a.shape, a.dtype.name) for a in arrays]}).encode() + b"\n")
+            replies.writelines(array.data for array in arrays)
         except MediaError as error:
             replies.write(json.dumps({"reason": error.reason}).encode() + b"\n")
         except Exception as error:

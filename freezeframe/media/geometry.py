@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Optional, Sequence
+
 import numpy as np
+
+# Short sides to shrink to; None keeps a frame whole.
+Sides = Sequence[Optional[int]]
 
 
 def display_size(width: int, height: int, pixel_aspect: float, short_side: int | None) -> tuple[int, int]:

@@ -12,7 +12,7 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from freezeframe.core.errors import MediaError
-from freezeframe.media.geometry import display_size, upright
+from freezeframe.media.geometry import Sides, display_size, upright
 from freezeframe.media.packets import HeldPackets, SoughtPackets, UntimedError, demux, is_idr
 from freezeframe.media.sampling import shown_at
 
@@ -26,13 +26,15 @@ _BT709, _FULL_RANGE = 1, 2
 _MOST_B_FRAMES = 16
 
 
-def read_video(path: str, positions: Sequence[float], short_side: int | None) -> np.ndarray:
-    """Upright uint8 (len(positions), H, W, 3): the frames on show at those shares of the duration."""
+def read_video(path: str, positions: Sequence[float], sides: Sides) -> list[np.ndarray]:
+    """For each short side, upright uint8 (len(positions), H, W, 3): the frames on show at those shares of the
+    duration."""
     try:
         with open_video(path) as (container, stream):
-            return _by_time(path, container, stream, positions, short_side)
+            frames = _by_time(path, container, stream, positions, sides)
     except UntimedError:
-        return _by_count(path, positions, short_side)
+        frames = _by_count(path, positions, sides)
+    return [np.stack(size) for size in zip(*frames)]
 
 
 def read_duration(path: str) -> float:
@@ -102,21 +104,19 @@ def _is_cover_art(stream: Any) -> bool:
 
 
 class _Converter:
-    """Turns a clip's decoded frames into small upright arrays, all of the first one's size."""
+    """Turns a clip's decoded frames into small upright arrays, one for each side, laid out as the first frame is."""
 
-    def __init__(self, stream: Any, short_side: int | None) -> None:
-        self._stream, self._short_side = stream, short_side
-        self._reformatter = VideoReformatter()
-        self._layout: tuple[int, int, float] | None = None
+    def __init__(self, stream: Any, sides: Sides) -> None:
+        self._stream, self._sides = stream, sides
+        self._scalers: list[tuple[VideoReformatter, tuple[int, int]]] = []
 
-    def __call__(self, frame: Any) -> np.ndarray:
-        if self._layout is None:
-            aspect = float(self._stream.sample_aspect_ratio or 1)
-            size = display_size(frame.width, frame.height, aspect, self._short_side)
-            self._layout = (*size, orientation(self._stream, frame))
-        width, height, degrees = self._layout
-        rgb = self._reformatter.reformat(frame, width, height, "rgb24", **_conversion(frame))
-        return upright(rgb.to_ndarray(), degrees)
+    def __call__(self, frame: Any) -> list[np.ndarray]:
+        if not self._scalers:
+            aspect, self._degrees = float(self._stream.sample_aspect_ratio or 1), orientation(self._stream, frame)
+            sizes = (display_size(frame.width, frame.height, aspect, side) for side in self._sides)
+            self._scalers = [(VideoReformatter(), size) for size in sizes]
+        scaled = (scaler.reformat(frame, *size, "rgb24", **_conversion(frame)) for scaler, size in self._scalers)
+        return [upright(rgb.to_ndarray(), self._degrees) for rgb in scaled]
 
 
 def _conversion(frame: Any) -> dict[str, Any]:
@@ -134,11 +134,11 @@ def _conversion(frame: Any) -> dict[str, Any]:
     }
 
 
-def _by_time(path: str, container: Any, stream: Any, positions: Sequence[float], short_side: int | None) -> np.ndarray:
+def _by_time(path: str, container: Any, stream: Any, positions: Sequence[float], sides: Sides) -> list[Any]:
     if container.format.name == "avi" and stream.codec_context.has_b_frames:
         # AVI stores the order of decoding only, so reordered frames carry others' times.
         raise UntimedError
-    convert = _Converter(stream, short_side)
+    convert = _Converter(stream, sides)
     found = {}
     try:
         packets = _packets(path, container, stream)
@@ -152,7 +152,7 @@ def _by_time(path: str, container: Any, stream: Any, positions: Sequence[float],
         raise UntimedError from None
     if any(time not in found for _, time in located):
         raise UntimedError
-    return np.stack([found[time] for _, time in located])
+    return [found[time] for _, time in located]
 
 
 def _decode_wanted(decoder: Any, packets: Iterable[Any], wanted: set[int]) -> Iterator[Any]:
@@ -195,7 +195,7 @@ def _counted(container: Any, stream: Any, unneeded: list[range]) -> Iterator[tup
             count = skip_to = gaps[number].stop
 
 
-def _by_count(path: str, positions: Sequence[float], short_side: int | None) -> np.ndarray:
+def _by_count(path: str, positions: Sequence[float], sides: Sides) -> list[Any]:
     """Decodes in order, and gives the nth frame that comes out the nth time in the file."""
     with open_video(path) as (container, stream):
         stamps: list[Any] = []
@@ -209,14 +209,14 @@ def _by_count(path: str, positions: Sequence[float], short_side: int | None) -> 
     while times:
         chosen = shown_at(times, positions)
         with open_video(path) as (container, stream):
-            convert, found, count = _Converter(stream, short_side), {}, 0
+            convert, found, count = _Converter(stream, sides), {}, 0
             for count, frame in _counted(container, stream, _unneeded(starts, chosen)):
                 if count - 1 in chosen:
                     found[count - 1] = convert(frame)
                 if count > max(chosen):
                     break
         if found.keys() == set(chosen):
-            return np.stack([found[index] for index in chosen])
+            return [found[index] for index in chosen]
         if starts:  # A stretch had fewer frames than packets, so no stretch may be passed over.
             starts = []
             continue

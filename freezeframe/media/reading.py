@@ -19,6 +19,7 @@ import numpy as np
 
 from freezeframe.core.errors import ConfigError, FreezeframeError, MediaError
 from freezeframe.core.optional import require
+from freezeframe.media.geometry import Sides
 from freezeframe.media.sampling import even_positions
 
 if TYPE_CHECKING:
@@ -61,16 +62,17 @@ class _Decoder:
             process.kill()
             process.wait()
 
-    def ask(self, request: dict[str, Any]) -> np.ndarray | str:
-        """An array, or the reason why there is none."""
+    def ask(self, request: dict[str, Any]) -> list[np.ndarray] | str:
+        """Arrays, or the reason why there are none."""
         deadline = time.monotonic() + request["deadline"]
         self._socket.sendall(json.dumps(request).encode() + b"\n")
         reply = json.loads(self._line(deadline))
         if "reason" in reply:
             return reply["reason"]
-        array = np.empty(reply["shape"], reply["dtype"])
-        self._fill(array.reshape(-1).view(np.uint8).data, deadline)
-        return array
+        arrays = [np.empty(shape, kind) for shape, kind in reply["arrays"]]
+        for array in arrays:
+            self._fill(array.reshape(-1).view(np.uint8).data, deadline)
+        return arrays
 
     def cause_of_death(self) -> str:
         status = self._process.wait()
@@ -118,19 +120,21 @@ class Reader:
 
     def read(self, path: str, positions: Sequence[float], short_side: int | None = None) -> np.ndarray:
         """Upright uint8 (len(positions), H, W, 3), shrunk to `short_side` if larger."""
-        return self._ask(
-            path, task="frames", positions=[float(p) for p in positions], short_side=short_side, reader=self.library
-        )
+        return self.read_sizes(path, positions, [short_side])[0]
+
+    def read_sizes(self, path: str, positions: Sequence[float], sides: Sides) -> list[np.ndarray]:
+        """What `read` gives for each of those short sides."""
+        return self._ask(path, task="frames", positions=[float(p) for p in positions], sides=sides, reader=self.library)
 
     def read_sound(self, path: str, seconds: float) -> np.ndarray:
         """float32 (n,): the first `seconds` in mono at 16 kHz; empty if there is nothing to hear."""
-        return self._ask(path, task="sound", seconds=seconds)
+        return self._ask(path, task="sound", seconds=seconds)[0]
 
     def duration(self, path: str) -> float:
         """A video's seconds, by its packets."""
-        return float(self._ask(path, task="duration")[0])
+        return float(self._ask(path, task="duration")[0][0])
 
-    def _ask(self, path: str, **arguments: Any) -> np.ndarray:
+    def _ask(self, path: str, **arguments: Any) -> list[np.ndarray]:
         decoder = getattr(self._local, "decoder", None)
         if decoder is None or decoder.owner != os.getpid():
             decoder = _Decoder()

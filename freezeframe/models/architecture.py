@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
 from freezeframe.core.settings import Settings
 
@@ -73,6 +73,17 @@ class SoundSpec(Settings):
     weights: str  # A fingerprint of the speech model's file.
 
 
+class RerankerSpec(Settings):
+    video: Literal["frames", "patches"] = "frames"
+    """The parts of a clip that it chooses among."""
+    grid: PositiveInt = 4
+    """A frame's patches are first averaged down to this many a side at most."""
+    text: Literal["sentence", "tokens"] = "sentence"
+    """What those parts attend to: the caption's vector, or also each of its tokens."""
+    nothing: int = Field(4, gt=0, le=256)
+    """The number of learned "nothing relevant" tokens."""
+
+
 class Architecture(Settings):
     text: TextSpec
     video: VideoSpec
@@ -81,3 +92,13 @@ class Architecture(Settings):
     projected: bool = True  # Some original checkpoints compare the towers' outputs directly.
     heads: bool = False
     sound: SoundSpec | None = None
+    reranker: RerankerSpec | None = None
+
+    @property
+    def reranks_patches(self) -> bool:
+        """A space-time tower has no vector for a frame, so the mean of its patches stands in."""
+        return self.reranker is not None and (self.reranker.video == "patches" or self.video.family == "space-time")
+
+    @property
+    def reranks_tokens(self) -> bool:
+        return self.reranker is not None and self.reranker.text == "tokens"

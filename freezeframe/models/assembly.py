@@ -62,7 +62,7 @@ def _start(name: str, shape: torch.Size, draft: Draft, seed: int) -> Tensor:
         return torch.ones(shape)
     # Zero outputs leave a pretrained model as it was, and still get a gradient. The original's start for
     # time attention (zero q, k and v under a projection of ones) gets none: the next norm cancels it.
-    if name.endswith((".bias", "time_attention.out.weight", "correction.weight", "fusion.gate")):
+    if name.endswith((".bias", "time_attention.out.weight", "correction.weight", ".gate")):
         return torch.zeros(shape)
     if name.endswith(".weight"):
         std = (3 * shape[1:].numel()) ** -0.5

@@ -52,6 +52,12 @@ def _add_heads(draft: Draft, settings: ModelSettings) -> None:
         elif draft.architecture.sound != sound:
             raise ConfigError(f"{draft.origin} was trained on other audio features. Remove model.audio.")
         draft.architecture = draft.architecture.model_copy(update={"sound": sound})
+    if settings.reranker is not None:
+        if draft.architecture.reranker is None:
+            draft.may_be_new.append("reranker.")
+        elif draft.architecture.reranker != settings.reranker:
+            raise ConfigError(f"{draft.origin} was trained with another reranker. Remove model.reranker.")
+        draft.architecture = draft.architecture.model_copy(update={"reranker": settings.reranker})
 
 
 def _whole(name: str, settings: ModelSettings) -> tuple[Draft, Tokenizer]:

@@ -157,3 +157,7 @@ class Tower(UsesKernels):
 
     def stages(self) -> list[nn.Module]:
         return [self.embed, *self.blocks, self.head]
+
+    def learns(self) -> bool:
+        """Whether its `features` change in training."""
+        return any(parameter.requires_grad for stage in self.stages() for parameter in stage.parameters())

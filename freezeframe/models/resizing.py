@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import copy
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from freezeframe.core.errors import ConfigError
 from freezeframe.models.assembly import Draft
+from freezeframe.models.dual_encoder import Model
+from freezeframe.models.layers import Kernels
 
 
 def set_frames(draft: Draft, frames: int, method: str) -> None:
@@ -70,3 +74,33 @@ def set_temporal_layers(draft: Draft, layers: int) -> None:
 def _update_video(draft: Draft, **changes: Any) -> None:
     video = draft.architecture.video.model_copy(update=changes)
     draft.architecture = draft.architecture.model_copy(update={"video": video})
+
+
+def resized_twin(model: Model, frames: int, size: int, growth: str) -> Model:
+    """The model for another table length and picture size. It shares every weight but those tables."""
+    draft = _resized_tables(model, frames, size, growth)
+    own: dict[int, Any] = {
+        id(module.kernels): Kernels() for module in model.network.modules() if hasattr(module, "kernels")
+    }
+    for name, weight in model.network.named_parameters():
+        table = draft.weights.get(name)
+        own[id(weight)] = weight if table is None else nn.Parameter(table.to(weight.device), weight.requires_grad)
+    network = copy.deepcopy(model.network, own)
+    network.architecture = draft.architecture
+    return replace(model, network=network)
+
+
+def refresh_twin(twin: Model, model: Model, growth: str) -> None:
+    spec = twin.architecture.video
+    for name, table in _resized_tables(model, spec.frames, spec.size, growth).weights.items():
+        twin.network.get_parameter(name).data.copy_(table)
+
+
+def _resized_tables(model: Model, frames: int, size: int, growth: str) -> Draft:
+    weights = model.network.video.named_parameters(prefix="video")
+    draft = Draft(
+        "the model", model.architecture, {n: w.data.cpu().clone() for n, w in weights if n.endswith("_table")}
+    )
+    set_frames(draft, frames, growth)
+    set_size(draft, size)
+    return draft

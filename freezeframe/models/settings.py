@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from freezeframe.core.settings import Settings
+from freezeframe.models.architecture import RerankerSpec
 
 
 class Scratch(Settings):
@@ -83,6 +84,9 @@ class ModelSettings(Settings):
     audio: SpeechSettings | None = None
     """Fuse these audio features into a SigLIP or CLIP model's video vector; `{}` takes the defaults. It trains from
     a store."""
+    reranker: RerankerSpec | None = None
+    """Add a [text-conditioned reranker](research.md#the-reranker); `{}` takes the defaults. It trains with the
+    model."""
 
     @field_validator("video", "text", mode="wrap")
     @classmethod

@@ -99,10 +99,13 @@ class SpaceTimeTower(Tower):
         self.head = ClassTokenHead(architecture)
 
     def forward(self, video: Tensor) -> Tensor:
-        """(B, T, 3, S, S) -> (B, E). T may be less than the temporal table's length."""
-        x = self.embed(video, self.kept_places)
-        for block in self.blocks:
-            x = self.kernels.run_block(
-                block, x, video.shape[1], self.kernels.trim_last_block and block is self.blocks[-1]
-            )
-        return self.head(x)
+        """(B, T, 3, S, S), or their `features` -> (B, E). T may be less than the temporal table's length."""
+        return video if video.ndim == 2 else self.features(video)[0]
+
+    def features(self, video: Tensor, every_token: bool = False) -> tuple[Tensor, Tensor]:
+        """(B, E), and with `every_token` the patches (B, T, N, D) that enter the last block, whose own are unused."""
+        frames, x = video.shape[1], self.embed(video, self.kept_places)
+        for block in self.blocks[:-1]:
+            x = self.kernels.run_block(block, x, frames, False)
+        vectors = self.head(self.kernels.run_block(self.blocks[-1], x, frames, self.kernels.trim_last_block))
+        return vectors, x[:, 1:].unflatten(1, (frames, -1)) if every_token else x

@@ -72,6 +72,11 @@ class ChunkLoader:
             )
             yield from _ahead(pool, self._read, planned, self.workers)
 
+    def again(self, windows: Iterable[Chunk]) -> Generator[Chunk, None, None]:
+        """Reads the frames of chunks whose windows are already known."""
+        with ThreadPoolExecutor(self.workers) as pool:
+            yield from _ahead(pool, self._read, windows, self.workers)
+
     def _timed(self, path: str) -> Timed:
         try:
             return path, 0.0 if is_picture(path) else self.files.duration(path)

@@ -23,6 +23,7 @@ from freezeframe.search import lookup
 from freezeframe.search.indexing import signature_of
 from freezeframe.search.manifest import IndexManifest
 from freezeframe.search.moments import Moment, choose, merge
+from freezeframe.search.second_stage import Rerank, SecondStage
 from freezeframe.store.manifest import differences
 
 Hit = Dict[str, Any]
@@ -33,11 +34,15 @@ _WINDOWS_A_HIT, _FEWEST_WINDOWS, _ENOUGH_WINDOWS = 20, 200, 10_000
 class Index:
     """A hit is a dict of `path`, `start`, `end` and `best` in seconds, `score`, and the file's `id`."""
 
-    def __init__(self, folder: str, library: str | None, model: str | None, exact: bool, rescore: bool) -> None:
+    def __init__(
+        self, folder: str, library: str | None, model: str | None, exact: bool, rescore: bool, rerank: int | None
+    ) -> None:
+        if rerank is not None and not 0 <= rerank <= MOST_HITS:
+            raise ConfigError(f"rerank must be from 0 to {MOST_HITS:,}, not {rerank!r}.")
         self._folder, self._manifest = folder, IndexManifest.read(expand(folder))
         if not self._manifest.complete:
             warn(f"{folder} was not finished, so some files are missing. Run `freezeframe index` again.")
-        self._model, self._rescore = model or self._manifest.model, rescore
+        self._model, self._rescore, self._rerank = model or self._manifest.model, rescore, rerank
         self.library = expand(library or self._manifest.library).absolute()
         self._lookup = lookup.load(expand(folder), exact)
         self.files, self.windows = len(self._lookup.files), len(self._lookup.windows)
@@ -68,18 +73,26 @@ class Index:
         for text in queries:
             if isinstance(text, str) and not 0 < len(text.strip()) <= LONGEST_QUERY:
                 raise DataError(f"A query must have from 1 to {LONGEST_QUERY:,} characters.")
-        return [self._hits(vector, k, self._rescore) for vector in self._embedder.encode_text(queries).numpy()]
+        count = self._embedder.shortlist(self._rerank, "--rerank")
+        second = SecondStage(self._embedder, self._lookup, self.library, count)
+        return [
+            self._hits(caption[0].numpy(), k, self._rescore, rerank=second.for_caption(caption) if count else None)
+            for caption in self._embedder.text_rows(queries, count > 0)
+        ]
 
     def search_like(self, path: str | os.PathLike[str], k: int = 10) -> list[Hit]:
         """The `k` moments that look most like a picture or a clip."""
         return self._hits(self._embedder.encode_video(path)[0].numpy(), k, rescored=False)
 
-    def _hits(self, query: np.ndarray, k: int, rescored: bool, without: Any = None) -> list[Hit]:
+    def _hits(
+        self, query: np.ndarray, k: int, rescored: bool, without: Any = None, rerank: Rerank | None = None
+    ) -> list[Hit]:
         if not isinstance(k, (int, np.integer)) or not 1 <= k <= MOST_HITS:
             raise ConfigError(f"k must be from 1 to {MOST_HITS:,}, not {k!r}.")
-        count = max(_FEWEST_WINDOWS, _WINDOWS_A_HIT * int(k))
+        count = max(_FEWEST_WINDOWS, _WINDOWS_A_HIT * int(k), 2 * (self._rerank or 0))
         while True:
             rows, scores = self._lookup.top(query, count, rescored)
+            rows, scores = rerank(rows, scores) if rerank else (rows, scores)
             moments = merge(self._lookup.windows[rows], scores)
             others = [m for m in moments if not without or m.file != without[0] or not m.start <= without[1] <= m.end]
             chosen, varied = choose(others, k)

@@ -17,18 +17,16 @@ from freezeframe.core.errors import DataError, StorageError
 from freezeframe.core.files import expand, remove_drafts, stamp_of
 from freezeframe.core.locks import locked
 from freezeframe.core.optional import require
-from freezeframe.datasets.loader import worker_count
 from freezeframe.inference.embedder import Embedder
 from freezeframe.inference.hubs import popularity
 from freezeframe.models.building import build_model
 from freezeframe.models.fingerprint import fingerprint
 from freezeframe.models.formats.folder import find_model
 from freezeframe.search import lookup
-from freezeframe.search.chunks import ChunkLoader
 from freezeframe.search.library import scan
 from freezeframe.search.manifest import NAME, WINDOWS, IndexManifest
 from freezeframe.search.settings import IndexSettings
-from freezeframe.search.windows import embed_chunks
+from freezeframe.search.windows import chunk_loader, embed_chunks
 from freezeframe.store import shards
 from freezeframe.store.manifest import differences
 from freezeframe.training.settings import Job
@@ -86,7 +84,7 @@ class Indexing:
         old = IndexManifest.read(self.folder) if exists else None  # Even to overwrite: it may be some other tool's.
         old = None if overwrite else old
         if old:  # What is not given again stays as it was.
-            before = {"window": old.asked["window"], "stride": old.asked["stride"], "faiss": old.faiss}
+            before = {**{key: old.asked[key] for key in ("window", "stride", "features")}, "faiss": old.faiss}
             given = self.settings.model_dump(exclude_unset=True)
             self.settings = self.settings.model_copy(update={**before, **given})
         if self.settings.faiss:
@@ -94,7 +92,7 @@ class Indexing:
         self._before = old.library if old else None
         path, job = expand(self.model), self.job
         weights = sorted((find_model(path) or path).glob("*.safetensors")) or [path]
-        windows = {"window": self.settings.window, "stride": self.settings.step}
+        windows = {"window": self.settings.window, "stride": self.settings.step, "features": self.settings.features}
         new = IndexManifest(
             library=str(self.library),
             model=str(path.resolve()) if path.exists() else self.model,
@@ -110,6 +108,7 @@ class Indexing:
         if old and as_before and old.complete:
             new.signature = old.signature
         else:
+            self._embedder.shortlist(int(self.settings.features), "index.features")
             new.signature = {**windows, **signature_of(self._embedder)}
         if old:
             self._require_same(old.signature, new.signature)
@@ -155,16 +154,13 @@ class Indexing:
         if not keys:
             return {}
         embedder, settings = self._embedder, self.settings
-        pictures = embedder.frames if self.backend.static_shapes else 1
-        workers = max(1, worker_count(self.job.data.workers))
-        loader = ChunkLoader(
-            embedder.files, embedder.view, embedder.frames, pictures, settings.window, settings.step, workers
-        )
+        loader = chunk_loader(embedder, settings.window, settings.step)
         failed: dict[str, str] = {}
         rows: list[dict[str, Any]] = []
         table, chunks = shards.ShardWriter(self.folder / WINDOWS, by_row=False), loader.chunks(keys)
         with closing(table), closing(chunks), Bar("indexing", len(keys)) as bar:
-            for chunk, vectors in embed_chunks(embedder, chunks):
+            for chunk, embedded in embed_chunks(embedder, chunks, settings.features):
+                vectors = embedded[:, 0]
                 key, rows = keys[chunk.path], [] if chunk.first else rows
                 if chunk.fault is not None and key not in failed:
                     if self.job.data.strict:
@@ -175,13 +171,17 @@ class Indexing:
                     np.zeros(len(vectors)) if bank is None else popularity(vectors, bank.numpy(), embedder.temperature)
                 )
                 rows += [
-                    {"start": start, "end": end, "embedding": vector, "popularity": hub}
-                    for (start, end), vector, hub in zip(chunk.bounds.round(3).tolist(), vectors, hubs.tolist())
+                    {"start": start, "end": end, "embedding": row[0].copy(), "popularity": hub, **_features(row)}
+                    for (start, end), row, hub in zip(chunk.bounds.round(3).tolist(), embedded, hubs.tolist())
                 ]
                 if chunk.last and key not in failed:
                     table.add(key, todo[key], *rows)
                 bar.advance(int(chunk.last), f"{chunk.bounds[-1, 1]:.0f} s into {key}" if len(vectors) else "")
         return failed
+
+
+def _features(row: np.ndarray) -> dict[str, np.ndarray]:
+    return {"features": row[1:].astype(np.float16)} if len(row) > 1 else {}
 
 
 def signature_of(embedder: Embedder) -> dict[str, Any]:
@@ -190,6 +190,6 @@ def signature_of(embedder: Embedder) -> dict[str, Any]:
     return {
         "weights": fingerprint(model.network),
         "bank_captions": 0 if model.bank is None else len(model.bank),
-        "frames": embedder.frames,
+        "frames": embedder.viewer.frames,
         "image_size": model.architecture.video.size,
     }

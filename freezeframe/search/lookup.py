@@ -28,6 +28,7 @@ class Lookup:
     windows: np.ndarray  # (N,) of WINDOW. A file's are consecutive, and in order of time.
     vectors: np.ndarray  # (N, E)
     faiss: Any = None
+    features: np.ndarray | None = None  # float16 (N, parts * E), for the reranker, if they were kept.
 
     def __post_init__(self) -> None:
         hubs = self.windows["popularity"]
@@ -47,8 +48,8 @@ def _source(index: Path) -> list[str]:
     return [f"{path.name} {stamp_of(path)}" for path in shards_in(index / WINDOWS)]
 
 
-def _parts(index: Path, files: dict[str, int]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Each shard's windows and vectors. It numbers their `files` as it goes."""
+def _parts(index: Path, files: dict[str, int]) -> Iterator[list[np.ndarray]]:
+    """Each shard's windows, vectors and any features. It numbers their `files` as it goes."""
     for path in shards_in(index / WINDOWS):
         try:
             table = pq.ParquetFile(path, page_checksum_verification=True).read(use_threads=False)
@@ -58,7 +59,12 @@ def _parts(index: Path, files: dict[str, int]) -> Iterator[tuple[np.ndarray, np.
         windows["file"] = [files.setdefault(key, len(files)) for key in table["key"].to_pylist()]
         for name in ("start", "end", "popularity"):
             windows[name] = table[name].to_numpy()
-        yield windows, table["embedding"].combine_chunks().flatten().to_numpy().reshape(len(table), -1)
+        columns = (table[name].combine_chunks() for name in ("embedding", "features") if name in table.column_names)
+        yield [windows, *(_values(column).reshape(len(table), -1) for column in columns)]
+
+
+def _values(column: pa.Array) -> np.ndarray:
+    return _values(column.flatten()) if pa.types.is_list(column.type) else column.to_numpy(zero_copy_only=False)
 
 
 def _current(index: Path) -> dict[str, Any] | None:
@@ -84,11 +90,11 @@ def refresh(index: Path, with_faiss: bool) -> int:
     count = 0
     with replacing(index / _FOLDER) as draft:
         draft.mkdir()
-        with (draft / "windows.bin").open("wb") as one, (draft / "vectors.bin").open("wb") as other:
-            for windows, vectors in _parts(index, files):
-                one.write(windows.data)
-                other.write(vectors.data)
-                count += len(windows)
+        for arrays in _parts(index, files):
+            for name, array in zip(("windows", "vectors", "features"), arrays):
+                with (draft / f"{name}.bin").open("ab") as file:
+                    file.write(array.data)
+            count += len(arrays[0])
         if with_faiss and count:
             approximate.save(approximate.build(_mapped(draft, count)[1]), draft / "vectors.faiss")
         sizes = {path.name: path.stat().st_size for path in draft.iterdir()}
@@ -101,11 +107,13 @@ def load(index: Path, exact: bool) -> Lookup:
     about, folder = _current(index), index / _FOLDER
     if about is not None and about["count"]:
         faiss = None if exact or "vectors.faiss" not in about["sizes"] else approximate.load(folder / "vectors.faiss")
-        return Lookup(about["files"], *_mapped(folder, about["count"]), faiss)
+        kept = "features.bin" in about["sizes"]
+        features = np.memmap(folder / "features.bin", "<f2", "r").reshape(about["count"], -1) if kept else None
+        return Lookup(about["files"], *_mapped(folder, about["count"]), faiss, features)
     files: dict[str, int] = {}
     parts = list(_parts(index, files))
     if not parts:
         return Lookup([], np.empty(0, WINDOW), np.empty((0, 0), np.float32))
     warn(f"reading {index} from its Parquet files, which is slow. Run `freezeframe index` again to mend its cache.")
-    windows, vectors = (np.concatenate(column) for column in zip(*parts))
-    return Lookup(list(files), windows, vectors)
+    windows, vectors, *rest = (np.concatenate(column) for column in zip(*parts))
+    return Lookup(list(files), windows, vectors, None, *rest)

@@ -15,6 +15,9 @@ class IndexSettings(Settings):
     faiss: bool = False
     """Also build an approximate FAISS index, which search then uses. It pays from about 100,000 windows."""
 
+    features: bool = False
+    """Also keep what the model's reranker takes, so that a search need not encode its shortlist again."""
+
     @model_validator(mode="after")
     def _no_gaps(self) -> IndexSettings:
         if self.step > self.window:

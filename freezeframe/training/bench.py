@@ -98,7 +98,7 @@ def _embedding_rate(work: Workload, job: Job) -> float:
     """Clips a second through this process's video tower, with the `eval` settings."""
     work.learner.pause()
     with closing(work.backend.encoder(work.model.network, job.eval.batch_size, job.eval.precision)) as encoder:
-        side, frames = work.model.architecture.video.size, work.model.frames_for(job.eval.frames, "eval.frames")
+        side, frames = work.model.architecture.video.size, work.model.frames_for(job.eval.unswept_frames, "eval.frames")
         clips = torch.randint(256, (encoder.clips_per_call, frames, 3, side, side), dtype=torch.uint8)
         return len(clips) / min(timeit.repeat(lambda: encoder.video(clips), number=1, repeat=2))
 

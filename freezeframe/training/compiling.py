@@ -23,7 +23,7 @@ def compile_programs(job: Job, backend: Backend) -> dict[str, Any]:
     )
     objective, start = preparation.objective_for(model, job), time.perf_counter()
     backend.require_room(model.network, job.train, preparation.training_shape(model, job))
-    with closing(Embedder(model, backend, job.eval, job.data)) as embedder:
+    with closing(Embedder(model, backend, job.eval, job.data, job.model.grow_frames)) as embedder:
         embedder.prepare()
     backend.learner(objective, model.new, job.train, preparation.training_shape(model, job)).close()
     return {"compiled": {"seconds": time.perf_counter() - start, "cache": job.ipu and job.ipu.executable_cache}}

@@ -118,6 +118,9 @@ class Loop:
             self.skipped.add(video, reason)
         if (batch["video_id"] < 0).any():
             raise self.clips.unreadable_error()
+        if "waveform" in batch:
+            for row in batch["samples"].nonzero().flatten().tolist():
+                batch["sound"][row] = self.embedder.videos.hear(batch["waveform"][row, : batch["samples"][row]])
         loss = self.learner.train(batch, seed_for("dropout", self.job.seed, step), self.schedule.rate(step))
         if not math.isfinite(loss):
             raise TrainingError(
@@ -163,8 +166,16 @@ class Loop:
                 f"{late[0]['path']}: {late[0]['reason']}. Other instances may have scored it, and would then "
                 "disagree on the best model. Remove it or raise data.deadline, and resume."
             )
-        self.embedder.encoder.pause()
+        self.embedder.pause()
         metrics = {f"val/{way}/{name}": value for way in ("t2v", "v2t") for name, value in results[way].items()}
+        for name, value in results.get("first_stage", {}).get("t2v", {}).items():
+            metrics[f"val/first_stage/t2v/{name}"] = value
+        for row in results.get("sweep", []):
+            values = {
+                **{f"t2v/{name}": v for name, v in row["t2v"].items()},
+                "clips_per_second": row["clips_per_second"],
+            }
+            metrics.update({f"val/sweep/{row['frames']}x{row['size']}/{name}": v for name, v in values.items()})
         self.write_row(metrics)
         best = progress.judge(results, monitor, scheduled)
         if best:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from freezeframe.backends.base import Arithmetic, Backend, Shape
@@ -10,6 +12,7 @@ from freezeframe.core.errors import ConfigError
 from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.clips import TrainingClips
 from freezeframe.datasets.memory import FramesInMemory
+from freezeframe.datasets.mixup import Mixup
 from freezeframe.datasets.registry import open_first
 from freezeframe.datasets.sampler import RunSampler
 from freezeframe.datasets.settings import Source
@@ -18,7 +21,7 @@ from freezeframe.datasets.transforms import TrainView
 from freezeframe.media.reading import Reader
 from freezeframe.models.building import build_model
 from freezeframe.models.dual_encoder import Model
-from freezeframe.models.losses import Objective, start_temperature
+from freezeframe.models.objective import Objective, start_temperature
 from freezeframe.training.settings import Job
 
 
@@ -54,7 +57,15 @@ def objective_for(model: Model, job: Job) -> Objective:
     moving = model.frames_for(job.train.frames, "train.frames") > 1
     if moving and order is not None and not order.requires_grad and not order.any():
         warn("train.freeze_video keeps the temporal table at zero, so the model cannot learn the order of frames.")
-    return Objective(model.network, job.loss)
+    if model.architecture.reranks_patches and job.train.drop_patches:
+        raise ConfigError("The reranker takes whole frames of patches. Set train.drop_patches=0.")
+    mixup = job.train.mixup
+    if mixup is None:
+        return Objective(model.network, job.loss)
+    if mixup.modality != "video" and not model.architecture.sound:
+        raise ConfigError(f"train.mixup.modality={mixup.modality}, but the model does not hear. Set model.audio={{}}.")
+    in_features = mixup.domain == "embedding" and mixup.modality != "audio"
+    return Objective(model.network, job.loss, "features" if in_features else "inputs")
 
 
 def training_clips(
@@ -64,8 +75,13 @@ def training_clips(
     view = TrainView(size, job.data.augment, squash=pixels.crop is None, mode=pixels.interpolation)
     reader = Reader(job.data.reader, job.data.deadline)
     files = FramesInMemory(reader, job.data.memory_frames) if job.data.memory_frames else reader
-    arguments = (catalogue, files, view, model.tokenizer, backend.static_shapes)
-    return StoredClips(*arguments, parts=stored) if stored and any(stored) else TrainingClips(*arguments)
+    mixup, sound = job.train.mixup, model.architecture.sound
+    mixing = Mixup(mixup, job.train.batch_size) if mixup else None
+    arguments = (catalogue, files, view, model.tokenizer, backend.static_shapes, mixing)
+    if not (stored and any(stored)):
+        return TrainingClips(*arguments)
+    hears = partial(reader.read_sound, seconds=sound.max_seconds) if sound and mixup and mixup.mixes_waveforms else None
+    return StoredClips(*arguments, parts=stored, read_sound=hears)
 
 
 def draws(frames: int, job: Job, catalogue: Catalogue, backend: Backend, per_epoch: int, steps: range) -> RunSampler:

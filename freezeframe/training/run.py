@@ -39,7 +39,12 @@ from freezeframe.training.stores import through_stores
 def run_training(job: Job, resume: bool = False, overwrite: bool = False) -> dict[str, Any]:
     """What `results.json` holds; nothing in a process that is not its team's writer."""
     from_vectors = job.data.store is not None and job.train.freeze_video == "all"
-    needs_torch = "model.audio" if job.model.audio else "Training on stored vectors" if from_vectors else ""
+    wants = {
+        "model.audio": job.model.audio,
+        "model.reranker": job.model.reranker,
+        "Training on stored vectors": from_vectors,
+    }
+    needs_torch = next((name for name, wanted in wants.items() if wanted), "")
     backend, folder = choose_backend(job, needs_torch, together=True), RunFolder(job.output)
     _require_possible(job, backend)
     if backend.compile_only:
@@ -83,14 +88,17 @@ def _run(job: Job, folder: RunFolder, backend: Backend, resume: bool) -> dict[st
     progress = saved.progress if saved else Progress()
     objective, shape = preparation.objective_for(model, job), preparation.training_shape(model, job)
     backend.require_room(model.network, job.train, shape)
-    embedder = Embedder(model, backend, job.eval, job.data, training=True)
-    stored = embedder.stored_parts(splits.train, shape.frames)
+    embedder = Embedder(model, backend, job.eval, job.data, job.model.grow_frames, training=True)
+    embedder.shortlist(job.eval.rerank, "eval.rerank")
+    pixels = job.train.mixup is not None and job.train.mixup.mixes_pixels
+    stored = embedder.signatures.usable(splits.train, shape.frames, pixels)
     if model.architecture.sound and not stored.sound:
         raise ConfigError("A model that hears trains from a store of its audio features. Set data.store=auto.")
     if stored.video and job.train.drop_patches:
         warn("train.drop_patches has no effect on stored vectors.")
     for scored in filter(None, (splits.val, splits.test)):
-        embedder.stored_parts(scored)  # Refuses a store that will not do.
+        for viewer in embedder.sweep.viewers:
+            viewer.stored_parts(scored)  # Refuses a store that will not do.
     clips = preparation.training_clips(model, job, splits.train, backend, stored)
     say(f"Back end: {backend.summary()}")
     say(f"Model: {preparation.describe_model(model)}")

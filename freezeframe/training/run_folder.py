@@ -146,5 +146,7 @@ _HEADER = "# Every setting of this freezeframe run.\n"
 def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat = {}
     for key, value in settings.items():
-        flat.update(_flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value})
+        flat.update(_flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {})
+        if key != "ipu":  # A rehearsal may gain or lose that section; the batch arithmetic is compared instead.
+            flat[f"{prefix}{key}"] = "a section" if isinstance(value, dict) else value
     return flat

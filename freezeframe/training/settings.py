@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
 from freezeframe.backends.settings import MachineSettings, StepSettings
 from freezeframe.core.settings import Settings
-from freezeframe.datasets.settings import DataSettings
+from freezeframe.datasets.settings import DataSettings, MixupSettings
 from freezeframe.evaluation.settings import EvalSettings
 from freezeframe.models.settings import LossSettings, ModelSettings
 from freezeframe.preprocess.settings import PreprocessSettings
@@ -35,6 +35,8 @@ class TrainSettings(StepSettings):
     """Phases before `frames` takes over, each with its share of the schedule: `[{frames: 1, share: 0.6}]`."""
     drop_patches: float = Field(0.0, ge=0, lt=1)
     """Leave out this share of patch positions in training, the same ones in all frames of a clip."""
+    mixup: MixupSettings | None = None
+    """[Mix](research.md#mixup) each clip with another of its micro-batch; `{}` takes the defaults."""
     warmup_steps: NonNegativeInt = 100
     """Steps of linear warm-up; a tenth of the schedule at most."""
     decay: Literal["cosine", "linear", "constant"] = "cosine"

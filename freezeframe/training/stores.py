@@ -25,13 +25,16 @@ from freezeframe.training.settings import Job
 
 
 def _extractors(job: Job) -> dict[str, Extractor]:
+    context = Context(job, job.model, job.eval, Reader(job.data.reader, job.data.deadline))
     chosen: dict[str, Any] = dict(job.preprocess.extractors)
     if not chosen and job.train.freeze_video == "all":
-        chosen = {"vision": {}, **({"text": {}} if job.train.freeze_text == "all" else {})}
+        architecture = context.model.architecture
+        chosen = {"vision": {"patches": architecture.reranks_patches}}
+        if job.train.freeze_text == "all":
+            chosen["text"] = {"tokens": architecture.reranks_tokens}
     chosen = chosen or {"frames": {}}
     if job.model.audio is not None:
         chosen.setdefault("audio", job.model.audio.model_dump())
-    context = Context(job, job.model, job.eval, Reader(job.data.reader, job.data.deadline))
     return {name: extractor_kind(name)(checked_config(name, options), context) for name, options in chosen.items()}
 
 

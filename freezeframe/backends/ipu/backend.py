@@ -19,9 +19,10 @@ from freezeframe.backends.settings import EmbedPrecision, StepSettings
 from freezeframe.backends.team import Team
 from freezeframe.core.console import warn
 from freezeframe.core.errors import ConfigError
-from freezeframe.datasets.clips import Batch, EvalClips, TrainingClips
+from freezeframe.datasets.clips import Batch, TrainingClips
+from freezeframe.datasets.views import Views
 from freezeframe.models.dual_encoder import DualEncoder
-from freezeframe.models.losses import Objective
+from freezeframe.models.objective import Objective
 
 _EMULATED_WEIGHTS = 20_000_000
 
@@ -58,6 +59,8 @@ class IpuBackend(Backend):
         ipu, towers = self._target.ipu, measure(network, settings.batch_size, shape)
         if settings.precision != "auto":
             raise ConfigError("IPUs take their precision from ipu.weights, not train.precision.")
+        if network.reranker is not None:
+            raise ConfigError("A model with a reranker cannot train on IPUs. Set backend=cpu or cuda.")
         if settings.compile or settings.recompute or settings.cache_embeddings:
             raise ConfigError("train.compile, train.recompute and train.cache_embeddings are not for IPUs.")
         if self._target.emulated and self.reason and sum(p.numel() for p in network.parameters()) > _EMULATED_WEIGHTS:
@@ -94,6 +97,6 @@ class IpuBackend(Backend):
         return load_batches(options, clips, draws, settings.batch_size, workers, self._target.ipu.loader)
 
     def eval_batches(
-        self, clips: EvalClips, videos: Sized, batch_size: int, workers: int
+        self, clips: Views, videos: Sized, batch_size: int, workers: int
     ) -> ContextManager[Iterator[Batch]]:
         return load_batches(self._target.inference_options(), clips, videos, batch_size, workers)

@@ -31,9 +31,8 @@ class IpuEncoder(Encoder):
     def video(self, frames: Tensor, *sound: Tensor) -> Tensor:
         return self._embed("video", self._video_shape(frames.shape[1]), frames)
 
-    def prepare(self, shape: Shape) -> None:
-        self._attached("text", self._text_shape(shape.tokens))
-        self._attached("video", self._video_shape(shape.frames))
+    def prepare(self, tower: str, shape: Shape) -> None:
+        self._attached(tower, self._text_shape(shape.tokens) if tower == "text" else self._video_shape(shape.frames))
         self.pause()
 
     def _text_shape(self, tokens: int) -> Shape:

@@ -9,7 +9,7 @@ from typing import Mapping
 import torch
 from torch import Tensor
 
-from freezeframe.backends.base import INPUTS, Learner, Shape
+from freezeframe.backends.base import Learner, Shape
 from freezeframe.backends.costs import measure
 from freezeframe.backends.ipu import sdk
 from freezeframe.backends.ipu.options import Target
@@ -19,7 +19,7 @@ from freezeframe.backends.parameter_groups import parameter_groups
 from freezeframe.backends.settings import StepSettings
 from freezeframe.core.console import say
 from freezeframe.datasets.clips import Batch
-from freezeframe.models.losses import Objective
+from freezeframe.models.objective import Objective
 
 _OPTIMIZER_PARTS = ("ipu_state", "ipu_param")
 _QUEUE = "queue/0/"
@@ -44,7 +44,7 @@ class IpuLearner(Learner):
         poptorch, ipu, self._shape = sdk.poptorch(), target.ipu, shape
         pipeline = Pipeline(measure(self._host, settings.batch_size, shape), ipu, target.local_replicas)
         module = Trained(objective, ipu, pipeline.ipu_of_layer)
-        self._copy = module.objective
+        self._copy, self._inputs = module.objective, module.names
 
         groups = parameter_groups(self._copy.network, new, settings)
         self._peak_rates = [group["lr"] for group in groups]
@@ -69,7 +69,7 @@ class IpuLearner(Learner):
         say("Compiling the training step. The first time, that can take many minutes.")
         with sdk.explained("compiling the training step"):
             self._executor = poptorch.trainingModel(module, options, self._optimizer)
-            self._executor.compile(*(example[name] for name in INPUTS))
+            self._executor.compile(*(example[name] for name in self._inputs))
 
     def train(self, batch: Batch, seed: int, rate: float) -> float:
         if batch["video"].shape[1] != self._shape.frames:  # The next phase of a curriculum is another program.
@@ -86,7 +86,7 @@ class IpuLearner(Learner):
                 group["lr"] = peak * rate
             executor.setOptimizer(self._optimizer)
             executor.rng_state = [seed]
-            totals = executor(*(batch[name] for name in INPUTS))
+            totals = executor(*(batch[name] for name in self._inputs))
         return float(totals.float().sum()) / self._micro_batches
 
     def sync(self) -> None:

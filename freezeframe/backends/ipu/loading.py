@@ -12,8 +12,9 @@ from typing import Any, Iterator
 import torch
 
 from freezeframe.backends.ipu import sdk
-from freezeframe.datasets.clips import Batch, EvalClips, TrainingClips
+from freezeframe.datasets.clips import Batch, TrainingClips
 from freezeframe.datasets.loader import leave_signals_alone, stop_workers
+from freezeframe.datasets.views import Views
 
 _MODES = {"sync": "Sync", "async": "Async", "async-rebatched": "AsyncRebatched"}
 
@@ -63,7 +64,7 @@ def _no_word_of_short_batches() -> Iterator[None]:
 
 @contextmanager
 def load_batches(
-    options: Any, clips: TrainingClips | EvalClips, keys: Any, micro_batch: int, workers: int, mode: str = "sync"
+    options: Any, clips: TrainingClips | Views, keys: Any, micro_batch: int, workers: int, mode: str = "sync"
 ) -> Iterator[Iterator[Batch]]:
     """One pass over `keys`, in batches of one call. An asynchronous mode reuses a batch's memory for a later one."""
     poptorch = sdk.poptorch()

@@ -11,12 +11,13 @@ from typing import Any, Sequence, TypeVar
 
 from torch import Tensor, nn
 
+from freezeframe.backends.base import INPUTS
 from freezeframe.backends.costs import KERNELS
 from freezeframe.backends.ipu import sdk
 from freezeframe.backends.ipu.settings import IpuSettings
 from freezeframe.models.dual_encoder import DualEncoder
 from freezeframe.models.layers import Tower, unit
-from freezeframe.models.losses import Objective
+from freezeframe.models.objective import MIX, Objective
 
 Module = TypeVar("Module", bound=nn.Module)
 _SMALLEST_HALF_EPS = 1e-6  # BERT's 1e-12 is zero in float16.
@@ -28,6 +29,7 @@ class Trained(nn.Module):
     def __init__(self, objective: Objective, ipu: IpuSettings, ipu_of_layer: Sequence[int]) -> None:
         super().__init__()
         self.objective = copy.deepcopy(objective)
+        self.names = (*INPUTS, *MIX) if objective.mixup else INPUTS
         network: DualEncoder = _adapted(self.objective.network, ipu)
         _mark_stages([*network.text.stages(), *network.video.stages()], ipu_of_layer)
         if ipu.recompute == "blocks" and ipu.ipus_per_replica > 1:
@@ -35,8 +37,8 @@ class Trained(nn.Module):
                 block.register_forward_hook(_keep_output)
         self.train()
 
-    def forward(self, video: Tensor, tokens: Tensor, mask: Tensor, video_id: Tensor, caption_id: Tensor) -> Tensor:
-        return sdk.poptorch().identity_loss(self.objective(video, tokens, mask, video_id, caption_id), "none")
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return sdk.poptorch().identity_loss(self.objective(dict(zip(self.names, inputs))), "none")
 
 
 class Alone(nn.Module):

@@ -1,10 +1,11 @@
-"""Generated video files of one moving shape. No single frame gives away the direction."""
+"""Generated video files of moving shapes. No single frame gives away the direction."""
 
 from __future__ import annotations
 
 import csv
 from itertools import product
 from pathlib import Path
+from typing import Callable, List, Tuple
 
 import numpy as np
 
@@ -37,6 +38,12 @@ SHAPES = {
 }
 DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
 SCENES = list(product(COLOURS, SHAPES, BACKGROUNDS, DIRECTIONS))
+_PALETTE = {**COLOURS, **BACKGROUNDS}
+# A montage's captions say what one frame shows, with any colour on any other.
+_LOOKS = [look for look in product(_PALETTE, SHAPES, _PALETTE) if look[0] != look[2]]
+_IN_A_MONTAGE = 4
+# (split, number) -> a clip's frames and captions.
+Maker = Callable[[str, int], Tuple[np.ndarray, List[str]]]
 
 SIDE, FRAMES = 64, 8
 _CLIPS = {"train": 12 * len(SCENES), "val": len(SCENES), "test": len(SCENES)}
@@ -53,35 +60,60 @@ def render(scene: tuple[str, str, str, str], rng: np.random.Generator) -> np.nda
     centres = middle + np.linspace(-0.5, 0.5, FRAMES)[:, None] * travel
     grid = (np.arange(SIDE) + 0.5) / SIDE
     x, y = grid[None, :] - centres[:, 0, None, None], grid[:, None] - centres[:, 1, None, None]
-    palette = np.array([BACKGROUNDS[background], COLOURS[colour]]) + rng.integers(-10, 11, (2, 3))
+    palette = np.array([_PALETTE[background], _PALETTE[colour]]) + rng.integers(-10, 11, (2, 3))
     return palette.astype(np.uint8)[SHAPES[shape](x / radius, y / radius).astype(np.intp)]
 
 
-def generate(folder: Path, split: str, count: int) -> None:
-    """Clips and `captions.csv`. Every scene comes once before any comes again."""
+def _shapes_clip(split: str, number: int) -> tuple[np.ndarray, list[str]]:
+    """Every scene comes once before any comes again."""
+    scene = SCENES[rng_for(f"scenes {split}").permutation(len(SCENES))[number % len(SCENES)]]
+    return render(scene, rng_for(f"shapes {split}", number)), ["a {} {} on a {} background moves {}".format(*scene)]
+
+
+def _montage_clip(split: str, number: int) -> tuple[np.ndarray, list[str]]:
+    """Several scenes in a row, each with a caption. In 72 clips that are scored, each scene comes once."""
+    lap, first = divmod(number * _IN_A_MONTAGE, len(_LOOKS))
+    looks = [_LOOKS[n] for n in rng_for(f"looks {split}", lap).permutation(len(_LOOKS))[first : first + _IN_A_MONTAGE]]
+    if split == "train" and number % 2:  # A new model hardly starts to learn without some clips of one scene.
+        looks = looks[:1] * _IN_A_MONTAGE
+    rng = rng_for(f"montage {split}", number)
+    frames = np.concatenate([render((*look, rng.choice(list(DIRECTIONS))), rng) for look in looks])
+    return frames, ["a {} {} on a {} background".format(*look) for look in dict.fromkeys(looks)]
+
+
+def _generate(folder: Path, split: str, count: int, clip: Maker) -> None:
     from freezeframe.media.writing import write_video
 
-    order = rng_for(f"scenes {split}").permutation(len(SCENES))
     folder.mkdir()
     with (folder / "captions.csv").open("w", newline="") as file, Bar(f"making {split} clips", count) as bar:
         table = csv.writer(file)
         table.writerow(["video", "caption"])
         for number in range(count):
-            scene = SCENES[order[number % len(SCENES)]]
-            name = f"{split}{number:05d}.mp4"
-            write_video(folder / name, render(scene, rng_for(f"shapes {split}", number)), rate=4)
-            table.writerow([name, "a {} {} on a {} background moves {}".format(*scene)])
+            name, (frames, captions) = f"{split}{number:05d}.mp4", clip(split, number)
+            write_video(folder / name, frames, rate=4)
+            table.writerows([name, caption] for caption in captions)
             bar.advance()
 
 
-@register_dataset("shapes")
-def open_shapes(source: Source, split: Split) -> Catalogue:
-    count = source.size or _CLIPS[split]
-    folder = cache_folder() / f"shapes-{_VERSION}" / f"{split}-{count}"
+def _open(name: str, split: Split, count: int, clip: Maker) -> Catalogue:
+    folder = cache_folder() / f"{name}-{_VERSION}" / f"{split}-{count}"
     if not folder.is_dir():
         with locked(folder.parent):
             remove_drafts(folder.parent)
             if not folder.is_dir():
                 with replacing(folder) as draft:
-                    generate(draft, split, count)
-    return catalogue_of(f"shapes ({split})", read_table(folder / "captions.csv", [VIDEO, CAPTION]), [folder])
+                    _generate(draft, split, count, clip)
+    return catalogue_of(f"{name} ({split})", read_table(folder / "captions.csv", [VIDEO, CAPTION]), [folder])
+
+
+@register_dataset("shapes")
+def open_shapes(source: Source, split: Split) -> Catalogue:
+    return _open("shapes", split, source.size or _CLIPS[split], _shapes_clip)
+
+
+@register_dataset("montage")
+def open_montage(source: Source, split: Split) -> Catalogue:
+    """Each caption describes only a part of its clip."""
+    return _open(
+        "montage", split, source.size or _CLIPS[split] // (1 if split == "train" else _IN_A_MONTAGE), _montage_clip
+    )

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from freezeframe.core.settings import Settings
 from freezeframe.datasets.transforms import EvalView
-from freezeframe.inference.embedder import view_of
+from freezeframe.inference.viewer import view_of
 from freezeframe.media.pictures import is_picture
 from freezeframe.media.sampling import even_positions
 from freezeframe.models.framewise import FrameWiseTower
@@ -51,7 +51,8 @@ class Vision(_OfModel):
     @property
     def _count(self) -> int:
         embedding = self.context.embedding
-        return self.config.count or self.context.model.frames_for(embedding.frames, "eval.frames") * embedding.offsets
+        frames = max(embedding.frames) if isinstance(embedding.frames, list) else embedding.frames
+        return self.config.count or (frames or self.context.model.architecture.video.frames) * embedding.offsets
 
     def signature(self) -> dict[str, Any]:
         shared = {"count": self._count, "width": self.width, "precision": self.context.encoder.precision}

@@ -1,0 +1,117 @@
+"""One pass over a catalogue's videos, through one viewer or all of a sweep's."""
+
+from __future__ import annotations
+
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Callable, NamedTuple, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from freezeframe.backends.base import Backend
+from freezeframe.core.console import Bar
+from freezeframe.core.errors import MediaError
+from freezeframe.datasets.catalogue import Catalogue
+from freezeframe.datasets.faults import reasons_in
+from freezeframe.datasets.stored import store_of
+from freezeframe.datasets.stored_clips import StoredEvalClips
+from freezeframe.datasets.views import Views
+from freezeframe.inference.rows import pooled, require_finite
+from freezeframe.inference.viewer import Viewer
+from freezeframe.media.reading import Reader
+from freezeframe.models import speech
+
+
+class Embedded(NamedTuple):
+    rows: Tensor  # (V, 1 + N, E), as `Viewer.embed` gives them; zero for videos that cannot be read.
+    clips_per_second: float  # Of this process's video tower, without decoding.
+
+
+@dataclass(frozen=True)
+class VideoPass:
+    backend: Backend
+    files: Reader
+    speech_model: speech.SpeechModel | None
+    batch_size: int
+    workers: int
+
+    def __call__(
+        self,
+        viewers: Sequence[Viewer],
+        catalogue: Catalogue,
+        on_fault: Callable[[int, str], None],
+        with_parts: bool = False,
+        backwards: bool = False,
+    ) -> list[Embedded]:
+        team, sound_is_stored = self.backend.team, viewers[0].stored_parts(catalogue).sound
+        pictures = catalogue.is_picture & (not self.backend.static_shapes)
+        mine = np.array(team.share_of(list(range(len(catalogue)))), np.int64)
+        done: list[int] = []
+        faults: dict[int, str] = {}
+        found: list[list[Tensor]] = [[] for _ in viewers]
+        seconds = [1e-9] * len(viewers)
+        with self.backend.session(), Bar("embedding video", len(mine)) as bar, ExitStack() as stack:
+            for still in (False, True):
+                videos = mine[pictures[mine] == still].tolist()
+                if not videos:
+                    continue
+                views = Views([viewer.clips(catalogue, self.files, still) for viewer in viewers], self.files)
+                workers = 0 if all(isinstance(clips, StoredEvalClips) for clips in views.each) else self.workers
+                for batch in stack.enter_context(self.backend.eval_batches(views, videos, self.batch_size, workers)):
+                    rows, new = batch["row"].tolist(), dict(reasons_in(batch))
+                    sounds = self._sounds(catalogue, rows, sound_is_stored, new)
+                    for video, reason in new.items():
+                        on_fault(video, reason)
+                    faults.update(new)
+                    readable = torch.tensor([video not in new for video in rows])
+                    for number, viewer in enumerate(viewers) if readable.any() else []:
+                        inputs = [t[readable].flip(2) if backwards else t[readable] for t in Views.part(batch, number)]
+                        if len(viewers) > 1 and (not done or self.backend.static_shapes):
+                            self._warm_up(viewer, viewers, inputs)
+                        start = time.perf_counter()
+                        found[number].append(viewer.embed(inputs, [sound[readable] for sound in sounds], with_parts))
+                        seconds[number] += time.perf_counter() - start
+                    done += batch["row"][readable].tolist()
+                    bar.advance(len(rows))
+        for theirs in team.pooled(faults):
+            for video in theirs.keys() - faults.keys():
+                on_fault(video, theirs[video])
+        width = viewers[0].model.architecture.embed_dim
+        joined = (pooled(team, len(catalogue), width, done, parts, repeat=True) for parts in found)
+        return [Embedded(require_finite(rows, catalogue.path), len(done) / s) for rows, s in zip(joined, seconds)]
+
+    def _warm_up(self, viewer: Viewer, viewers: Sequence[Viewer], inputs: list[Tensor]) -> None:
+        """Keeps compiling, allocating and taking a turn on an IPU out of the timing."""
+        for other in viewers if self.backend.static_shapes else []:
+            if other.encoder is not viewer.encoder:
+                other.encoder.pause()
+        viewer.embed([tensor[:1] for tensor in inputs], [], with_parts=False)
+
+    def _sounds(self, catalogue: Catalogue, videos: list[int], stored: bool, faults: dict[int, str]) -> list[Tensor]:
+        """`sound` and `heard` for a model that hears. Sound that cannot be read is added to `faults`."""
+        if self.speech_model is None:
+            return []
+        spec = self.speech_model.spec
+        means, heard = torch.zeros(len(videos), spec.width), torch.zeros(len(videos), dtype=torch.bool)
+        for place, video in enumerate(videos):
+            try:
+                if video in faults:
+                    continue
+                if stored:
+                    mean, heard[place] = store_of(catalogue, video).sound(catalogue.path(video))
+                    means[place] = torch.from_numpy(mean)
+                    continue
+                sound = torch.from_numpy(self.files.read_sound(catalogue.path(video), spec.max_seconds))
+                means[place], heard[place] = self.hear(sound), speech.frame_count(len(sound)) > 0
+            except MediaError as error:
+                faults[video] = error.reason
+        return [means, heard]
+
+    def hear(self, waveform: Tensor) -> Tensor:
+        """(n,) samples -> the mean of their features (A,)."""
+        assert self.speech_model is not None
+        with torch.no_grad():
+            return speech.pooled(self.speech_model(waveform.to(self.backend.device))).cpu()
