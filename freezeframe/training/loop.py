@@ -129,9 +129,8 @@ class Loop:
                 "was saved. Lower train.lr, or train in 32 bits (train.precision, ipu.weights)."
             )
         self.progress.step += self.arithmetic.steps_per_call
-        if not self.arithmetic.gathered:  # Each process has the loss of its own rows.
-            loss = statistics.mean(self.backend.team.pooled(loss))
-        self.meter.add(loss, self.arithmetic.rows_per_call)
+        # Even with gathered negatives, each process has the reranker's loss of its own rows.
+        self.meter.add(statistics.mean(self.backend.team.pooled(loss)), self.arithmetic.rows_per_call)
 
     def position(self) -> dict[str, Any]:
         return {
