@@ -38,7 +38,7 @@ def stock(clips: np.ndarray) -> Iterator[Call]:
 
 @contextmanager
 def ours(clips: np.ndarray, precision: str) -> Iterator[Call]:
-    model = freezeframe.load(MODEL, {"backend": "cpu", "eval.precision": precision})
+    model = freezeframe.load(MODEL, {"backend": "cpu", "eval.precision": precision})._embedder
     with model.backend.session():
         yield lambda: model.encoder.video(torch.from_numpy(clips)).numpy()
 

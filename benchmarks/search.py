@@ -10,15 +10,13 @@ from __future__ import annotations
 import argparse
 import statistics
 import tempfile
-import time
 from pathlib import Path
 
 import av
 import numpy as np
 
 import freezeframe
-from benchmarks.preprocess_memory import peak_megabytes
-from benchmarks.timing import in_turn
+from benchmarks.timing import cost_of, in_turn
 from freezeframe.datasets import Source
 from freezeframe.datasets.registry import open_first
 from freezeframe.datasets.sources import shapes
@@ -59,15 +57,8 @@ def indexing(model: str, folder: Path) -> None:
     for name, repeats in (("six minutes", 1), ("an hour", 10)):
         (folder / name).mkdir()
         write_video(folder / name / "long.mp4", np.concatenate([clips] * repeats), 4)
-        print(f"{name}: {peak_megabytes('index', model, str(folder / name), '--out', f'{folder}/{repeats}'):.0f} MB")
-    (folder / "many").mkdir()
-    write_video(folder / "short.mp4", clips[:8], 4)
-    for number in range(10_000):
-        (folder / f"many/{number}.mp4").symlink_to(folder / "short.mp4")
-    for run in ("first", "second"):
-        start = time.perf_counter()
-        peak = peak_megabytes("index", model, str(folder / "many"), "--out", f"{folder}/index")
-        print(f"10,000 files, {run} run: {time.perf_counter() - start:.1f} s, {peak:.0f} MB")
+        cost = cost_of("index", model, str(folder / name), "--out", f"{folder}/{repeats}")
+        print(f"{name}: {cost.megabytes:.0f} MB")
 
 
 def lookup(count: int = 1_000_000, width: int = 768, clusters: int = 2000) -> None:

@@ -3,14 +3,32 @@
 from __future__ import annotations
 
 import multiprocessing
+import os
 import statistics
+import subprocess
+import sys
 import time
 from contextlib import contextmanager
-from typing import Any, Callable, ContextManager, Iterator, Mapping
+from typing import Any, Callable, ContextManager, Iterator, Mapping, NamedTuple
 
 from freezeframe.core.machine import processor_name
 
 Call = Callable[[], Any]
+
+
+class Cost(NamedTuple):
+    seconds: float
+    megabytes: float  # The peak of its largest process.
+
+
+def cost_of(*arguments: str) -> Cost:
+    """Of a whole freezeframe command."""
+    start = time.perf_counter()
+    process = subprocess.Popen([sys.executable, "-m", "freezeframe", *arguments], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise RuntimeError(f"freezeframe {arguments[0]} failed")
+    return Cost(time.perf_counter() - start, usage.ru_maxrss / 1024)
 
 
 def in_turn(rivals: Mapping[str, Call], rounds: int, untimed: int = 2) -> dict[str, list[float]]:

@@ -20,6 +20,7 @@ from freezeframe.evaluation.export import export as export_parquet
 from freezeframe.evaluation.report import write_report
 from freezeframe.evaluation.scoring import score
 from freezeframe.inference.embedder import Embedder
+from freezeframe.inference.loaded import LoadedModel
 from freezeframe.models.building import build_model
 from freezeframe.models.fingerprint import fingerprint
 from freezeframe.search.index import Index
@@ -51,12 +52,12 @@ def make_stores(config: ConfigLike, out: str | os.PathLike[str], overrides: Over
     return report if team.is_writer else {}
 
 
-def load(model: str | os.PathLike[str], overrides: Overrides = ()) -> Embedder:
+def load(model: str | os.PathLike[str], overrides: Overrides = ()) -> LoadedModel:
     """An object with `encode_text(texts)` and `encode_video(paths)`, which give unit rows.
 
     `model` is a run folder, a model folder, a SigLIP or CLIP model, or an original checkpoint.
     """
-    return _embedder(model, _inference_config(overrides))
+    return LoadedModel(_embedder(model, _inference_config(overrides)))
 
 
 def evaluate(

@@ -7,6 +7,7 @@ from itertools import takewhile
 from typing import Any, Iterator, Literal, get_args, get_origin
 
 from pydantic import BaseModel
+from pydantic.fields import FieldInfo
 
 from freezeframe.backends.ipu.settings import IpuSettings, Placement
 from freezeframe.config.run_config import RunConfig
@@ -32,8 +33,9 @@ train:
   lr: 3e-5
 ```
 
-Paths may hold `~` and environment variables. They are relative to the working folder, except that `extends` is
-relative to its own file. An unknown or repeated key is an error. A config may have 1 MiB, 100,000 values and 32 levels.
+Paths may hold `~`, `$NAME` and `${NAME}`; a variable that is not set is an error. They are relative to the working
+folder, except that `extends` is relative to its own file. An unknown or repeated key is an error. A value is text until
+its setting reads it, so `3e-5` is a number and `output: 007` a name. Only `null`, `~` or nothing means "none".
 """
 # Settings whose default is not a section, but that take one.
 _ALSO_SECTIONS: dict[str, type[BaseModel]] = {
@@ -47,30 +49,31 @@ _ALSO_SECTIONS: dict[str, type[BaseModel]] = {
 }
 
 
-def _choices(annotation: Any) -> list[str]:
+def choices(annotation: Any) -> list[str]:
     if get_origin(annotation) is Literal:
-        return [f"`{choice}`" for choice in get_args(annotation)]
-    return [choice for part in get_args(annotation) for choice in _choices(part)]
+        return [str(choice) for choice in get_args(annotation)]
+    return [choice for part in get_args(annotation) for choice in choices(part)]
 
 
-def _rows(section: type[BaseModel], prefix: str) -> Iterator[tuple[str, str]]:
+def fields(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every setting, by its dotted key."""
     for name, field in section.model_fields.items():
         key = prefix + name
         if isinstance(field.default, BaseModel):
-            yield from _rows(type(field.default), f"{key}.")
+            yield from fields(type(field.default), f"{key}.")
             continue
-        if not field.description:
-            raise ValueError(f"{key} has no docstring.")
-        default = (
-            field.default
-            if isinstance(field.default, str)
-            else json.dumps(None if field.is_required() else field.default)
-        )
-        choices = ", ".join(_choices(field.annotation))
-        meaning = " ".join(field.description.split()) + (f" One of {choices}." if choices else "")
-        yield key, f"| `{key}` | `{default}` | {meaning} |"
+        yield key, field
         if key in _ALSO_SECTIONS:
-            yield from _rows(_ALSO_SECTIONS[key], f"{key}.")
+            yield from fields(_ALSO_SECTIONS[key], f"{key}.")
+
+
+def _row(key: str, field: FieldInfo) -> str:
+    if not field.description:
+        raise ValueError(f"{key} has no docstring.")
+    default = None if field.is_required() else field.default
+    options = ", ".join(f"`{choice}`" for choice in choices(field.annotation))
+    meaning = " ".join(field.description.split()) + (f" One of {options}." if options else "")
+    return f"| `{key}` | `{default if isinstance(default, str) else json.dumps(default)}` | {meaning} |"
 
 
 def page() -> str:
@@ -79,8 +82,8 @@ def page() -> str:
         comment = takewhile(lambda line: line.startswith("#"), path.read_text().splitlines())
         lines.append(f"| [`{name}`](../configs/{path.name}) | {' '.join(line[2:] for line in comment)} |")
     tables: dict[str, list[str]] = {"Top level": []}
-    for key, row in _rows(RunConfig, ""):
-        tables.setdefault(f"`{key.partition('.')[0]}`" if "." in key else "Top level", []).append(row)
+    for key, field in fields(RunConfig):
+        tables.setdefault(f"`{key.partition('.')[0]}`" if "." in key else "Top level", []).append(_row(key, field))
     for title, rows in tables.items():
         lines += [f"\n## {title}\n", "| Key | Default | Meaning |", "|---|---|---|", *rows]
     return "\n".join(lines) + "\n"

@@ -1,5 +1,6 @@
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -9,9 +10,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-import freezeframe
 from freezeframe.cli import main
-from tests import tiny, videos
+from tests import interface, tiny, videos
 
 ROOT = Path(__file__).parents[1]
 
@@ -92,8 +92,12 @@ def test_help_imports_nothing_heavy():
     assert not any(heavy in result.stderr for heavy in ("torch", "numpy", "pydantic"))
 
 
-def test_every_public_name_resolves():
-    assert all(callable(getattr(freezeframe, name)) for name in freezeframe.__all__)
+@pytest.mark.parametrize("name", interface.commands())
+def test_each_commands_help_has_an_example_that_parses(run, name):
+    status, out, _ = run(name, "--help")
+    program, command, *arguments = shlex.split(out.partition("Example:")[2].replace("-\n  ", "-"))
+    assert (status, program, command) == (0, "freezeframe", name)
+    interface.commands()[name].make_context(name, arguments)
 
 
 def test_sigterm_saves_and_a_second_run_is_kept_out(run, config, clips):

@@ -6,6 +6,7 @@ import yaml
 from freezeframe.config.loading import load_config
 from freezeframe.config.shipped import recipes
 from freezeframe.core.errors import ConfigError
+from freezeframe.core.files import expand
 from scripts import config_reference
 
 
@@ -63,11 +64,33 @@ def test_overrides_of_data_sets():
         ("extends: frozen-b23", "Did you mean 'frozen-b32'"),
         ("seed: !!python/object/apply:os.getpid []", "not valid YAML"),
         ("a: &a [*a]", "levels"),
+        ("seed: !!bool maybe", "not valid YAML"),
+        ('output: "C:\\Users\\me"', "single quotes"),
+        ("log: {wandb: false}", "null for none"),
+        ("data: {store: true}", "taken for a name"),
     ],
 )
 def test_a_mistake_names_its_cause(text, message):
     with pytest.raises(ConfigError, match=message):
         from_text(text)
+
+
+def test_a_key_that_json_repeats():
+    Path("mine.json").write_text('{"seed": 1, "seed": 2}')
+    with pytest.raises(ConfigError, match="'seed' is set twice"):
+        load_config("mine.json")
+
+
+def test_paths_take_the_home_folder_and_variables(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("CLIPS", "/data/my clips")
+    monkeypatch.setenv("EMPTY", "")
+    Path("$ale").mkdir()
+    assert expand("~/a.csv") == tmp_path / "home/a.csv" and expand("$CLIPS/a") == Path("/data/my clips/a")
+    assert expand("$ale/${CLIPS}2/$5") == Path("$ale/data/my clips2/$5") and expand("~nobody2/a") == Path("~nobody2/a")
+    for name in ("EMPTY", "NOT_SET_AT_ALL"):
+        with pytest.raises(ConfigError, match=f"{name}, which is not set"):
+            expand(f"${name}/runs")
 
 
 def test_the_reference_page_is_up_to_date():

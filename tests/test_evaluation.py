@@ -89,7 +89,9 @@ def test_offsets_average_shifted_views(trained, clips):
     path, model = str(clips.with_name("clip00.mp4")), freezeframe.load(trained, ["eval.offsets=2"])
     views = [Reader().read(path, at, model.view.decode_side) for at in ([0.125, 0.625], [0.375, 0.875])]
     frames = torch.stack([model.view(torch.from_numpy(view).permute(0, 3, 1, 2)) for view in views])
-    assert_same(model.encode_video(path)[0], unit(unit(model.model.network.video(frames)).mean(dim=0)), atol=1e-6)
+    assert_same(
+        model.encode_video(path)[0], unit(unit(model._embedder.model.network.video(frames)).mean(dim=0)), atol=1e-6
+    )
 
 
 def test_inputs_of_any_count(trained, clips):
@@ -101,10 +103,12 @@ def test_inputs_of_any_count(trained, clips):
 
 def test_a_non_finite_embedding_names_its_item(trained, clips):
     model = freezeframe.load(trained)
-    model.model.network.text.embed.words.data[model.model.tokenizer.encode("once")[1]] = float("nan")
+    model._embedder.model.network.text.embed.words.data[model._embedder.model.tokenizer.encode("once")[1]] = float(
+        "nan"
+    )
     with pytest.raises(ModelError, match="once more"):
         model.encode_text(["clip", "once more"])
-    model.model.network.video.head.norm.bias.data[0] = float("nan")
+    model._embedder.model.network.video.head.norm.bias.data[0] = float("nan")
     with pytest.raises(ModelError, match=r"clip03\.mp4"):
         model.encode_video(clips.with_name("clip03.mp4"))
 

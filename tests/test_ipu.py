@@ -178,7 +178,7 @@ def test_norms_get_an_epsilon_that_16_bits_can_hold(double, rack, clips, tmp_pat
     double.train(clips, {"model.text": "text", "ipu.weights": "fp16", "train.max_steps": 1})
     norms = [m for program in rack.programs for m in program._model.modules() if isinstance(m, torch.nn.LayerNorm)]
     assert len(rack.programs) == 3 and all(torch.tensor(norm.eps).half() > 0 for norm in norms)
-    assert freezeframe.load(RUN, {"backend": "cpu"}).model.architecture.text.eps == 1e-12
+    assert freezeframe.load(RUN, {"backend": "cpu"})._embedder.model.architecture.text.eps == 1e-12
 
 
 def test_only_weights_move_between_back_ends(double, clips):

@@ -70,7 +70,7 @@ def test_memory_is_bounded():
         tracemalloc.stop()
         return most
 
-    assert peak(140_000) < 1.2 * peak(28_000) < 100e6
+    assert peak(280_000) < 1.3 * peak(28_000) < 100e6
 
 
 @pytest.mark.parametrize(

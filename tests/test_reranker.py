@@ -74,11 +74,11 @@ def test_only_the_shortlist_moves(scores, count, seed):
 
 def test_scoring_equals_reranking_written_out(reranking, clips):
     model, catalogue = freezeframe.load(reranking), open_first(Source(path=str(clips)), ["train"])[0]
-    captions = model.text_rows(catalogue.captions.to_pylist(), with_parts=True)
-    rows = model.videos([model.viewer], catalogue, None, with_parts=True)[0].rows
+    captions = model._embedder.text_rows(catalogue.captions.to_pylist(), with_parts=True)
+    rows = model._embedder.videos([model._embedder.viewer], catalogue, None, with_parts=True)[0].rows
     first = captions[:, 0] @ rows[:, 0].T
     with torch.no_grad():
-        second = first + model.model.network.gains(captions[None], rows[None])[0]
+        second = first + model._embedder.model.network.gains(captions[None], rows[None])[0]
     expected = []
     for row, own in enumerate(catalogue.video_of_caption):
         order = first[row].argsort(descending=True).tolist()

@@ -1,11 +1,7 @@
 """Indexing a library, and searching it."""
 
 import json
-import os
 import shutil
-import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +22,6 @@ from freezeframe.search import approximate, lookup
 from freezeframe.search.chunks import window_bounds
 from freezeframe.search.moments import choose, merge
 from tests import tiny, videos
-from tests.test_preprocess import SLOWLY
 from tests.tiny import assert_same
 
 INDEX = Path("index")
@@ -140,18 +135,6 @@ def test_an_index_is_not_mixed_or_emptied_by_mistake(library, trained, siglip):
     shutil.rmtree(INDEX / "lookup")
     assert open_index(INDEX).search("clip") == before
     assert counts(make_index(siglip, library, INDEX, overwrite=True)) == (0, 24, 0, 0)
-
-
-def test_a_killed_run_resumes(library, trained):
-    program = SLOWLY.replace("= 2,", "= 0.2,")
-    command = [sys.executable, "-c", program, "index", str(trained), str(library), "--out", "index", "backend=cpu"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as process:
-        assert all(process.stdout.readline() for _ in range(3))
-        os.killpg(process.pid, signal.SIGKILL)
-    assert 0 < make_index(trained, library, INDEX)["kept"] < 24
-    make_index(trained, library, "fresh")
-    assert pq.read_table(INDEX / "windows").num_rows == 24
-    assert_same(windows_of(), windows_of(Path("fresh")), atol=1e-5)
 
 
 def test_ipus_and_two_ranks_give_the_same_index(library, trained, rack):

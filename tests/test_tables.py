@@ -68,6 +68,15 @@ def test_other_formats(tmp_path, name, save):
     assert rows_in(tmp_path / name) == ROWS
 
 
+def test_a_sheet_as_people_lay_it_out(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["My clips"], [], [None, "Video ID", "Text"], [None, 7, 2024], [], [None, "b", "NA"]):
+        book.active.append(row)
+    book.active["B4"].number_format = "000"
+    book.save(tmp_path / "t.xlsx")
+    assert rows_in(tmp_path / "t.xlsx") == [("007", "2024"), ("b", "NA")]
+
+
 def test_numbers_and_lists_in_json(tmp_path):
     (tmp_path / "t.json").write_text(json.dumps([{"video_id": 12, "captions": ["a", 2024]}]))
     assert rows_in(tmp_path / "t.json") == [("12", "a"), ("12", "2024")]
@@ -127,6 +136,7 @@ def test_half_empty_rows_are_named(tmp_path, capsys):
     ("text", "doubt"),
     [
         ('video,caption\na.mp4,"a dog\nb.mp4,a screen of 40"\n', "unclosed quote"),
+        ("video,caption\na.mp4,#NAME?\n", "spreadsheet's error"),
         ("video,start,end,caption\na.mp4,1,2,x\n", "whole file"),
         ("video,caption,caption_2\na.mp4,x,y\n", "not from 'caption_2'"),
         ("video,caption\na.mp4,\"['x', 'y']\"\n", "looks like a list"),
@@ -157,6 +167,9 @@ def test_columns_and_sheets_can_be_named(tmp_path):
         ("t.csv", "video,text,sentence\na,b,c\n", "data.caption_column"),
         ("t.csv", "video,caption,split\na,b,fold1\n", "fold1"),
         ("t.csv", "video,caption\nscheme://a.mp4,b\n", "Download it"),
+        ("t.csv", "video,caption\nC:\\clips\\a.mp4,b\n", "Windows path"),
+        ("t.csv", "video,caption\na,café\nb,caf\udce9\n", "line 2 is UTF-8 and line 3 is not"),
+        ("t.json", '{"a.mp4": "one", "a.mp4": "another"}', "set twice"),
         ("t.json", '[{"video": "a",', "not valid JSON"),
         ("t.json", '[{"video": "a", "caption": {"en": "b"}}]', "row 1"),
         ("t.json", "[" * 100_000, "nested"),
@@ -164,9 +177,9 @@ def test_columns_and_sheets_can_be_named(tmp_path):
         ("t.xlsx", "video,caption\n", "workbook"),
         ("t.doc", "video,caption\n", "not a caption table"),
     ],
-    ids=lambda value: value[:24],
+    ids=lambda value: ascii(value[:24]),
 )
 def test_nothing_is_misread_in_silence(tmp_path, name, text, message):
-    (tmp_path / name).write_text(text)
+    (tmp_path / name).write_text(text, encoding="utf-8", errors="surrogateescape")
     with pytest.raises(DataError, match=message):
         rows_in(tmp_path / name)

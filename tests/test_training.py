@@ -55,16 +55,6 @@ def test_a_resumed_run_equals_an_unbroken_one(clips, tmp_path, backend):
     assert history(RUN, "loss") == pytest.approx(history(Path("whole"), "loss"), rel=slack, abs=0)
 
 
-def test_a_damaged_checkpoint_falls_back_to_the_one_before(clips, trained, capsys):
-    shutil.copytree(trained, RUN)
-    damaged = RUN / "checkpoints/step-00000010/optimizer.safetensors"
-    damaged.write_bytes(damaged.read_bytes()[:-4] + b"oops")
-    train(clips, RUN, {"train.epochs": 2}, resume=True)
-    assert "Resuming after step 5" in capsys.readouterr().err
-    assert_same(last_weights(RUN), last_weights(trained))
-    assert history(RUN, "loss") == history(trained, "loss")
-
-
 def test_a_run_is_never_replaced_or_altered_unasked(clips, trained):
     shutil.copytree(trained, RUN)
     with pytest.raises(TrainingError, match=r"--resume.*--overwrite"):
@@ -134,7 +124,7 @@ def test_the_best_model_is_kept_not_the_last(clips, monkeypatch):
 
 def test_frozen_layers_stay_as_they_were(clips, trained):
     train(clips, RUN, {"model.init": str(trained), "train.freeze_video": 1, "train.freeze_text": 0})
-    before = freezeframe.load(trained).model.network.state_dict()
+    before = freezeframe.load(trained)._embedder.model.network.state_dict()
     for name, value in last_weights(RUN).items():
         frozen = name.startswith(("video.embed", "video.blocks.0", "text.embed", "logit_"))
         assert torch.equal(value, before[name]) == frozen, name

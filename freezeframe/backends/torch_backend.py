@@ -18,6 +18,7 @@ from freezeframe.backends.settings import EmbedPrecision, MachineSettings, StepS
 from freezeframe.backends.team import Team
 from freezeframe.backends.torch_learner import TorchLearner
 from freezeframe.backends.torchrun import join_team, local_rank
+from freezeframe.core.errors import DeviceError
 from freezeframe.core.machine import processor_name
 from freezeframe.datasets.clips import Batch, TrainingClips
 from freezeframe.datasets.loader import load_batches, load_in_pieces
@@ -99,6 +100,13 @@ class TorchBackend(Backend):
         try:
             with blas, torch.random.fork_rng(devices=[self.device] if self.name == "cuda" else []), kept_heap():
                 yield
+        except RuntimeError as error:
+            if not any(sign in str(error) for sign in ("out of memory", "can't allocate memory")):
+                raise
+            raise DeviceError(
+                f"Out of memory on {self.description}. Lower train.batch_size or eval.batch_size, take fewer or "
+                "smaller frames, or set train.recompute=true."
+            ) from error
         finally:
             torch.set_num_threads(before)
 

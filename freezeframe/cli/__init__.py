@@ -20,8 +20,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except BrokenPipeError:  # As under `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
-    except (FreezeframeError, OSError) as error:
+    except (FreezeframeError, OSError, MemoryError) as error:
         from freezeframe.core.console import say
 
-        say(f"error: {error}")
+        say(f"error: {'Out of memory.' if isinstance(error, MemoryError) else error}")
         sys.exit(1)

@@ -1,13 +1,26 @@
 """Arguments in, one call, output. Each command imports what it needs, so that `--help` is instant."""
 
 # ruff: noqa: FA100 - typer reads annotations at run time, on Python 3.8 too.
-from typing import List, Optional
+from typing import Any, List, Optional
 
 import typer
+from typer.core import TyperGroup
 
 from freezeframe import __version__
+from freezeframe.core.signals import Interrupted
+
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Interrupted as stop:  # Further out, typer would take it for any Ctrl-C and drop its message.
+            typer.echo(stop, err=True)
+            raise typer.Exit(128 + stop.number) from None
+
 
 app = typer.Typer(
+    cls=_Commands,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -17,7 +30,7 @@ app = typer.Typer(
 
 CONFIG = typer.Argument(..., metavar="CONFIG", help="A recipe's name, a run folder, or a YAML or JSON file.")
 MODEL = typer.Argument(..., metavar="MODEL", help="A run or model folder, a hub name or an original checkpoint.")
-DATA = typer.Argument(..., metavar="DATA", help="A caption table, a data set's folder, a store, shapes or synthetic.")
+DATA = typer.Argument(..., metavar="DATA", help="A caption table, a data set's folder, a store, or a built-in's name.")
 OVERRIDES = typer.Argument(None, metavar="[KEY=VALUE]...", help="Settings, such as backend=cpu.")
 JSON = typer.Option(None, "--json", metavar="FILE", help="Write the result as JSON; - is standard output.")
 VIDEOS = typer.Option(None, metavar="DIR", help="The folder of the video files; the same as data.videos=DIR.")
@@ -51,15 +64,9 @@ def train(
     """Train and validate into a run folder."""
     from freezeframe import api
     from freezeframe.cli import output
-    from freezeframe.core.console import say
-    from freezeframe.training.signals import Interrupted
 
     output.require_writable(json_file)
-    try:
-        results = api.train(config, overrides or [], resume=resume, overwrite=overwrite)
-    except Interrupted as stop:
-        say(str(stop))
-        raise typer.Exit(128 + stop.number) from None
+    results = api.train(config, overrides or [], resume=resume, overwrite=overwrite)
     output.emit(results, json_file, output.describe_scores)
 
 

@@ -53,7 +53,7 @@ def search(
     from freezeframe.cli import output
     from freezeframe.core.errors import ConfigError
     from freezeframe.core.files import expand
-    from freezeframe.datasets.rows import encoding_of
+    from freezeframe.core.user_text import read_text
 
     if [text, like, queries].count(None) != 2:
         raise ConfigError("Give one of: a sentence in quotes, --like FILE, or --queries FILE.")
@@ -66,8 +66,7 @@ def search(
             output.describe_hits,
         )
         return
-    lines = expand(queries).read_text(encoding=encoding_of(expand(queries))).split("\n")
-    texts = [line.strip() for line in lines if line.strip()]
+    texts = [line.strip() for line in read_text(expand(queries)).split("\n") if line.strip()]
     found = [{"query": query, "hits": hits} for query, hits in zip(texts, opened.search_many(texts, k))]
     output.emit(found, json_file, output.describe_answers)
 

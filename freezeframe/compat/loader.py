@@ -19,7 +19,7 @@ from freezeframe.compat.ipu_options import ipu_settings
 from freezeframe.core.errors import ConfigError, MediaError
 from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.clips import read_clip
-from freezeframe.datasets.faults import Skipped
+from freezeframe.datasets.faults import USUAL_SHARE, Skipped
 from freezeframe.datasets.registry import open_first
 from freezeframe.datasets.settings import Source, Split
 from freezeframe.datasets.transforms import Normalised, init_transform_dict, mirror_changes_meaning
@@ -116,7 +116,7 @@ def TextVideoDataLoader(
         arguments.choose("tsfm_split", transforms, split),
         frames,
         training,
-        Skipped(catalogue, is_strict(arguments), max_share=0.5),
+        Skipped(catalogue, is_strict(arguments), USUAL_SHARE),
         _sliding_windows(catalogue, frames, sliding_window_stride) if sliding_window_stride > 0 else None,
     )
     make = _loader_class(Foreign(IPU_options or {}, "IPU_options"), training)

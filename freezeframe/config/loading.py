@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from pathlib import Path
 from typing import Any, Iterable, Mapping, Union
@@ -13,17 +12,17 @@ from freezeframe.compat.configs import is_foreign, translate
 from freezeframe.config.messages import explain
 from freezeframe.config.run_config import RunConfig
 from freezeframe.config.shipped import recipes
-from freezeframe.config.yaml_text import parse_yaml
+from freezeframe.config.yaml_text import parse_yaml, require_modest
+from freezeframe.core import limits
 from freezeframe.core.console import say
 from freezeframe.core.errors import ConfigError, DataError, did_you_mean
 from freezeframe.core.files import expand
-from freezeframe.datasets.rows import encoding_of
+from freezeframe.core.user_text import json_values, read_text
 from freezeframe.training.run_folder import is_run_config
 
 ConfigLike = Union[str, "os.PathLike[str]", Mapping[str, Any], None]
 Overrides = Union[Iterable[str], Mapping[str, Any]]
 
-_MAX_BYTES = 1 << 20
 # A new value for one of these replaces the old one whole: one data set's options must not pass to another.
 _REPLACED = ("train", "val", "test")
 
@@ -31,12 +30,14 @@ _REPLACED = ("train", "val", "test")
 def load_config(config: ConfigLike = None, overrides: Overrides = ()) -> RunConfig:
     """Later wins: defaults, what the config `extends`, the config, the overrides."""
     if config is None or isinstance(config, Mapping):
+        require_modest(config, "The config")
         values = _with_parents(dict(config or {}), Path(), ())
     else:
         path = _find(os.fspath(config), Path())
         values = {"output": str(path.parent) if is_run_config(path) else f"runs/{path.stem}", **_read(path, ())}
     pairs = list(_pairs(overrides))
     for key, value in pairs:
+        require_modest(value, f"{key:.80}", key.count("."))
         _assign(values, key, value)
     try:
         checked = RunConfig.model_validate(values)
@@ -52,7 +53,7 @@ def load_config(config: ConfigLike = None, overrides: Overrides = ()) -> RunConf
 def _find(name: str, beside: Path, itself: Path | None = None) -> Path:
     path = beside / expand(name)
     for candidate in (path, path / "config.yaml"):
-        if candidate.is_file() and candidate.resolve() != itself:
+        if os.path.isfile(candidate) and candidate.resolve() != itself:  # noqa: PTH113 - Path's raises for a long name.
             return candidate
     if name in recipes():
         return recipes()[name]
@@ -62,15 +63,18 @@ def _find(name: str, beside: Path, itself: Path | None = None) -> Path:
 def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     if path.resolve() in children:
         raise ConfigError(f"{path} extends itself, through {children[-1]}.")
+    if len(children) > limits.CONFIG_DEPTH:
+        raise ConfigError(f"{children[0]} extends a chain of more than {limits.CONFIG_DEPTH} configs.")
     try:
-        if path.stat().st_size > _MAX_BYTES:
-            raise ConfigError(f"{path} is larger than 1 MiB, so it is not a config.")
-        text = path.read_text(encoding=encoding_of(path))
+        if path.stat().st_size > limits.CONFIG_BYTES:
+            raise ConfigError(f"{path} is larger than {limits.CONFIG_BYTES >> 20} MiB, so it is not a config.")
+        text = read_text(path)
+        values = _parse_json(text, path) if path.suffix.lower() == ".json" else parse_yaml(text, str(path))
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
-    except DataError:
-        raise ConfigError(f"{path} is not text. Save it as UTF-8.") from None
-    values = _parse_json(text, path) if path.suffix.lower() == ".json" else parse_yaml(text, str(path))
+    except DataError as error:
+        raise ConfigError(str(error)) from None
+    require_modest(values, str(path))
     if not isinstance(values, dict):
         raise ConfigError(f"{path} must hold settings as `key: value`, such as `extends: frozen-b32`.")
     if is_foreign(values):
@@ -81,12 +85,10 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
 
 
 def _parse_json(text: str, path: Path) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise ConfigError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
-    except RecursionError:
-        raise ConfigError(f"{path} is nested too deeply.") from None
+    values = json_values(text, path)
+    if len(values) > 1:
+        raise ConfigError(f"{path} holds {len(values)} JSON values, and a config is one.")
+    return next(iter(values), None)
 
 
 def _translated(theirs: dict[str, Any], path: Path) -> dict[str, Any]:

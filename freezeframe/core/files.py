@@ -4,20 +4,35 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
 import zlib
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Iterable, Iterator
+from typing import Any, Iterator
 
-from freezeframe.core.errors import NewerFormatError, StorageError, first_line
+from freezeframe.core.errors import ConfigError, StorageError, first_line
+
+_VARIABLE = re.compile(r"\$([A-Za-z_]\w*)|\$\{([A-Za-z_]\w*)\}")
 
 
 def expand(path: str | os.PathLike[str]) -> Path:
     """A path as a user typed it, with `~` and environment variables filled in."""
     literal = Path(path)
-    # A file may well be called `$5 bill.mp4`.
-    return literal if os.path.lexists(literal) else Path(os.path.expandvars(literal)).expanduser()
+    if "\0" in str(literal):
+        raise ConfigError(f"{str(literal)!r} is not a path: it holds a null character.")
+
+    def value_of(variable: re.Match[str]) -> str:
+        name = variable[1] or variable[2]
+        if not os.environ.get(name):
+            raise ConfigError(f"{literal} uses the environment variable {name}, which is not set.")
+        return os.environ[name]
+
+    # What exists is left as it is: a file may well be called `$ale.mp4`.
+    home = literal if os.path.lexists(literal) else Path(os.path.expanduser(literal))  # noqa: PTH111 - Path's may raise.
+    there = next(filter(os.path.lexists, [home, *home.parents]), Path())
+    rest = _VARIABLE.sub(value_of, str(home.relative_to(there)))
+    return there / rest.lstrip("/") if there.parts else Path(os.path.expanduser(rest))  # noqa: PTH111
 
 
 def cache_folder() -> Path:
@@ -93,29 +108,6 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
-
-
-def read_versioned(path: Path, newest: int) -> dict[str, Any]:
-    """A JSON file of ours, refused if a later release wrote it."""
-    try:
-        content = json.loads(path.read_text(encoding="utf-8"))
-        version = int(content["format_version"])
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise StorageError(f"{path} is missing or damaged ({first_line(error)}).") from error
-    if version > newest:
-        raise NewerFormatError(
-            f"{path} has format version {version}, and this release reads up to {newest}. Upgrade freezeframe."
-        )
-    return content
-
-
-def read_fields(path: Path, newest: int, names: Iterable[str]) -> dict[str, Any]:
-    """Those entries of a versioned JSON file, all of which must be there."""
-    content = read_versioned(path, newest)
-    try:
-        return {name: content[name] for name in names}
-    except KeyError as error:
-        raise StorageError(f"{path} is damaged: it lacks {error}.") from None
 
 
 def _previous(target: Path) -> Path:

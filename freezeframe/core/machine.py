@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import platform
+import shutil
+import sys
 from functools import lru_cache
 from pathlib import Path
 
@@ -11,6 +13,14 @@ from pathlib import Path
 def cores() -> int:
     """The cores that this process may use, which a scheduler may have narrowed."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def free_shared_memory() -> int:
+    """Bytes. Docker gives a container only 64 MB of it unless asked for more."""
+    try:
+        return shutil.disk_usage("/dev/shm").free
+    except OSError:
+        return 0 if sys.platform == "linux" else sys.maxsize
 
 
 def processor_name() -> str:

@@ -9,6 +9,13 @@ from pydantic import BaseModel, ConfigDict, model_validator
 from pydantic_core import PydanticCustomError
 
 
+def a_name(value: str | None) -> str | None:
+    """For a setting that is turned on by naming something. `false` would become that name."""
+    if value is not None and value.lower() in ("true", "false", "yes", "no", "on", "off", "none"):
+        raise ValueError(f"'{value}' would be taken for a name. Give a real one, or null for none")
+    return value
+
+
 class Settings(BaseModel):
     """Typed, immutable settings in which an unknown key is an error."""
 

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from freezeframe.core import limits
 from freezeframe.core.errors import DataError
 from freezeframe.datasets.texts import numbered, strings, texts_of
 from freezeframe.media.pictures import PICTURE_SUFFIXES
@@ -40,6 +41,10 @@ class Catalogue:
         (distinct, owners), captions = numbered(strings(paths)), strings(captions)
         if len(owners) != len(captions):
             raise DataError(f"{name} has {len(owners)} paths for {len(captions)} captions.")
+        # A character has at least a byte, and bytes are counted without reading them.
+        if (pc.max(pc.binary_length(captions)).as_py() or 0) > limits.CAPTION_CHARACTERS:
+            row = int(pc.utf8_length(captions).to_numpy().argmax())
+            require_caption(captions[row].as_py(), f"{name}: a caption of {distinct[owners[row]]}")
         return cls(name, distinct, captions, owners, (frames,), np.zeros(len(distinct), np.int16))
 
     @classmethod
@@ -129,6 +134,11 @@ class Catalogue:
             return names
         shared = os.path.commonprefix(list(pc.min_max(self.paths).as_py().values()))  # noqa: RUF071
         return pc.utf8_slice_codeunits(self.paths, shared.rfind("/") + 1)
+
+
+def require_caption(text: str, which: str) -> None:
+    if len(text) > limits.CAPTION_CHARACTERS:
+        raise DataError(f"{which} has {len(text):,} characters, and the limit is {limits.CAPTION_CHARACTERS:,}.")
 
 
 def _digests(texts: Iterable[str], salt: str = "") -> Iterator[int]:

@@ -13,6 +13,7 @@ from freezeframe.datasets.catalogue import Catalogue
 
 _REASON_BYTES = 160
 _NAMED_ALOUD = 20
+USUAL_SHARE = 0.5  # Of its clips that a training run may skip.
 
 
 def pack_reason(reason: str = "") -> Tensor:
@@ -28,10 +29,21 @@ def reasons_in(batch: Mapping[str, Tensor]) -> Iterator[tuple[int, str]]:
         yield int(batch["row"][place]), reason
 
 
+def require_few(fault: str, count: int, total: int, strict: bool, max_share: float | None) -> None:
+    """`fault` is the latest of `count`."""
+    if strict:
+        raise DataError(f"{fault}. Mend or remove it, or set data.strict=false to leave such clips out.")
+    if max_share is not None and count > max_share * total:
+        raise DataError(
+            f"{count} of {total} clips cannot be read, more than data.max_skipped={max_share:g} allows. "
+            f"The latest is {fault}."
+        )
+
+
 class Skipped:
     """The unreadable clips of one catalogue, each named once."""
 
-    def __init__(self, catalogue: Catalogue, strict: bool, max_share: float = 1.0) -> None:
+    def __init__(self, catalogue: Catalogue, strict: bool, max_share: float | None) -> None:
         self._catalogue, self._strict, self._max_share = catalogue, strict, max_share
         self.reasons: dict[int, str] = {}
 
@@ -40,17 +52,11 @@ class Skipped:
             return
         self.reasons[video] = reason
         fault = f"{self._catalogue.path(video)}: {reason}"
-        if self._strict:
-            raise DataError(f"{fault}. Mend or remove it, or set data.strict=false to leave such clips out.")
+        require_few(fault, len(self.reasons), len(self._catalogue), self._strict, self._max_share)
         if len(self.reasons) <= _NAMED_ALOUD:
             warn(f"leaving out {fault}")
         elif len(self.reasons) == _NAMED_ALOUD + 1:
             warn("more clips cannot be read; `freezeframe check` lists them all.")
-        if len(self.reasons) > self._max_share * len(self._catalogue):
-            raise DataError(
-                f"{len(self.reasons)} of the {len(self._catalogue)} clips of {self._catalogue.name} cannot be "
-                f"read, more than data.max_skipped allows. The latest is {fault}."
-            )
 
     def as_json(self) -> list[dict[str, str]]:
         return [

@@ -2,52 +2,18 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import zipfile
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Iterator, List, Tuple
 
-from freezeframe.core.console import warn
+from freezeframe.core import limits
 from freezeframe.core.errors import DataError, did_you_mean, first_line
 
 # A row's number, as an editor shows it, and its cells.
 Row = Tuple[int, List[str]]
-
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
-
-
-def encoding_of(path: Path, stated: str | None = None) -> str:
-    """The encoding in which the whole file decodes."""
-    with path.open("rb") as file:
-        head = file.read(4096)
-    known = next((name for mark, name in _MARKS if head.startswith(mark)), stated)
-    if known is None and head.count(0) > len(head) // 8:
-        known = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    for name in [known] if known else ["utf-8", "cp1252"]:
-        if _decodes(path, name):
-            if name == "cp1252" and not known:
-                warn(f"{path} is not UTF-8; reading it as Windows-1252. If that is wrong, set data.encoding.")
-            return name
-    raise DataError(f"{path} is not text in {known or 'UTF-8 or Windows-1252'}. Set data.encoding.")
-
-
-def _decodes(path: Path, encoding: str) -> bool:
-    try:
-        with path.open(encoding=encoding, newline="") as file:
-            while file.read(1 << 22):
-                pass
-    except UnicodeError:
-        return False
-    except LookupError:
-        raise DataError(f"data.encoding: there is no encoding called '{encoding}'.") from None
-    return True
+_EXCELS_ROWS = 1 << 20
 
 
 def delimited(path: Path, encoding: str, delimiter: str) -> Iterator[Row]:
@@ -68,6 +34,11 @@ def delimited(path: Path, encoding: str, delimiter: str) -> Iterator[Row]:
                 yield line, cells
                 line = reader.line_num + 1
         except csv.Error as error:
+            if "field limit" in str(error):
+                raise DataError(
+                    f"{path}, line {line}: a cell runs past {limits.CAPTION_CHARACTERS:,} characters, the most that a "
+                    "caption may have. Look for an unclosed quote."
+                ) from None
             raise DataError(
                 f"{path}, line {line}: {error}. Put a cell that has quotes in quotes, and double those inside."
             ) from None
@@ -83,24 +54,38 @@ def _is_quoted(path: Path, encoding: str) -> bool:
     return True
 
 
-def sheets(path: Path, wanted: str | None) -> dict[str, list[Row]]:
-    """The rows of each sheet of a workbook, or of the `wanted` one."""
+def sheets(path: Path, wanted: str | None) -> Iterator[tuple[str, Iterator[Row]]]:
+    """The name and the rows of each sheet of a workbook, or of the `wanted` one."""
     import openpyxl
 
+    with path.open("rb") as file, _as_workbook(path):
+        with zipfile.ZipFile(file) as archive:
+            if sum(part.file_size for part in archive.infolist()) > limits.WORKBOOK_BYTES:
+                raise DataError(f"{path} unpacks to more than {limits.WORKBOOK_BYTES >> 30} GiB. Save it as CSV.")
+        book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
+        if wanted is not None and wanted not in book.sheetnames:
+            raise DataError(f"{path} has no sheet '{wanted}'. {did_you_mean(wanted, book.sheetnames)}")
+        for sheet in book.worksheets:
+            if wanted in (None, sheet.title):
+                yield sheet.title, _sheet_rows(path, sheet)
+
+
+def _sheet_rows(path: Path, sheet: Any) -> Iterator[Row]:
+    with _as_workbook(path):
+        sheet.reset_dimensions()  # Some writers record the wrong extent.
+        for number, cells in enumerate(sheet.rows, 1):
+            if number > _EXCELS_ROWS:  # The library counts up to whatever number a row claims.
+                raise DataError(f"{path} has more rows than a workbook can.")
+            yield number, [_shown(cell) for cell in cells[: limits.WORKBOOK_COLUMNS]]
+
+
+@contextmanager
+def _as_workbook(path: Path) -> Iterator[None]:
     try:
-        with path.open("rb") as file:
-            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            if wanted is not None and wanted not in book.sheetnames:
-                raise DataError(f"{path} has no sheet '{wanted}'. {did_you_mean(wanted, book.sheetnames)}")
-            found = {}
-            for sheet in book.worksheets:
-                if wanted in (None, sheet.title):
-                    sheet.reset_dimensions()  # Some writers record the wrong extent.
-                    found[sheet.title] = [
-                        (number, [_shown(cell) for cell in cells]) for number, cells in enumerate(sheet.rows, 1)
-                    ]
-            return found
-    except (zipfile.BadZipFile, KeyError, SyntaxError) as error:
+        yield
+    except DataError:
+        raise
+    except Exception as error:  # Damaged archives and XML raise nearly anything.
         raise DataError(f"{path} is not a readable .xlsx workbook ({first_line(error)}).") from None
 
 

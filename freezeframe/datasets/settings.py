@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeFloat, field_validator, model_validator
 
-from freezeframe.core.settings import Settings
+from freezeframe.core.settings import Settings, a_name
 
 Split = Literal["train", "val", "test"]
 
@@ -42,7 +42,7 @@ class Source(SourceOptions):
     """One data set. A bare string stands for `{path: ...}`."""
 
     path: str = Field(min_length=1)
-    """A caption table, a data set's folder, or a built-in's name (`shapes`, `synthetic`)."""
+    """A caption table, a data set's folder, or a built-in's name (`shapes`, `montage`, `synthetic`)."""
 
     @model_validator(mode="wrap")
     @classmethod
@@ -115,8 +115,9 @@ class DataSettings(SourceOptions):
     """The library that decodes video."""
     strict: bool = False
     """Stop at the first clip that cannot be read, instead of leaving it out."""
-    max_skipped: float = Field(0.5, ge=0, le=1)
-    """Stop training when more than this share of its clips cannot be read."""
+    max_skipped: float | None = Field(None, ge=0, le=1)
+    """Stop when more than this share of the clips cannot be read. Default: a half for `train`; no limit for `eval`,
+    `preprocess` and `index`, whose results list them."""
     deadline: float = Field(60.0, gt=0, le=86400)
     """Seconds that decoding one clip may take."""
     workers: int | None = Field(None, ge=0)
@@ -128,6 +129,8 @@ class DataSettings(SourceOptions):
     """Train on this many evenly spaced frames of each clip, decoded once and kept in memory: 1 GiB a worker
     at most."""
     augment: Augment = Augment()
+
+    _named = field_validator("store")(a_name)
 
     @field_validator("train", mode="before")
     @classmethod

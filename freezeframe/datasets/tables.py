@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import json
-from itertools import islice
+from itertools import chain, islice
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, Dict, Iterable, Iterator, Sequence
@@ -12,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from freezeframe.core.errors import DataError, first_line
+from freezeframe.core.user_text import encoding_of, json_values
 from freezeframe.datasets import rows
 from freezeframe.datasets.columns import Column, match, missing
 from freezeframe.datasets.texts import CHUNK, TextBuffer, strings
@@ -33,7 +33,7 @@ def read_table(path: Path, columns: Sequence[Column], encoding: str | None = Non
         if suffix in (".json", ".jsonl", ".ndjson"):
             return from_records(_records(read_json(path, encoding), columns, path), columns, path)
         if suffix in TABLE_SUFFIXES:
-            return _from_text(path, columns, rows.encoding_of(path, encoding))
+            return _from_text(path, columns, encoding_of(path, encoding))
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror or first_line(error)}.") from None
     raise DataError(f"{path} is not a caption table. Use one of: {', '.join(TABLE_SUFFIXES)}.")
@@ -41,22 +41,8 @@ def read_table(path: Path, columns: Sequence[Column], encoding: str | None = Non
 
 def read_json(path: Path, encoding: str | None = None) -> Any:
     """One JSON value, or a list of them if the file has one on each line."""
-    text = path.read_text(encoding=rows.encoding_of(path, encoding))
-    decoder = json.JSONDecoder()
-    values: list[Any] = []
-    position = 0
-    try:
-        while True:
-            while position < len(text) and text[position].isspace():
-                position += 1
-            if position == len(text):
-                return values[0] if len(values) == 1 else values
-            value, position = decoder.raw_decode(text, position)
-            values.append(value)
-    except json.JSONDecodeError as error:
-        raise DataError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
-    except RecursionError:
-        raise DataError(f"{path} is nested too deeply to be a table.") from None
+    values = json_values(path.read_text(encoding=encoding_of(path, encoding)), path)
+    return values[0] if len(values) == 1 else values
 
 
 def from_records(records: Any, columns: Sequence[Column], where: object) -> Table:
@@ -109,7 +95,8 @@ def _from_parquet(path: Path, columns: Sequence[Column]) -> Table:
         if places is None:
             raise missing(header, columns, path)
         table = file.read([header[place] for place in places.values()])
-    except pa.ArrowException as error:
+        table.validate(full=True)  # Parquet's reader takes any bytes for text.
+    except (pa.ArrowException, UnicodeError) as error:
         raise DataError(f"{path} is not a readable Parquet file ({first_line(error)}).") from None
     if not all(pa.types.is_string(kind) or pa.types.is_large_string(kind) for kind in table.schema.types):
         return from_records(table.to_pylist(), columns, path)
@@ -119,14 +106,16 @@ def _from_parquet(path: Path, columns: Sequence[Column]) -> Table:
 
 
 def _from_workbook(path: Path, columns: Sequence[Column], sheet: str | None) -> Table:
-    sheets = rows.sheets(path, sheet)
-    tables = {name: _from_rows(iter(cells), columns, path, ragged=True) for name, cells in sheets.items()}
-    found = {name: table for name, table in tables.items() if table is not None}
+    found, first = {}, []
+    for name, numbered in rows.sheets(path, sheet):
+        top = list(islice(numbered, _HEADER_WITHIN))
+        first += [cells for _, cells in top if any(cells)][:1]
+        if (table := _from_rows(chain(top, numbered), columns, path, ragged=True)) is not None:
+            found[name] = table
     if len(found) > 1:
         raise DataError(f"{path} has captions on sheets {', '.join(found)}. Choose one with data.sheet.")
     if not found:
-        first = next((cells for sheet in sheets.values() for _, cells in sheet if any(cells)), [])
-        raise missing(first, columns, path)
+        raise missing(first[0] if first else [], columns, path)
     return next(iter(found.values()))
 
 

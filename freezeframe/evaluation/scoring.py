@@ -88,11 +88,8 @@ def score(
     skipped: Skipped | None = None,
 ) -> Evaluation:
     """`about` goes into the protocol. Passing one `skipped` to several calls names each bad clip once."""
-    skipped, judge, sweep = (
-        skipped or Skipped(catalogue, embedder.data.strict),
-        _Judge(embedder, settings),
-        embedder.sweep,
-    )
+    skipped = skipped or Skipped(catalogue, embedder.data.strict, embedder.data.max_skipped)
+    judge, sweep = _Judge(embedder, settings), embedder.sweep
     sweep.refresh()
     embedded = embedder.videos(sweep.viewers, catalogue, skipped.add, judge.shortlist > 0)
     readable = np.ones(len(catalogue), bool)

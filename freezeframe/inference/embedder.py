@@ -17,12 +17,11 @@ from freezeframe.core.console import Bar
 from freezeframe.core.errors import ConfigError, DataError, MediaError
 from freezeframe.core.files import expand
 from freezeframe.core.seeding import rng_for
-from freezeframe.datasets.catalogue import Catalogue
+from freezeframe.datasets.catalogue import Catalogue, require_caption
 from freezeframe.datasets.loader import worker_count
 from freezeframe.datasets.settings import DataSettings
 from freezeframe.datasets.stored import store_of
 from freezeframe.datasets.stored_clips import padded
-from freezeframe.inference.hubs import popularity
 from freezeframe.inference.passes import VideoPass
 from freezeframe.inference.reranking import USUAL_SHORTLIST
 from freezeframe.inference.rows import pooled, require_finite
@@ -86,16 +85,12 @@ class Embedder:
             encoder.pause()
 
     def close(self) -> None:
-        """Frees the IPUs, if it holds any."""
+        """Frees the device for good."""
         for encoder in self.sweep.encoders:
             encoder.close()
 
-    def encode_text(self, texts: str | Iterable[str]) -> Tensor:
-        """float32 unit rows (N, dim), on the CPU."""
-        return self.text_rows(texts)[:, 0]
-
     def encode_video(self, paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> Tensor:
-        """float32 unit rows (N, dim), on the CPU. Pictures work too. An unreadable file raises."""
+        """float32 unit rows (N, dim), on the CPU. An unreadable file raises."""
         listed = [paths] if isinstance(paths, (str, os.PathLike)) else list(paths)
         for number, path in enumerate(listed):
             if not isinstance(path, (str, os.PathLike)):
@@ -108,22 +103,13 @@ class Embedder:
 
         return self.videos([self.viewer], catalogue, refuse)[0].rows[torch.from_numpy(catalogue.video_of_caption), 0]
 
-    def scores(self, texts: Tensor, videos: Tensor, rescore: str = "none") -> Tensor:
-        """(N, M) from rows of `encode_text` and `encode_video`: cosines, or with `rescore="bank"` as `eval` does."""
-        if rescore == "none":
-            return texts @ videos.T
-        if rescore != "bank" or self.bank is None:
-            raise ConfigError("rescore must be 'none', or 'bank' for a model that was saved with a query bank.")
-        return (
-            texts @ videos.T - torch.from_numpy(popularity(videos.numpy(), self.bank.numpy(), self.temperature)).float()
-        )
-
     def text_rows(self, texts: str | Iterable[str], with_parts: bool = False) -> Tensor:
         """(N, 1 + L, dim): each vector, and `with_parts` what else the reranker takes."""
         texts = [texts] if isinstance(texts, str) else list(texts)
         for number, text in enumerate(texts):
             if not isinstance(text, str):
                 raise DataError(f"Text {number} is {text!r}, not a string.")
+            require_caption(text, f"Text {number}")
         tokenizer, team = self.model.tokenizer, self.backend.team
         rows = [tuple(tokenizer.encode(text)) for text in texts]
         # Equal captions are embedded once, so that they tie exactly; sorted, so that little is padding.

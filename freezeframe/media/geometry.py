@@ -6,8 +6,22 @@ from typing import Optional, Sequence
 
 import numpy as np
 
+from freezeframe.core import limits
+from freezeframe.core.errors import MediaError
+
 # Short sides to shrink to; None keeps a frame whole.
 Sides = Sequence[Optional[int]]
+
+
+def require_usual_size(
+    path: str, width: int, height: int, pixel_aspect: float = 1.0, side: int = limits.FRAME_SIDE
+) -> None:
+    """From a header, before anything is decoded. A size of 0 is one that is not known yet."""
+    wide = width * pixel_aspect
+    if max(width, wide) * height > side**2:
+        raise MediaError(path, f"its frames of {wide:.0f} x {height} pixels are past the limit of {side} x {side}")
+    if width and height and max(wide / height, height / wide) > limits.ASPECT:
+        raise MediaError(path, f"its frames of {wide:.0f} x {height} pixels are past the limit of {limits.ASPECT}:1")
 
 
 def display_size(width: int, height: int, pixel_aspect: float, short_side: int | None) -> tuple[int, int]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from freezeframe.core.errors import MediaError
+from freezeframe.media.geometry import require_usual_size
 
 # Some muxers are a few bytes out about their own size.
 _WHOLE_ENOUGH = 0.98
@@ -35,6 +36,8 @@ def inspect_file(path: str) -> None:
         raise MediaError(path, "it holds a web page or other text, not video; a download may have failed")
     if text.startswith(_PLAYLISTS):
         raise MediaError(path, "it is a playlist, not a video")
+    if head.startswith(b"GIF8"):  # FFmpeg would refuse it too, but not say why.
+        require_usual_size(path, int.from_bytes(head[6:8], "little"), int.from_bytes(head[8:10], "little"))
     if status.st_size < declared * _WHOLE_ENOUGH:
         raise MediaError(path, f"the file is cut short: {status.st_size:,} of {declared:,} bytes")
 
@@ -50,7 +53,7 @@ def _declared_size(file: BinaryIO, head: bytes, size: int) -> int:
         length = int.from_bytes(head[4:8], "little")
         return 0 if length == 0xFFFFFFFF else length + 8
     segment = head.find(b"\x18\x53\x80\x67")
-    if head[:4] == b"\x1a\x45\xdf\xa3" and 0 <= segment <= len(head) - 12:
+    if head[:4] == b"\x1a\x45\xdf\xa3" and 0 <= segment <= len(head) - 12 and head[segment + 4]:
         # A Matroska length spends its leading zero bits on saying how many bytes it has.
         start = segment + 4
         count = 9 - head[start].bit_length()

@@ -7,11 +7,13 @@ from typing import Any, Sequence
 
 import numpy as np
 
+from freezeframe.core import limits
 from freezeframe.core.errors import MediaError, first_line
-from freezeframe.media.geometry import display_size
+from freezeframe.media.geometry import display_size, require_usual_size
 
 PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff")
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF")
+_JPEGS = ("JPEG", "MPO")
 
 
 def is_picture(path: str) -> bool:
@@ -22,8 +24,10 @@ def read_picture(path: str, short_side: int | None) -> np.ndarray:
     """Upright uint8 (H, W, 3)."""
     from PIL import Image, ImageOps
 
+    Image.MAX_IMAGE_PIXELS = None  # This is the decoder's own process, and our limit takes the place of Pillow's.
     try:
         with Image.open(path, formats=_FORMATS) as file:
+            require_usual_size(path, *file.size, side=limits.JPEG_SIDE if file.format in _JPEGS else limits.FRAME_SIDE)
             if short_side:
                 file.draft("RGB", (short_side, short_side))
             ImageOps.exif_transpose(file, in_place=True)
@@ -32,7 +36,7 @@ def read_picture(path: str, short_side: int | None) -> np.ndarray:
                 # Pillow's own conversion clips 16-bit values, which leaves a white picture.
                 picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
             picture = picture.convert("RGB")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except (OSError, ValueError, SyntaxError) as error:
         raise MediaError(path, f"the picture cannot be decoded ({first_line(error)})") from None
     size = display_size(picture.width, picture.height, 1.0, short_side)
     return np.asarray(picture.resize(size, Image.Resampling.BILINEAR))

@@ -11,8 +11,9 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
+from freezeframe.core import limits
 from freezeframe.core.errors import MediaError
-from freezeframe.media.geometry import Sides, display_size, upright
+from freezeframe.media.geometry import Sides, display_size, require_usual_size, upright
 from freezeframe.media.packets import HeldPackets, SoughtPackets, UntimedError, demux, is_idr
 from freezeframe.media.sampling import shown_at
 
@@ -24,6 +25,8 @@ _CAN_SKIP = ("h264", "mpeg2video", "mpeg4")
 _NOT_VIDEO = ("tty", "hls", "concat", "dash", "bin", "xbin", "adf", "idf")
 _BT709, _FULL_RANGE = 1, 2
 _MOST_B_FRAMES = 16
+# FFmpeg decodes a little just to open a file, and a stream may change its size midway. It counts some padding.
+_BOUNDED = {"max_pixels": str((limits.FRAME_SIDE + 64) ** 2)}
 
 
 def read_video(path: str, positions: Sequence[float], sides: Sides) -> list[np.ndarray]:
@@ -63,6 +66,7 @@ def open_container(path: str) -> Iterator[Any]:
         # The prefix and the list keep FFmpeg from reading a name, or a file's content, as an address.
         with av.open(
             f"file:{Path(path).absolute()}",
+            options=dict(_BOUNDED),
             container_options={"protocol_whitelist": "file"},
             metadata_errors="ignore",
         ) as container:
@@ -78,6 +82,9 @@ def open_video(path: str) -> Iterator[tuple[Any, Any]]:
     """The container and its video stream."""
     with open_container(path) as container:
         stream = _video_stream(path, container)
+        size = stream.codec_context.width, stream.codec_context.height
+        require_usual_size(path, *size, float(stream.sample_aspect_ratio or 1))
+        stream.codec_context.options = dict(_BOUNDED)
         # Clips are decoded side by side, so threads within one would only contend.
         stream.codec_context.thread_count = 1
         yield container, stream
@@ -106,13 +113,14 @@ def _is_cover_art(stream: Any) -> bool:
 class _Converter:
     """Turns a clip's decoded frames into small upright arrays, one for each side, laid out as the first frame is."""
 
-    def __init__(self, stream: Any, sides: Sides) -> None:
-        self._stream, self._sides = stream, sides
+    def __init__(self, path: str, stream: Any, sides: Sides) -> None:
+        self._path, self._stream, self._sides = path, stream, sides
         self._scalers: list[tuple[VideoReformatter, tuple[int, int]]] = []
 
     def __call__(self, frame: Any) -> list[np.ndarray]:
         if not self._scalers:
             aspect, self._degrees = float(self._stream.sample_aspect_ratio or 1), orientation(self._stream, frame)
+            require_usual_size(self._path, frame.width, frame.height, aspect)  # A header may be silent, or wrong.
             sizes = (display_size(frame.width, frame.height, aspect, side) for side in self._sides)
             self._scalers = [(VideoReformatter(), size) for size in sizes]
         scaled = (scaler.reformat(frame, *size, "rgb24", **_conversion(frame)) for scaler, size in self._scalers)
@@ -138,7 +146,7 @@ def _by_time(path: str, container: Any, stream: Any, positions: Sequence[float],
     if container.format.name == "avi" and stream.codec_context.has_b_frames:
         # AVI stores the order of decoding only, so reordered frames carry others' times.
         raise UntimedError
-    convert = _Converter(stream, sides)
+    convert = _Converter(path, stream, sides)
     found = {}
     try:
         packets = _packets(path, container, stream)
@@ -209,7 +217,7 @@ def _by_count(path: str, positions: Sequence[float], sides: Sides) -> list[Any]:
     while times:
         chosen = shown_at(times, positions)
         with open_video(path) as (container, stream):
-            convert, found, count = _Converter(stream, sides), {}, 0
+            convert, found, count = _Converter(path, stream, sides), {}, 0
             for count, frame in _counted(container, stream, _unneeded(starts, chosen)):
                 if count - 1 in chosen:
                     found[count - 1] = convert(frame)

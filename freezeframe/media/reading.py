@@ -17,7 +17,9 @@ from typing import TYPE_CHECKING, Any, Sequence
 
 import numpy as np
 
+from freezeframe.core import limits
 from freezeframe.core.errors import ConfigError, FreezeframeError, MediaError
+from freezeframe.core.files import expand
 from freezeframe.core.optional import require
 from freezeframe.media.geometry import Sides
 from freezeframe.media.sampling import even_positions
@@ -162,7 +164,7 @@ def read_frames(path: str | os.PathLike[str], num_frames: int) -> torch.Tensor:
     """Upright uint8 (T, 3, H, W): the middle frame of each of `num_frames` equal stretches of time."""
     import torch
 
-    if not isinstance(num_frames, (int, np.integer)) or num_frames < 1:
-        raise ConfigError(f"num_frames must be a whole number from 1, not {num_frames!r}.")
-    frames = _default_reader.read(os.fspath(path), even_positions(num_frames)[0])
+    if not isinstance(num_frames, (int, np.integer)) or not 1 <= num_frames <= limits.FRAMES:
+        raise ConfigError(f"num_frames must be a whole number from 1 to {limits.FRAMES:,}, not {num_frames!r}.")
+    frames = _default_reader.read(str(expand(path)), even_positions(num_frames)[0])
     return torch.from_numpy(frames).permute(0, 3, 1, 2).contiguous()

@@ -73,7 +73,7 @@ def _whole(name: str, settings: ModelSettings) -> tuple[Draft, Tokenizer]:
         raise ModelError(f"The run in {name} has saved no model yet. Name a folder in its checkpoints/ instead.")
     source = Repository(name)
     draft = import_image_text(source)
-    return draft, _tokenizer(Repository(settings.tokenizer or name), draft.architecture.text)
+    return draft, _tokenizer(Repository(settings.tokenizer) if settings.tokenizer else source, draft.architecture.text)
 
 
 def _tokenizer(source: Repository, spec: TextSpec) -> Tokenizer:
@@ -117,12 +117,13 @@ def _from_towers(settings: ModelSettings, captions: Iterable[str]) -> tuple[Draf
         may_be_new.append("video.")
         table_std = {"video": settings.video.position_std}
     if isinstance(settings.text, str):
-        text, text_weights = import_text(Repository(settings.text))
-        tokenizer = _tokenizer(Repository(settings.tokenizer or settings.text), text)
+        source = Repository(settings.text)
+        text, text_weights = import_text(source)
+        tokenizer = _tokenizer(Repository(settings.tokenizer) if settings.tokenizer else source, text)
         weights.update(text_weights)
     else:
-        source = Repository(settings.tokenizer).tokenizer() if settings.tokenizer else (word_tokenizer(captions), 0)
-        tokenizer = Tokenizer(*source, settings.max_tokens or _DEFAULT_TOKENS)
+        words = Repository(settings.tokenizer).tokenizer() if settings.tokenizer else (word_tokenizer(captions), 0)
+        tokenizer = Tokenizer(*words, settings.max_tokens or _DEFAULT_TOKENS)
         text = TextSpec(
             family="bert",
             vocabulary=tokenizer.vocabulary,

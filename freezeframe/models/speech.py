@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -11,10 +13,12 @@ from freezeframe.core.errors import ConfigError, ModelError, first_line, some_of
 from freezeframe.models.architecture import SoundSpec
 from freezeframe.models.fingerprint import fingerprint_files
 from freezeframe.models.formats.repository import Repository
+from freezeframe.models.formats.tensors import read_tensors
 from freezeframe.models.settings import SpeechSettings
 
 SHIFT, _WINDOW = 320, 400  # In samples at 16 kHz.
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_FAMILIES = {"wav2vec2": "Wav2Vec2", "hubert": "Hubert"}
 
 
 def frame_count(samples: int) -> int:
@@ -26,7 +30,7 @@ def find_speech_model(settings: SpeechSettings) -> tuple[SoundSpec, list[Path]]:
     """What the features will be, and the files of the model, which are fetched if need be."""
     source = Repository(settings.model)
     config = source.json("config.json")
-    if config.get("model_type") not in ("wav2vec2", "hubert"):
+    if config.get("model_type") not in _FAMILIES:
         raise ModelError(f"{settings.model} is a '{config.get('model_type')}' model, not wav2vec 2.0 or HuBERT.")
     depth = config.get("num_hidden_layers", 12)
     if not -depth - 1 <= settings.layer <= depth:
@@ -44,23 +48,43 @@ def find_speech_model(settings: SpeechSettings) -> tuple[SoundSpec, list[Path]]:
     return spec, [weights.with_name("config.json"), weights]
 
 
+def _network(files: list[Path]) -> nn.Module:
+    """Not through `from_pretrained`, which may fetch code that a config names, and hands pickles to torch."""
+    import transformers
+
+    folder = files[0].parent
+    given = Repository(str(folder)).json("config.json")
+    weights = read_tensors(next((path for path in files if path.name in _WEIGHTS), folder / _WEIGHTS[0]))
+    try:
+        family = _FAMILIES[given["model_type"]]
+        kind = getattr(transformers, f"{family}Config")
+        own = vars(kind()).keys() - vars(transformers.PretrainedConfig()).keys()  # Its sizes, and nothing else.
+        with torch.random.fork_rng(devices=[]):
+            network = getattr(transformers, f"{family}Model")(kind(**{key: given[key] for key in own & given.keys()}))
+        theirs = {_plain_name(name): value for name, value in weights.items()}
+        ours = {name: theirs.get(_plain_name(name)) for name in network.state_dict() if name != "masked_spec_embed"}
+        if not (absent := [name for name, value in ours.items() if value is None]):
+            network.load_state_dict(ours, strict=False)  # The one that is left out serves only pretraining.
+            return network
+    except Exception as error:  # Its errors differ between versions.
+        raise ModelError(f"The speech model in {folder} cannot be loaded ({first_line(error)}).") from None
+    raise ModelError(f"The speech model in {folder} lacks the weights {some_of(absent)}.")
+
+
+def _plain_name(name: str) -> str:
+    """Without the prefix that a model with a head has, and with torch's older names for a weight's norm and
+    direction."""
+    name = name.partition(".")[2] if name.partition(".")[0] in _FAMILIES else name
+    return name.replace("parametrizations.weight.original0", "weight_g").replace(
+        "parametrizations.weight.original1", "weight_v"
+    )
+
+
 class SpeechModel(nn.Module):
     def __init__(self, spec: SoundSpec, files: list[Path]) -> None:
-        import transformers
-
         super().__init__()
-        self.spec, folder = spec, files[0].parent
-        verbosity = transformers.logging.get_verbosity()
-        transformers.logging.set_verbosity_error()  # It would remark on the head that we leave out.
-        try:
-            self.network, report = transformers.AutoModel.from_pretrained(str(folder), output_loading_info=True)
-        except Exception as error:  # Its errors differ between versions.
-            raise ModelError(f"The speech model in {folder} cannot be loaded ({first_line(error)}).") from None
-        finally:
-            transformers.logging.set_verbosity(verbosity)
-        # transformers would fill a gap with random weights. The one named here serves only pretraining.
-        if absent := sorted(set(report["missing_keys"]) - {"masked_spec_embed", "wav2vec2.masked_spec_embed"}):
-            raise ModelError(f"The speech model in {folder} lacks the weights {some_of(absent)}.")
+        self.spec = spec
+        self.network: Any = _network(files)
         self.float().eval()
 
     def forward(self, sound: Tensor) -> Tensor:

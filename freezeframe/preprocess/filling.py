@@ -18,9 +18,11 @@ from freezeframe.core.console import Bar, warn
 from freezeframe.core.errors import MediaError, ModelError, StorageError
 from freezeframe.core.files import remove_drafts, replacing, stamp_of
 from freezeframe.core.locks import locked
+from freezeframe.core.signals import deferred_signals
 from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.faults import Skipped
 from freezeframe.datasets.loader import load_batches
+from freezeframe.datasets.settings import DataSettings
 from freezeframe.datasets.stored import CAPTIONS
 from freezeframe.datasets.texts import texts_of
 from freezeframe.media.reading import Reader
@@ -58,7 +60,7 @@ class Filling:
     team: Team
     workers: int
     batch_size: int
-    strict: bool
+    data: DataSettings
 
     def run(self, is_cache: bool) -> dict[str, dict[str, Any]]:
         """For each extractor: how many were `kept` from before, `read` now, and of those `written` and `rejected`."""
@@ -67,7 +69,7 @@ class Filling:
             manifest = self._opened() if writer else Manifest()
             if writer and not is_cache:
                 self._require_same_data()
-            skipped = Skipped(self.catalogue, self.strict)
+            skipped = Skipped(self.catalogue, self.data.strict, self.data.max_skipped)
             reports = {
                 name: self._fill(name, extractor, manifest, skipped) for name, extractor in self.extractors.items()
             }
@@ -120,7 +122,8 @@ class Filling:
         items = _Items(keys, extractor.loader(), self.catalogue if of_videos else None, extractor.context.files)
         loading = load_batches(items, mine, self.batch_size * (1 if of_videos else 8), self.workers if of_videos else 0)
         written, rejected = 0, {}
-        with loading as batches, closing(shards.ShardWriter(self.folder / name)) as table, Bar(name, len(mine)) as bar:
+        table, bar = shards.ShardWriter(self.folder / name), Bar(name, len(mine))
+        with loading as batches, deferred_signals() as stop, closing(table), bar:
             for batch in batches:
                 good: dict[int, Any] = {}
                 for number, item in batch:
@@ -135,6 +138,8 @@ class Filling:
                     table.add(keys[number].as_py(), stamp_by_number[number], row)
                     written += 1
                 bar.advance(len(batch))
+                stop.honour()
+        stop.honour()  # One may have come while the last shard was written.
         shares = self.team.gather((written, rejected))
         return {
             "kept": len(keys) - len(todo),

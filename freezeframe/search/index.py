@@ -11,6 +11,7 @@ import numpy as np
 
 from freezeframe.backends.choosing import choose_torch
 from freezeframe.backends.settings import MachineSettings
+from freezeframe.core import limits
 from freezeframe.core.console import warn, warn_once
 from freezeframe.core.errors import ConfigError, DataError, ModelError, StorageError
 from freezeframe.core.files import expand
@@ -27,7 +28,6 @@ from freezeframe.search.second_stage import Rerank, SecondStage
 from freezeframe.store.manifest import differences
 
 Hit = Dict[str, Any]
-MOST_HITS, LONGEST_QUERY = 1000, 2000
 _WINDOWS_A_HIT, _FEWEST_WINDOWS, _ENOUGH_WINDOWS = 20, 200, 10_000
 
 
@@ -37,8 +37,8 @@ class Index:
     def __init__(
         self, folder: str, library: str | None, model: str | None, exact: bool, rescore: bool, rerank: int | None
     ) -> None:
-        if rerank is not None and not 0 <= rerank <= MOST_HITS:
-            raise ConfigError(f"rerank must be from 0 to {MOST_HITS:,}, not {rerank!r}.")
+        if rerank is not None and not 0 <= rerank <= limits.HITS:
+            raise ConfigError(f"rerank must be from 0 to {limits.HITS:,}, not {rerank!r}.")
         self._folder, self._manifest = folder, IndexManifest.read(expand(folder))
         if not self._manifest.complete:
             warn(f"{folder} was not finished, so some files are missing. Run `freezeframe index` again.")
@@ -71,8 +71,8 @@ class Index:
     def search_many(self, texts: Iterable[str], k: int = 10) -> list[list[Hit]]:
         queries = [texts] if isinstance(texts, str) else list(texts)
         for text in queries:
-            if isinstance(text, str) and not 0 < len(text.strip()) <= LONGEST_QUERY:
-                raise DataError(f"A query must have from 1 to {LONGEST_QUERY:,} characters.")
+            if isinstance(text, str) and not 0 < len(text.strip()) <= limits.QUERY_CHARACTERS:
+                raise DataError(f"A query must have from 1 to {limits.QUERY_CHARACTERS:,} characters.")
         count = self._embedder.shortlist(self._rerank, "--rerank")
         second = SecondStage(self._embedder, self._lookup, self.library, count)
         return [
@@ -87,8 +87,8 @@ class Index:
     def _hits(
         self, query: np.ndarray, k: int, rescored: bool, without: Any = None, rerank: Rerank | None = None
     ) -> list[Hit]:
-        if not isinstance(k, (int, np.integer)) or not 1 <= k <= MOST_HITS:
-            raise ConfigError(f"k must be from 1 to {MOST_HITS:,}, not {k!r}.")
+        if not isinstance(k, (int, np.integer)) or not 1 <= k <= limits.HITS:
+            raise ConfigError(f"k must be from 1 to {limits.HITS:,}, not {k!r}.")
         count = max(_FEWEST_WINDOWS, _WINDOWS_A_HIT * int(k), 2 * (self._rerank or 0))
         while True:
             rows, scores = self._lookup.top(query, count, rescored)

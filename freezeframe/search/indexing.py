@@ -17,6 +17,8 @@ from freezeframe.core.errors import DataError, StorageError
 from freezeframe.core.files import expand, remove_drafts, stamp_of
 from freezeframe.core.locks import locked
 from freezeframe.core.optional import require
+from freezeframe.core.signals import deferred_signals
+from freezeframe.datasets.faults import require_few
 from freezeframe.inference.embedder import Embedder
 from freezeframe.inference.hubs import popularity
 from freezeframe.models.building import build_model
@@ -55,16 +57,16 @@ class Indexing:
         with ExitStack() as stack, self.backend.session(), quiet(not team.is_writer):
             stack.callback(lambda: self._embedder.close() if "_embedder" in vars(self) else None)
             if not team.is_writer:
-                orders: tuple[dict[str, str], IndexSettings] = ({}, self.settings)
-                todo, self.settings = team.gather(orders)[0]
-                team.gather(self._embed(todo))
+                orders: tuple[dict[str, str], int, IndexSettings] = ({}, 0, self.settings)
+                todo, total, self.settings = team.gather(orders)[0]
+                team.gather(self._embed(todo, total))
                 return {}
             files = scan(self.library)
             stack.enter_context(locked(self.folder, StorageError(f"Another process is writing to {self.folder}.")))
             manifest = self._opened(overwrite)
             todo, kept, removed = self._outstanding(files, manifest)
-            team.gather((todo, self.settings))
-            failed = {key: why for part in team.gather(self._embed(todo)) for key, why in part.items()}
+            team.gather((todo, len(files), self.settings))
+            failed = {key: why for part in team.gather(self._embed(todo, len(files))) for key, why in part.items()}
             manifest.rejected.update({key: [todo[key], why] for key, why in failed.items()})
             windows = lookup.refresh(self.folder, self.settings.faiss)
             manifest.complete = True
@@ -148,24 +150,27 @@ class Indexing:
             shards.rekey(path, stale)
         return todo, len(held) - len(stale), len(stale.keys() - files.keys())
 
-    def _embed(self, todo: dict[str, str]) -> dict[str, str]:
-        """Writes the windows of this process's share, and gives the reason for each file that has none."""
+    def _embed(self, todo: dict[str, str], total: int) -> dict[str, str]:
+        """Writes the windows of this process's share, and gives the reason for each file that has none.
+
+        `total` is the number of files in the library.
+        """
         keys = {str(self.library / key): key for key in self.backend.team.share_of(list(todo))}
         if not keys:
             return {}
-        embedder, settings = self._embedder, self.settings
+        embedder, settings, data = self._embedder, self.settings, self.job.data
+        share = -(-total // self.backend.team.size)
         loader = chunk_loader(embedder, settings.window, settings.step)
         failed: dict[str, str] = {}
         rows: list[dict[str, Any]] = []
         table, chunks = shards.ShardWriter(self.folder / WINDOWS, by_row=False), loader.chunks(keys)
-        with closing(table), closing(chunks), Bar("indexing", len(keys)) as bar:
+        with deferred_signals() as stop, closing(chunks), closing(table), Bar("indexing", len(keys)) as bar:
             for chunk, embedded in embed_chunks(embedder, chunks, settings.features):
                 vectors = embedded[:, 0]
                 key, rows = keys[chunk.path], [] if chunk.first else rows
                 if chunk.fault is not None and key not in failed:
-                    if self.job.data.strict:
-                        raise DataError(f"{chunk.path}: {chunk.fault}. Mend or remove it, or set data.strict=false.")
                     failed[key] = chunk.fault
+                    require_few(f"{chunk.path}: {chunk.fault}", len(failed), share, data.strict, data.max_skipped)
                 bank = embedder.bank
                 hubs = (
                     np.zeros(len(vectors)) if bank is None else popularity(vectors, bank.numpy(), embedder.temperature)
@@ -177,6 +182,8 @@ class Indexing:
                 if chunk.last and key not in failed:
                     table.add(key, todo[key], *rows)
                 bar.advance(int(chunk.last), f"{chunk.bounds[-1, 1]:.0f} s into {key}" if len(vectors) else "")
+                stop.honour()
+        stop.honour()  # One may have come while the last shard was written.
         return failed
 
 

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from freezeframe.core.console import warn
 from freezeframe.core.errors import first_line
 from freezeframe.core.files import replacing, stamp_of
+from freezeframe.core.versions import is_sealed, sealed
 from freezeframe.search import approximate
 from freezeframe.search.manifest import WINDOWS
 from freezeframe.store.shards import DamagedShardError, shards_in
@@ -70,7 +71,9 @@ def _values(column: pa.Array) -> np.ndarray:
 def _current(index: Path) -> dict[str, Any] | None:
     try:
         about = json.loads((index / _FOLDER / "about.json").read_text())
-        whole = all((index / _FOLDER / name).stat().st_size == size for name, size in about["sizes"].items())
+        whole = is_sealed(about) and all(
+            (index / _FOLDER / name).stat().st_size == size for name, size in about["sizes"].items()
+        )
         return about if whole and about["source"] == _source(index) else None
     except (OSError, ValueError, KeyError):
         return None
@@ -99,7 +102,7 @@ def refresh(index: Path, with_faiss: bool) -> int:
             approximate.save(approximate.build(_mapped(draft, count)[1]), draft / "vectors.faiss")
         sizes = {path.name: path.stat().st_size for path in draft.iterdir()}
         about = {"source": _source(index), "count": count, "sizes": sizes, "files": list(files)}
-        (draft / "about.json").write_text(json.dumps(about))
+        (draft / "about.json").write_text(json.dumps(sealed(about)))
     return count
 
 

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from freezeframe.core.errors import StorageError
-from freezeframe.core.files import read_fields, write_json
+from freezeframe.core.files import write_json
+from freezeframe.core.versions import read_record
 
 FORMAT_VERSION = 1
 NAME, WINDOWS = "index.json", "windows"
+_ASKED = {"window", "stride", "features", "frames", "precision"}
 
 
 @dataclass
@@ -31,7 +33,10 @@ class IndexManifest:
             raise StorageError(
                 f"{folder} is not an index. Make one with `freezeframe index MODEL FOLDER --out {folder}`."
             )
-        return cls(**read_fields(folder / NAME, FORMAT_VERSION, cls.__dataclass_fields__))
+        manifest = read_record(folder / NAME, FORMAT_VERSION, cls)
+        if _ASKED - manifest.asked.keys() or any(len(entry) != 2 for entry in manifest.rejected.values()):
+            raise StorageError(f"{folder / NAME} is damaged.")
+        return manifest
 
     def write(self, folder: Path) -> None:
         write_json(folder / NAME, {"format_version": FORMAT_VERSION, **asdict(self)})

@@ -17,6 +17,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, JSONResponse
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 
+from freezeframe.core import limits
 from freezeframe.core.console import say, warn
 from freezeframe.core.errors import ConfigError, FreezeframeError, MediaError
 from freezeframe.core.files import replacing
@@ -26,7 +27,6 @@ from freezeframe.media.writing import write_video
 from freezeframe.search.index import Index
 
 _WEB = Path(__file__).with_name("web")
-_MOST_HITS = 200
 _PREVIEW_RATE, _PREVIEW_SECONDS, _PREVIEW_SIDE, _KEPT_PREVIEWS = 10, 20, 360, 64
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'; base-uri 'none'",
@@ -104,7 +104,7 @@ def make_app(index: Index, hosts: Optional[List[str]] = None) -> FastAPI:
 
     @app.get("/api/search")
     def search(
-        q: str = "", like: Optional[str] = None, t: float = _SECONDS, k: int = Query(24, ge=1, le=_MOST_HITS)
+        q: str = "", like: Optional[str] = None, t: float = _SECONDS, k: int = Query(24, ge=1, le=limits.HITS_SERVED)
     ) -> List[Dict[str, Any]]:
         """By the sentence `q`, or `like` an indexed file at `t` seconds. Paths are relative to the library."""
         if like is not None:

@@ -6,7 +6,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Mapping
 
-from freezeframe.core.files import read_fields, read_versioned, write_json
+from freezeframe.core.files import write_json
+from freezeframe.core.versions import read_record
 
 FORMAT_VERSION = 1
 NAME, SPLITS = "store.json", "stores.json"
@@ -21,10 +22,15 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: Path) -> Manifest:
-        return cls(**read_fields(folder / NAME, FORMAT_VERSION, cls.__dataclass_fields__))
+        return read_record(folder / NAME, FORMAT_VERSION, cls)
 
     def write(self, folder: Path) -> None:
         write_json(folder / NAME, {"format_version": FORMAT_VERSION, **asdict(self)})
+
+
+@dataclass
+class _Splits:
+    splits: list[str]
 
 
 def is_store(folder: Path) -> bool:
@@ -37,7 +43,7 @@ def write_splits(root: Path, splits: list[str]) -> None:
 
 
 def read_splits(root: Path) -> list[str]:
-    return read_versioned(root / SPLITS, FORMAT_VERSION).get("splits", []) if (root / SPLITS).is_file() else []
+    return read_record(root / SPLITS, FORMAT_VERSION, _Splits).splits if (root / SPLITS).is_file() else []
 
 
 def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:

@@ -30,8 +30,10 @@ _UNREADABLE = (OSError, ValueError, KeyError, TypeError, pa.ArrowException)
 
 
 class DamagedShardError(StorageError):
-    def __init__(self, path: Path, cause: str) -> None:
-        super().__init__(f"{path} is damaged ({cause}). Delete it, and run the command that made it again.")
+    """Its arguments are the path and the cause, so that it can be pickled out of a worker."""
+
+    def __str__(self) -> str:
+        return "{} is damaged ({}). Delete it, and run the command that made it again.".format(*self.args)
 
 
 def shards_in(folder: Path) -> list[Path]:

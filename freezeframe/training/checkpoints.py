@@ -12,7 +12,8 @@ from torch import Tensor
 
 from freezeframe.core.console import warn
 from freezeframe.core.errors import NewerFormatError, StorageError
-from freezeframe.core.files import checksum, read_versioned, replacing
+from freezeframe.core.files import checksum, replacing
+from freezeframe.core.versions import is_sealed, read_versioned, sealed
 from freezeframe.models.assembly import assemble
 from freezeframe.models.dual_encoder import Model
 from freezeframe.models.formats.folder import read_model
@@ -45,7 +46,7 @@ def save_checkpoint(folder: Path, checkpoint: Checkpoint, saver: ModelSaver, kee
             "new_parameters": sorted(checkpoint.model.new),
             "crc32": {str(path.relative_to(draft)): saver.checksum(path) for path in sorted(draft.rglob("*.*"))},
         }
-        (draft / "state.json").write_text(json.dumps(state, indent=2) + "\n")
+        (draft / "state.json").write_text(json.dumps(sealed(state), indent=2) + "\n")
     # Any with a later step is a damaged one that resuming passed over.
     earlier = [path for path in _newest_first(folder) if path.name <= target.name]
     for path in set(_newest_first(folder)) - set(earlier[:keep]):
@@ -71,13 +72,12 @@ def load_newest(folder: Path) -> Checkpoint | None:
 
 def _load(path: Path) -> Checkpoint:
     state = read_versioned(path / "state.json", FORMAT_VERSION)
-    try:
-        for name, expected in state["crc32"].items():
-            if not (path / name).is_file() or checksum(path / name) != expected:
-                raise StorageError(f"{path / name} is missing or damaged.")
-        progress, identity, new = Progress(**state["progress"]), state["identity"], state["new_parameters"]
-    except (KeyError, TypeError):
-        raise StorageError(f"{path / 'state.json'} is damaged.") from None
+    if not is_sealed(state):
+        raise StorageError(f"{path / 'state.json'} is damaged.")
+    for name, expected in state["crc32"].items():
+        if not (path / name).is_file() or checksum(path / name) != expected:
+            raise StorageError(f"{path / name} is missing or damaged.")
+    progress, identity, new = Progress(**state["progress"]), state["identity"], state["new_parameters"]
     draft, tokenizer = read_model(path)
     model = Model(assemble(draft)[0], tokenizer, frozenset(new), tuple(draft.speech_files))
     return Checkpoint(model, read_tensors(path / "optimizer.safetensors"), progress, identity)

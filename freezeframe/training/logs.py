@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import time
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Iterable, Iterator, TypeVar
 
@@ -16,9 +17,12 @@ Item = TypeVar("Item")
 
 
 def read_history(path: Path) -> list[dict[str, Any]]:
-    """The rows of a log, less a last line that a crash cut short."""
-    lines = path.read_text().splitlines(keepends=True) if path.is_file() else []
-    return [json.loads(line) for line in lines if line.endswith("}\n")]
+    """The rows of a log, less any that a crash, a full disk or a power cut left broken."""
+    rows = []
+    for line in path.read_bytes().splitlines() if path.is_file() else []:
+        with suppress(ValueError):
+            rows.append(json.loads(line))
+    return [row for row in rows if isinstance(row, dict) and "step" in row]
 
 
 class MetricLog:

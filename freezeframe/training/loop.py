@@ -13,8 +13,9 @@ from freezeframe.backends.base import Backend, Learner
 from freezeframe.core.console import Bar, say
 from freezeframe.core.errors import TrainingError, some_of
 from freezeframe.core.seeding import seed_for
+from freezeframe.core.signals import Interrupted, deferred_signals
 from freezeframe.datasets.clips import Batch, TrainingClips
-from freezeframe.datasets.faults import Skipped, reasons_in
+from freezeframe.datasets.faults import USUAL_SHARE, Skipped, reasons_in
 from freezeframe.datasets.loader import worker_count
 from freezeframe.datasets.splits import Splits
 from freezeframe.evaluation.scoring import score
@@ -28,7 +29,6 @@ from freezeframe.training.run_folder import RunFolder
 from freezeframe.training.saving import ModelSaver
 from freezeframe.training.schedule import Schedule
 from freezeframe.training.settings import Job
-from freezeframe.training.signals import Interrupted, deferred_signals
 
 
 @dataclass
@@ -51,9 +51,10 @@ class Loop:
         data = self.job.data
         self.arithmetic = self.backend.arithmetic(self.job.train)
         self.meter, self.deadline = Meter(), math.inf
-        self.skipped = Skipped(self.splits.train, data.strict, data.max_skipped)
+        most = USUAL_SHARE if data.max_skipped is None else data.max_skipped
+        self.skipped = Skipped(self.splits.train, data.strict, most)
         self.skipped.reasons = {int(video): reason for video, reason in self.progress.skipped.items()}
-        self.skipped_in_val = Skipped(self.splits.val, data.strict) if self.splits.val else None
+        self.skipped_in_val = Skipped(self.splits.val, data.strict, most) if self.splits.val else None
 
     def run(self, deadline: float) -> None:
         """`deadline` is on `time.monotonic`'s clock."""

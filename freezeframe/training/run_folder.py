@@ -19,11 +19,11 @@ from freezeframe.training.settings import Job
 _SECONDS_FOR_THE_WRITER = 120.0
 _CONTENTS = (
     "config.yaml",
+    "checkpoints",
     "metrics.jsonl",
     "results.json",
     "report.html",
     "model",
-    "checkpoints",
     "tensorboard",
     "splits.parquet",
 )
@@ -43,7 +43,10 @@ _FREE_ON_RESUME = (
 
 
 def is_run_config(path: Path) -> bool:
-    return path.name == "config.yaml" and path.is_file() and path.read_bytes().startswith(_HEADER.encode())
+    if path.name != "config.yaml" or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_HEADER)) == _HEADER.encode()
 
 
 class RunFolder:
@@ -99,7 +102,10 @@ class RunFolder:
             )
 
     def require_same_run(self, job: Job) -> None:
-        before = _flat(yaml.safe_load(self.config.read_text(encoding="utf-8")))
+        try:
+            before = _flat(yaml.safe_load(self.config.read_text(encoding="utf-8")))
+        except (yaml.YAMLError, ValueError, AttributeError):
+            raise TrainingError(f"{self.config} is damaged. Mend it, or start from the run with model.init.") from None
         changes = [
             f"{key} was {before[key]} and is now {value}"
             for key, value in _flat(job.model_dump(mode="json")).items()
@@ -119,14 +125,13 @@ class RunFolder:
             raise TrainingError(f"Starting this run would delete {job.model.init}, its model.init. Set another output.")
         if settled(self.model) != self.model:
             settled(self.model).rename(self.model)
+        # In this order, a kill at any point leaves a folder that is known for a run, and no checkpoint in it that
+        # lacks its model or is another config's.
         for path in [self.path / name for name in _CONTENTS[1:]] if afresh else [self.results, self.report]:
             if path.is_dir():
                 shutil.rmtree(path)
             else:
                 path.unlink(missing_ok=True)
-        self.checkpoints.mkdir(exist_ok=True)
-        if afresh:
-            self.unsaved.touch()
         remove_drafts(self.path)
         remove_drafts(self.checkpoints)
         settings = job.model_dump(mode="json")
@@ -136,6 +141,8 @@ class RunFolder:
                 if holder.get(key) and holder[key] not in built_in_names() and expand(holder[key]).exists():
                     holder[key] = str(expand(holder[key]).absolute())  # So that it resumes from any folder.
         write_text(self.config, _HEADER + yaml.safe_dump(settings, sort_keys=False))
+        if afresh:
+            write_text(self.unsaved, "")
         if launch is not None:
             write_text(self._launch, launch)
 

@@ -10,7 +10,7 @@ from freezeframe.core.errors import TrainingError, some_of
 from freezeframe.core.files import checksum, link_or_copy, replacing
 from freezeframe.models.dual_encoder import Model
 from freezeframe.models.formats.folder import FROZEN, SPEECH, write_model
-from freezeframe.models.formats.tensors import write_tensors
+from freezeframe.models.formats.tensors import read_tensors, write_tensors
 
 
 class ModelSaver:
@@ -27,7 +27,10 @@ class ModelSaver:
             if mostly:
                 write_tensors(draft / FROZEN, frozen)
             for path in model.speech_files:
-                shutil.copyfile(path, draft / SPEECH / path.name)
+                if path.suffix == ".bin":  # A model folder holds no pickle.
+                    write_tensors(draft / SPEECH / "model.safetensors", read_tensors(path))
+                else:
+                    shutil.copyfile(path, draft / SPEECH / path.name)
         self._checksums = {path: checksum(path) for path in scratch.rglob("*.*")}
 
     def write(self, folder: Path, step: int, notes: Mapping[str, Any]) -> None:

@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
 from freezeframe.backends.settings import MachineSettings, StepSettings
-from freezeframe.core.settings import Settings
+from freezeframe.core.settings import Settings, a_name
 from freezeframe.datasets.settings import DataSettings, MixupSettings
 from freezeframe.evaluation.settings import EvalSettings
 from freezeframe.models.settings import LossSettings, ModelSettings
@@ -84,6 +84,8 @@ class LogSettings(Settings):
     """Also write TensorBoard events, into `tensorboard/` in the run folder."""
     wandb: str | None = None
     """Also log to this Weights & Biases project."""
+
+    _named = field_validator("wandb")(a_name)
 
 
 class Job(MachineSettings):

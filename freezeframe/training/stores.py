@@ -81,7 +81,7 @@ def fill_stores(
         for split in names:
             catalogue, folder = getattr(splits, split), root / split if root else _cached_folder(job, split, extractors)
             say(f"Store: {folder}, for {catalogue.name}")
-            filling = Filling(folder, catalogue, extractors, team, workers, job.eval.batch_size, job.data.strict)
+            filling = Filling(folder, catalogue, extractors, team, workers, job.eval.batch_size, job.data)
             stores[split] = {"path": str(folder), "tables": filling.run(is_cache=root is None)}
         if root is not None and team.is_writer:
             write_splits(root, names)

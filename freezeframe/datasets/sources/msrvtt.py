@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from freezeframe.core.errors import DataError, did_you_mean, first_line, some_of
 from freezeframe.core.files import expand
 from freezeframe.core.pickles import DataUnpickler
+from freezeframe.core.user_text import read_text
 from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.columns import CAPTION, VIDEO, Column
 from freezeframe.datasets.locating import option_folder
@@ -39,7 +40,7 @@ def _frozen(folder: Path, cut: str, split: Split) -> Table | None:
     if not listed.is_file():
         return None
     annotations = read_table(_needed(folder / "annotation/MSR_VTT.json"), [VIDEO, CAPTION])
-    table = _of_videos(annotations, listed.read_text(encoding="utf-8-sig").split(), listed)
+    table = _of_videos(annotations, read_text(listed).split(), listed)
     if split != "test" or cut not in ("jsfusion", "miech"):
         return table
     # The two 1k benchmarks have one query a video: a listed one for 1k-A, the first for 1k-B.

@@ -32,6 +32,7 @@ _SPELLINGS = {
 _DOUBTS = {
     r"\n[^\n,;\t]+\.\w{2,4}[,;\t]": "seems to have swallowed other rows; look for an unclosed quote",
     r"""^\[['"].*['"]\]$""": "looks like a list, but is read as one caption; give each its own row",
+    r"^#(N/A|NAME\?|REF!|VALUE!|DIV/0!)$": "is a spreadsheet's error, but is read as text",
 }
 
 
@@ -106,6 +107,9 @@ def _require_local(name: str, table: Table) -> None:
     remote = table["video"].filter(pc.match_substring_regex(table["video"], r"^\w\w+://"))
     if len(remote):
         raise DataError(f"{name} has the address {remote[0]} for a video. Download it, and give its path.")
+    windows = table["video"].filter(pc.match_substring_regex(table["video"], r"^([A-Za-z]:|\\)\\"))
+    if len(windows):
+        raise DataError(f"{name} has the Windows path {windows[0]}. Make paths relative to the table or data.videos.")
 
 
 def catalogue_of(name: str, table: Table, folders: Sequence[Path]) -> Catalogue:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from freezeframe import __version__
 from freezeframe.core.errors import ModelError, first_line
-from freezeframe.core.files import read_versioned, replacing, settled
+from freezeframe.core.files import replacing, settled
+from freezeframe.core.versions import read_versioned
 from freezeframe.models.architecture import Architecture
 from freezeframe.models.assembly import Draft
 from freezeframe.models.dual_encoder import Model

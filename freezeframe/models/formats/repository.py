@@ -17,11 +17,14 @@ from freezeframe.models.tokenizer import siglip_tokenizer
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_SUFFIXES = (".pt", ".pth", ".tar", ".ckpt", ".bin", ".safetensors")
+# Taking one of these for absent would put defaults in its place.
+_DESCRIPTIONS = ("config.json", "preprocessor_config.json", "tokenizer_config.json")
 
 
 class Repository:
     def __init__(self, name: str) -> None:
         self.name = name
+        self._revision: str | None = None
         self._folder = expand(name) if expand(name).is_dir() else None
         # A mistyped path must not fetch a stranger's model of that name.
         local = name.endswith(_FILE_SUFFIXES) or Path(name.partition("/")[0]).exists()
@@ -31,26 +34,32 @@ class Repository:
     def file(self, name: str) -> Path | None:
         if self._folder is not None:
             return self._folder / name if (self._folder / name).is_file() else None
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
         try:
-            return Path(hf_hub_download(self.name, name))
-        except errors.LocalEntryNotFoundError as error:
-            if name != "config.json":
-                return None  # Offline, a file that was never fetched is most likely one that does not exist.
-            raise self._unavailable(error) from None
+            known = try_to_load_from_cache(self.name, name, revision=self._revision) if self._revision else None
+            if known is not None:
+                return Path(known) if isinstance(known, str) else None  # The cache also knows what does not exist.
+            path = Path(hf_hub_download(self.name, name, revision=self._revision))
+        except errors.LocalEntryNotFoundError as error:  # There is no network.
+            if name in _DESCRIPTIONS and try_to_load_from_cache(self.name, name) is None:
+                raise self._unavailable(name, error) from None
+            return None  # It is known to be absent, or is one of several alternatives.
         except errors.EntryNotFoundError:
             return None
         except Exception as error:  # Its HTTP library, and so its errors, differ between versions.
-            raise self._unavailable(error) from None
+            raise self._unavailable(name, error) from None
+        # All files then come from one commit, and without a network only the first has to wait for a timeout.
+        self._revision = self._revision or path.parent.name
+        return path
 
     def json(self, name: str, required: bool = True) -> dict[str, Any]:
         path = self.file(name)
         if path is None and required:
             raise ModelError(f"{self.name} has no {name}, so it is not a model of a kind that can be loaded.")
         try:
-            return json.loads(path.read_text(encoding="utf-8")) if path else {}
-        except ValueError as error:
+            return {**json.loads(path.read_text(encoding="utf-8"))} if path else {}
+        except (ValueError, TypeError, RecursionError) as error:
             raise ModelError(f"{path} is damaged ({first_line(error)}).") from None
 
     def tensors(self) -> dict[str, Tensor]:
@@ -92,8 +101,9 @@ class Repository:
         except (OSError, ValueError, AttributeError) as error:
             raise ModelError(f"The tokenizer of {self.name} cannot be read ({first_line(error)}).") from None
 
-    def _unavailable(self, error: Exception) -> ModelError:
+    def _unavailable(self, name: str, error: Exception) -> ModelError:
+        cause = "no answer" if type(error).__name__ == "LocalEntryNotFoundError" else first_line(error).rstrip(".")
         return ModelError(
-            f"{self.name} is not a file or folder here, and the model hub did not give it ({first_line(error)}). "
-            "Check the spelling and the network, or download the model and name its folder."
+            f"{self.name} is not a file or folder here, and neither the model hub ({cause}) nor its cache gave its "
+            f"{name}. Check the spelling and the network, or name the model's folder."
         )

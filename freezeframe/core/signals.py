@@ -1,4 +1,4 @@
-"""Turning Ctrl-C and SIGTERM into a request to stop at the end of the step."""
+"""Turning Ctrl-C and SIGTERM into a request to stop once the work in hand is saved."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any, Iterator
 
 
 class Interrupted(KeyboardInterrupt):
-    """A run saved itself and stopped because of a signal."""
+    """A command saved its work and stopped because of a signal."""
 
     def __init__(self, number: int, message: str) -> None:
         super().__init__(message)
@@ -20,6 +20,11 @@ class Interrupted(KeyboardInterrupt):
 @dataclass
 class StopRequest:
     signal: int = 0
+
+    def honour(self) -> None:
+        """For work that the same command takes up again."""
+        if self.signal:
+            raise Interrupted(self.signal, "Stopped. What was finished is kept; the same command carries on.")
 
 
 @contextmanager

@@ -1,0 +1,18 @@
+"""How large any one input may be. Each limit is well above real use; docs/limits.md states them."""
+
+FRAME_SIDE = 8192  # A frame may have as many pixels as a square of this side.
+JPEG_SIDE = 16384  # Phones take photos of 200 million pixels, and JPEG shrinks as it is decoded.
+ASPECT = 64  # The short side is scaled up to the model's size, and the long one grows with it.
+FRAMES = 4096
+
+CAPTION_CHARACTERS = 20_000
+QUERY_CHARACTERS = 2_000
+HITS = 1_000
+HITS_SERVED = 200
+
+CONFIG_BYTES = 1 << 20
+CONFIG_VALUES = 100_000
+CONFIG_DEPTH = 32  # Of nesting, and of `extends`.
+
+WORKBOOK_BYTES = 1 << 30  # Unpacked.
+WORKBOOK_COLUMNS = 1024

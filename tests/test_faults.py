@@ -1,0 +1,249 @@
+"""Kills, signals, full disks, and machines that lack something."""
+
+import json
+import os
+import random
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+import torch
+import yaml
+
+import freezeframe
+from freezeframe.backends.torch_learner import TorchLearner
+from freezeframe.cli import main
+from freezeframe.core.errors import DataError, DeviceError, StorageError
+from freezeframe.datasets import loader
+from freezeframe.datasets.clips import TrainingClips
+from freezeframe.media import reading
+from freezeframe.store import shards
+from tests import apart, tiny, videos
+from tests.test_reading import FAULTY_DECODER
+from tests.test_search import windows_of
+from tests.tiny import assert_same, history, last_weights, train
+
+RUN, INDEX = Path("run"), Path("index")
+
+
+@pytest.fixture
+def table(clips, tmp_path):
+    return shutil.copytree(clips.parent, tmp_path / "clips") / "captions.csv"
+
+
+def assert_same_run(run, whole):
+    assert_same(last_weights(run), last_weights(whole))
+    assert history(run, "loss") == history(whole, "loss")
+    assert (run / "model/model.safetensors").read_bytes() == (whole / "model/model.safetensors").read_bytes()
+    assert not list(run.rglob("*.partial"))
+
+
+def test_twenty_random_kills_resume_to_the_weights_of_an_unbroken_run(clips):
+    settings, rng = {"train.epochs": 8, "train.checkpoint_every": 1, "data.workers": 1}, random.Random(0)
+    for _ in range(20):
+        assert (
+            apart.call(partial(apart.kill_at, RUN, rng.randint(1, 80)), train, clips, RUN, settings, resume=True)
+            is None
+        )
+    assert max(history(RUN, "loss")) > 5, "the kills should also reach validations"
+    train(clips, RUN, settings, resume=True)
+    train(clips, "whole", settings)
+    assert_same_run(RUN, Path("whole"))
+
+
+@pytest.mark.parametrize("count", range(2, 12, 2))
+def test_a_run_that_is_killed_as_it_begins_can_be_resumed(clips, count):
+    assert apart.call(partial(apart.kill_at, RUN, count), train, clips, RUN) is None
+    assert train(clips, RUN, {"train.max_steps": 1}, resume=True)["run"]["steps"] == 1
+
+
+def test_a_full_disk_stops_a_run_and_costs_it_nothing(clips, trained):
+    rng, settings = random.Random(0), {"train.epochs": 2, "train.checkpoint_every": 2}
+    for _ in range(5):
+        error = apart.call(
+            partial(apart.fill_disk_at, RUN, rng.randint(5, 50)), train, clips, RUN, settings, resume=True
+        )
+        assert isinstance(error, StorageError) and "No space left" in str(error)
+    train(clips, RUN, settings, resume=True)
+    assert_same_run(RUN, trained)
+
+
+def index_in_small_shards(*arguments, **options):
+    shards.SHARD_ROWS = 0.25
+    return freezeframe.make_index(*arguments, **options)
+
+
+@pytest.mark.parametrize("fault", [apart.kill_at, apart.fill_disk_at])
+def test_an_index_outlasts_faults_while_its_library_changes(table, trained, fault):
+    library, rng = table.parent, random.Random(0)
+    apart.call(None, index_in_small_shards, trained, library, INDEX)
+    for number in range(6):
+        (library / f"clip{3 * number:02d}.mp4").unlink()
+        videos.write(library / f"clip{3 * number + 1:02d}.mp4", 5 + number)
+        videos.write(library / f"new{number}.mp4", 3)
+        result = apart.call(partial(fault, INDEX, rng.randint(1, 20)), index_in_small_shards, trained, library, INDEX)
+        assert result is None if fault is apart.kill_at else "No space left" in str(result)
+        assert freezeframe.open_index(INDEX).search("clip")
+    assert freezeframe.make_index(trained, library, INDEX)["kept"] >= 12
+    freezeframe.make_index(trained, library, "fresh")
+    assert pq.read_table(INDEX / "windows").num_rows == 24
+    assert_same(windows_of(INDEX), windows_of(Path("fresh")), atol=1e-5)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("command", ["train", "index", "preprocess"])
+def test_a_signal_saves_the_work_and_ends_the_command(clips, trained, monkeypatch, capsys, command, number):
+    Path("job.yaml").write_text(yaml.safe_dump(tiny.config(clips, RUN)))
+    arguments, owner, method = {
+        "train": (["job.yaml", "train.epochs=2", "--resume"], TorchLearner, "train"),
+        "index": ([str(trained), str(clips.parent), "--out", "index"], shards.ShardWriter, "add"),
+        "preprocess": (["job.yaml", "--out", "store"], shards.ShardWriter, "add"),
+    }[command]
+    real, calls = getattr(owner, method), []
+
+    def signalled(*given):
+        calls.append(None)
+        if len(calls) == 3:
+            signal.raise_signal(number)
+        return real(*given)
+
+    def status():
+        with pytest.raises(SystemExit) as stop:
+            main([command, *arguments, "--json", "-"])
+        return stop.value.code
+
+    monkeypatch.setattr(owner, method, signalled)
+    assert status() == 128 + number and "Stopped" in capsys.readouterr().err
+    done = len(calls)
+    assert status() == 0
+    if command == "train":
+        assert len(calls) == 10
+        assert_same(last_weights(RUN), last_weights(trained))
+    else:
+        assert json.loads(capsys.readouterr().out)["kept"] == done < len(calls) == 24
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("state.json", lambda data: data.replace(b'"step": 10', b'"step": 11')),
+        ("state.json", lambda data: b""),
+        ("optimizer.safetensors", lambda data: data[:-4] + b"oops"),
+        ("model.safetensors", lambda data: data[: len(data) // 2]),
+        ("tokenizer.json", lambda data: bytes(len(data))),
+    ],
+)
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(clips, trained, capsys, name, damage):
+    shutil.copytree(trained, RUN)
+    path = RUN / "checkpoints/step-00000010" / name
+    path.write_bytes(damage(path.read_bytes()))
+    with (RUN / "metrics.jsonl").open("ab") as log:
+        log.write(b'\0\0\xff{"step": 11}\n{"step": 12, "lo')  # What a power cut may leave.
+    train(clips, RUN, {"train.epochs": 2}, resume=True)
+    assert "Resuming after step 5" in capsys.readouterr().err
+    assert_same_run(RUN, trained)
+
+
+def test_a_run_goes_on_past_a_decoder_that_hangs_or_crashes(table, monkeypatch):
+    monkeypatch.setattr(reading, "DECODER_COMMAND", [sys.executable, "-c", FAULTY_DECODER])
+    table.write_text(table.read_text() + "hangs.mp4,one\ncrashes.mp4,another\n")
+    results = train(table, RUN, {"data.holdout": 0, "data.deadline": 2, "data.workers": 1, "train.batch_size": 2})
+    assert {Path(clip["path"]).name for clip in results["run"]["skipped"]} == {"hangs.mp4", "crashes.mp4"}
+
+
+def test_skipping_more_than_the_set_share_stops_any_command(table, trained):
+    for number in range(13):
+        table.with_name(f"clip{number:02d}.mp4").write_text("<html>")
+    with pytest.raises(DataError, match=r"13 of 24 clips.*max_skipped=0\.5"):
+        train(table, RUN, {"data.holdout": 0})
+    commands = [
+        partial(freezeframe.evaluate, trained, table),
+        partial(freezeframe.make_index, trained, table.parent, INDEX),
+        partial(freezeframe.make_stores, tiny.config(table, RUN), "store"),
+    ]
+    for command in commands:
+        with pytest.raises(DataError, match=r"7 of 24 clips.*max_skipped=0\.25"):
+            command({"data.max_skipped": 0.25})
+        assert json.dumps(command()).count("web page") == 13
+
+
+@pytest.mark.parametrize(("free", "warning"), [(0, "no loader workers"), (2 << 20, "through a pipe")])
+def test_little_shared_memory_changes_no_step(clips, monkeypatch, capsys, free, warning):
+    settings = {"data.workers": 2, "model.image_size": 192, "model.video.patch": 64, "train.mixup": {}}
+    train(clips, "whole", settings)
+    assert "/dev/shm" not in capsys.readouterr().err
+    monkeypatch.setattr(loader, "free_shared_memory", lambda: free)
+    train(clips, RUN, settings)
+    assert warning in capsys.readouterr().err
+    assert_same_run(RUN, Path("whole"))
+
+
+def test_a_dev_shm_that_is_smaller_than_a_batch(clips):
+    mounted = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=2m tmpfs /dev/shm && exec "$@"', "sh"]
+    if not shutil.which("unshare") or subprocess.run([*mounted, "true"], capture_output=True).returncode:
+        pytest.skip("needs a mount namespace of its own")
+    Path("job.yaml").write_text(yaml.safe_dump(tiny.config(clips, RUN)))
+    settings = ["data.workers=2", "model.image_size=384", "model.video.patch=64"]
+    command = [*mounted, sys.executable, "-m", "freezeframe", "train", "job.yaml", *settings]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0 and "through a pipe" in done.stderr, done.stderr
+
+
+def test_trouble_in_a_worker_is_one_sentence(clips, monkeypatch):
+    def damaged(self, draw):
+        raise shards.DamagedShardError("part-1.parquet", "a bad checksum")
+
+    monkeypatch.setattr(TrainingClips, "__getitem__", damaged)
+    with pytest.raises(StorageError, match=r"^part-1\.parquet is damaged \(a bad checksum\)[^\n]+$"):
+        train(clips, RUN, {"data.workers": 1})
+    monkeypatch.setattr(TrainingClips, "__getitem__", lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+    with pytest.raises(DeviceError, match=r"data\.workers"):
+        train(clips, RUN, {"data.workers": 1}, overwrite=True)
+
+
+def test_running_out_of_memory_names_the_settings(clips, monkeypatch):
+    monkeypatch.setattr(TorchLearner, "train", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+    with pytest.raises(DeviceError, match=r"Out of memory.*train\.batch_size"):
+        train(clips, RUN)
+
+
+WITHOUT_A_NETWORK = """
+import freezeframe, huggingface_hub.utils._http as http
+http.time.sleep = lambda seconds: None  # Between its retries.
+for name in ("someone/whole", "someone/half", "someone/absent"):
+    try:
+        print(freezeframe.load(name, {"backend": "cpu"}).encode_text("rain").tolist())
+    except freezeframe.FreezeframeError as error:
+        print(error)
+"""
+
+
+def test_without_a_network_cached_models_load_and_others_are_named(siglip, tmp_path):
+    commit = "a" * 40
+    for name in ("whole", "half"):
+        cached = tmp_path / f"hub/models--someone--{name}"
+        shutil.copytree(siglip, cached / "snapshots" / commit)
+        (cached / "refs").mkdir()
+        (cached / "refs/main").write_text(commit)
+    for name in ("preprocessor_config.json", "tokenizer_config.json"):  # The hub said that it has none.
+        (tmp_path / f"hub/models--someone--whole/.no_exist/{commit}").mkdir(parents=True, exist_ok=True)
+        (tmp_path / f"hub/models--someone--whole/.no_exist/{commit}/{name}").touch()
+    with socket.socket() as deaf:  # It is ours, and takes no connections.
+        deaf.bind(("127.0.0.1", 0))
+        environment = {key: value for key, value in os.environ.items() if not key.lower().endswith("_proxy")}
+        environment.update(HF_HUB_OFFLINE="0", HF_HUB_CACHE=str(tmp_path / "hub"))
+        environment.update(HF_ENDPOINT=f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        done = subprocess.run(
+            [sys.executable, "-c", WITHOUT_A_NETWORK], capture_output=True, text=True, env=environment
+        )
+    assert done.returncode == 0, done.stderr
+    whole, half, absent = done.stdout.splitlines()
+    assert whole.startswith("[["), whole
+    assert_same(torch.tensor(json.loads(whole)), freezeframe.load(siglip).encode_text("rain"), atol=1e-6)
+    assert "preprocessor_config.json" in half and "config.json" in absent and "network" in absent

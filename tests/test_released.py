@@ -1,0 +1,68 @@
+"""What was stored with a release still opens, and what was written against one still runs."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import freezeframe
+from freezeframe.core.errors import NewerFormatError
+from tests import interface
+from tests.released import make
+
+RELEASED = Path(__file__).with_name("released")
+
+
+@pytest.fixture(params=sorted(path.name for path in RELEASED.glob("v*")))
+def stored(request, tmp_path):
+    folder = shutil.copytree(RELEASED / request.param, tmp_path / "stored")
+    for entry in json.loads((folder / "index/lookup/about.json").read_text())["source"]:
+        name, stamp = entry.split()  # Git keeps no times, and the index's cache goes by them.
+        os.utime(folder / "index/windows" / name, ns=(0, int(stamp.split(":")[1])))
+    return folder
+
+
+def test_every_format_gives_what_it_gave(stored, tmp_path, capsys):
+    expected, seen = json.loads((stored / "expected.json").read_text()), make.observe(stored, tmp_path / "scratch")
+    assert seen.keys() == expected.keys() and "Resuming after step 2" in (said := capsys.readouterr().err)
+    assert "from its Parquet files" not in said
+    for name, values in expected.items():
+        # Versions of torch round resized pixels differently.
+        np.testing.assert_allclose(seen[name], values, atol=2e-3, rtol=2e-3, err_msg=name)
+
+
+def test_an_index_takes_in_more_files(stored):
+    report = freezeframe.make_index(stored / "run", stored / "clips", stored / "index")
+    assert report["kept"] + report["added"] == report["windows"] == 7
+
+
+@pytest.mark.parametrize(
+    ("name", "use"),
+    [
+        ("run/model/model.json", lambda: freezeframe.load("stored/run")),
+        ("store/train/store.json", lambda: freezeframe.evaluate("stored/run", "stored/store")),
+        (
+            "index/index.json",
+            lambda: freezeframe.make_index("stored/run", "stored/clips", "stored/index", overwrite=True),
+        ),
+        (
+            "run/checkpoints/step-00000002/state.json",
+            lambda: freezeframe.train("stored/run", ["data.train=stored/clips/captions.csv"], resume=True),
+        ),
+    ],
+)
+def test_a_later_version_is_refused_and_left_alone(stored, name, use):
+    later = json.dumps({**json.loads((stored / name).read_text()), "format_version": 99})
+    (stored / name).write_text(later)
+    with pytest.raises(NewerFormatError, match="Upgrade"):
+        use()
+    assert (stored / name).read_text() == later
+
+
+def test_the_interface_keeps_all_that_was_promised():
+    promised, present = set((RELEASED / "interface.txt").read_text().splitlines()), set(interface.facts())
+    assert not promised - present, "these would break users' programs"
+    assert not present - promised, "if these are meant to be public, add them to interface.txt"
