@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from freezeframe.core.lazy import lazy_names
 
 if TYPE_CHECKING:
     from freezeframe.api import evaluate, load, make_index, make_stores, open_index, train
@@ -23,25 +24,15 @@ __all__ = [
     "retrieval_metrics",
     "train",
 ]
-
-# Resolved on first use, so that `--help` and decoder processes never pay for importing torch.
-_HOMES = {
-    "FreezeframeError": "core.errors",
-    "evaluate": "api",
-    "load": "api",
-    "make_index": "api",
-    "make_stores": "api",
-    "open_index": "api",
-    "read_frames": "media.reading",
-    "retrieval_metrics": "evaluation.metrics",
-    "train": "api",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'freezeframe' has no attribute {name!r}")
-    return getattr(import_module(f"freezeframe.{_HOMES[name]}"), name)
+__getattr__ = lazy_names(
+    __name__,
+    {
+        "api": ["evaluate", "load", "make_index", "make_stores", "open_index", "train"],
+        "core.errors": ["FreezeframeError"],
+        "evaluation.metrics": ["retrieval_metrics"],
+        "media.reading": ["read_frames"],
+    },
+)
 
 
 def __dir__() -> list[str]:

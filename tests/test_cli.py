@@ -84,12 +84,14 @@ def test_a_mistake_is_one_message(run, arguments, message):
     assert status == 1 and not out and message in error and error.count("\n") == 1
 
 
-def test_help_imports_nothing_heavy():
-    result = subprocess.run(
-        [sys.executable, "-X", "importtime", str(ROOT / "run_inference.py"), "--help"], capture_output=True, text=True
-    )
-    assert "eval" in result.stdout and "typer" in result.stderr
-    assert not any(heavy in result.stderr for heavy in ("torch", "numpy", "pydantic"))
+def test_help_and_check_import_no_more_than_they_need(clips):
+    def imports(*arguments):
+        command = [sys.executable, "-X", "importtime", str(ROOT / "run_inference.py"), *arguments]
+        done = subprocess.run(command, capture_output=True, text=True, check=True)
+        return {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+
+    assert imports("--help") & {"typer", "torch", "numpy", "pydantic"} == {"typer"}
+    assert imports("check", str(clips)) & {"pyarrow", "torch"} == {"pyarrow"}
 
 
 @pytest.mark.parametrize("name", interface.commands())

@@ -64,6 +64,7 @@ def test_overrides_of_data_sets():
         ("extends: frozen-b23", "Did you mean 'frozen-b32'"),
         ("seed: !!python/object/apply:os.getpid []", "not valid YAML"),
         ("a: &a [*a]", "levels"),
+        ("seed:\xa01\noutput: a", "no-break"),
         ("seed: !!bool maybe", "not valid YAML"),
         ('output: "C:\\Users\\me"', "single quotes"),
         ("log: {wandb: false}", "null for none"),

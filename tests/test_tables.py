@@ -161,7 +161,7 @@ def test_columns_and_sheets_can_be_named(tmp_path):
     [
         ("t.csv", "", "empty"),
         ("t.csv", "a.mp4,a dog\n", "data.video_column"),
-        ("t.csv", "video,caption\n", "no captions"),
+        ("t.csv", "video,caption,split\n", "no captions"),
         ("t.csv", "video,caption\na.mp4,a dog, running\n", "line 2: 3 cells"),
         ("t.csv", 'video,caption\na.mp4,"a dog\nb.mp4,a cat\n', "line 2"),
         ("t.csv", "video,text,sentence\na,b,c\n", "data.caption_column"),

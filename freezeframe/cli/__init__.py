@@ -14,7 +14,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     from freezeframe.cli.search_commands import app  # It adds its commands to the others.
 
     if hasattr(sys.stdout, "reconfigure"):  # A caption must not crash a terminal that cannot show it.
-        sys.stdout.reconfigure(errors="backslashreplace")
+        no_locale = sys.stdout.encoding in ("ascii", "ANSI_X3.4-1968")  # As under cron.
+        sys.stdout.reconfigure(encoding="utf-8" if no_locale else None, errors="backslashreplace")
     try:
         app(args=arguments, prog_name="freezeframe")
     except BrokenPipeError:  # As under `| head`.

@@ -18,7 +18,7 @@ RERANK = typer.Option(None, metavar="N", help="Windows that the model's reranker
 @app.command(epilog="Example: freezeframe index google/siglip-base-patch16-224 ~/Videos --out indexes/videos")
 def index(
     model: str = MODEL,
-    folder: str = typer.Argument(..., metavar="FOLDER", help="A folder of videos and pictures, or shapes."),
+    folder: str = typer.Argument(..., metavar="FOLDER", help="A folder of videos and pictures, or shapes or montage."),
     overrides: Optional[List[str]] = OVERRIDES,
     out: str = typer.Option(..., metavar="INDEX", help="The index's folder."),
     overwrite: bool = typer.Option(False, "--overwrite", help="Make it afresh, as for another model."),

@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from freezeframe.core.lazy import lazy_names
 
 if TYPE_CHECKING:
     from freezeframe.compat.loader import TextVideoDataLoader
 
 __all__ = ["TextVideoDataLoader"]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'freezeframe.compat' has no attribute {name!r}")
-    from freezeframe.compat import loader
-
-    return getattr(loader, name)
+__getattr__ = lazy_names(__name__, {"loader": ["TextVideoDataLoader"]})

@@ -56,6 +56,7 @@ def parse_yaml(text: str, origin: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hints = [hint for sign, hint in _HINTS.items() if sign in str(error.problem)]
+        hints += ["It has no-break spaces, as text from a web page may; retype them."] * ("\xa0" in text)
         raise ConfigError(" ".join([f"{origin}{line}: not valid YAML ({error.problem}).", *hints])) from None
     except RecursionError:
         raise ConfigError(f"{origin} has more than {limits.CONFIG_DEPTH} levels.") from None

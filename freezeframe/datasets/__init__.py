@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from freezeframe.core.lazy import lazy_names
 from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.registry import register_dataset
 from freezeframe.datasets.settings import Source
@@ -12,11 +13,4 @@ if TYPE_CHECKING:
     from freezeframe.datasets.transforms import init_transform_dict
 
 __all__ = ["Catalogue", "Source", "init_transform_dict", "register_dataset"]
-
-
-def __getattr__(name: str) -> Any:
-    if name != "init_transform_dict":
-        raise AttributeError(f"module 'freezeframe.datasets' has no attribute {name!r}")
-    from freezeframe.datasets import transforms  # Only this needs torch.
-
-    return transforms.init_transform_dict
+__getattr__ = lazy_names(__name__, {"transforms": ["init_transform_dict"]})

@@ -1,7 +1,15 @@
 """Extractors, and the workflow that fills a store with what they give."""
 
+from typing import TYPE_CHECKING
+
+from freezeframe.core.lazy import lazy_names
 from freezeframe.core.settings import Settings
-from freezeframe.preprocess.extractor import Clip, Extractor
-from freezeframe.preprocess.registry import make_extractor, register_extractor
+
+if TYPE_CHECKING:
+    from freezeframe.preprocess.extractor import Clip, Extractor
+    from freezeframe.preprocess.registry import make_extractor, register_extractor
 
 __all__ = ["Clip", "Extractor", "Settings", "make_extractor", "register_extractor"]
+__getattr__ = lazy_names(
+    __name__, {"extractor": ["Clip", "Extractor"], "registry": ["make_extractor", "register_extractor"]}
+)

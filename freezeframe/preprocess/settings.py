@@ -7,7 +7,6 @@ from typing import Any
 from pydantic import field_validator
 
 from freezeframe.core.settings import Settings
-from freezeframe.preprocess.registry import checked_config
 
 
 class PreprocessSettings(Settings):
@@ -18,6 +17,8 @@ class PreprocessSettings(Settings):
     @field_validator("extractors", mode="before")
     @classmethod
     def _checked(cls, value: Any) -> Any:
+        from freezeframe.preprocess.registry import checked_config  # It imports torch, which `check` does without.
+
         if isinstance(value, (str, list, tuple)):
             value = dict.fromkeys(map(str, [value] if isinstance(value, str) else value))
         if not isinstance(value, dict):

@@ -16,7 +16,7 @@ _UNREADABLE = (".heic", ".heif", ".avif", ".dng", ".cr2", ".nef", ".arw")
 
 
 def find_library(name: str) -> Path:
-    if name == "shapes" and not Path(name).exists():  # The demo's own clips.
+    if name in ("shapes", "montage") and not Path(name).exists():  # The generated test clips.
         return Path(open_first(Source(path=name), ["test"])[0].path(0)).parent
     if not expand(name).is_dir():
         raise DataError(f"{name} is not a folder. Name the folder that holds the videos.")

@@ -54,7 +54,7 @@ def open_table(source: Source, split: Split) -> Catalogue | None:
     status = path.stat()
     table = _read(path, columns, source.encoding, source.sheet, (status.st_ino, status.st_size, status.st_ctime_ns))
     name = source.path
-    if "split" in table:
+    if "split" in table and len(table["split"]):
         table, name = rows_of_split(table, split, path), f"{name} ({split})"
         if len(table["video"]) == 0:
             return None
