@@ -5,6 +5,7 @@ For a longer search with fresh seeds: pytest tests/test_fuzz.py --hypothesis-pro
 
 import json
 import pickle
+import random
 import shutil
 import zipfile
 from contextlib import suppress
@@ -46,7 +47,7 @@ VALUES = st.recursive(
 def mutated(data, original):
     """Bytes with a few stretches replaced."""
     for _ in range(data.draw(st.integers(1, 4))):
-        start = data.draw(st.randoms(use_true_random=False)).randint(0, len(original))
+        start = random.Random(data.draw(st.integers())).randint(0, len(original))  # Spread evenly, unlike a draw.
         piece = data.draw(PIECES)
         original = original[:start] + piece + original[start + data.draw(st.sampled_from([len(piece), 0, 1, 9])) :]
     return original
