@@ -29,13 +29,15 @@ TEXTS, VIDEOS = torch.randn(2, 4, 16, generator=torch.Generator().manual_seed(0)
 ROWS, PARTNERS = torch.arange(4), torch.tensor([2, 0, 3, 1])
 
 
-def mixed(count=8, micro_batch=4, seed=0, heard=None, **settings):
+def mixed(count=8, micro_batch=4, seed=0, heard=None, captions=range(12), **settings):
     """Clip n is all 20 n, and sounds as n."""
     samples = [
         {
             "video": torch.full((2, 3, 16, 16), 20 * n, dtype=torch.uint8),
             "sound": np.full(3, n, np.float32),
             "heard": heard is None or n in heard,
+            "video_id": n,
+            "caption_id": captions[n],
         }
         for n in range(count)
     ]
@@ -89,6 +91,11 @@ def test_weights_follow_beta_and_the_probability():
     drawn = weights[weights < 1]
     assert (len(drawn) / len(weights), drawn.mean()) == pytest.approx((0.6, 0.5), abs=0.03)
     assert drawn.var() == pytest.approx(1 / 20, rel=0.1)
+
+
+def test_clips_with_one_caption_are_not_mixed():
+    samples = mixed(4, 2, captions=[0, 0, 1, 2], weight=0.25)
+    assert [sample["weight"] for sample in samples] == [1, 1, 0.25, 0.25]
 
 
 def test_rows_without_sound_are_masked():

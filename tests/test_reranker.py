@@ -177,11 +177,19 @@ def test_search_reranks_alike_from_kept_features_and_by_encoding_again(reranking
     with pytest.raises(SystemExit, match="0"):
         main(["search", "kept", "clip n3", "-k", "1", "--rerank", "20"])
     assert expected[0][0] in capsys.readouterr().out
+    best = expected[0][0]
+    Path("library", best).write_bytes(Path("library/5.mp4" if best == "0.mp4" else "library/0.mp4").read_bytes())
+    assert [name for name, *_ in hits("plain", rerank=100)].index(best) == 6, "a changed file drops off the shortlist"
     shutil.rmtree("library")
     shutil.rmtree("kept/lookup")
     assert hits("kept") == expected
     assert [hit[:2] for hit in hits("plain")] == [hit[:2] for hit in hits("plain", rerank=0)]
-    assert "not reranking" in capsys.readouterr().err
+    assert capsys.readouterr().err.count("not reranked") == 1
+
+
+def test_dual_softmax_says_that_it_sets_the_reranker_aside(reranking, clips, capsys):
+    assert freezeframe.evaluate(reranking, clips, {"eval.rescore": "dual-softmax"})["protocol"]["rerank"] == 0
+    assert "reranker is not used" in capsys.readouterr().err
 
 
 def test_what_cannot_work_is_refused(trained, reranking, clips):

@@ -73,7 +73,8 @@ def test_the_headline_is_the_models_own_row_and_all_are_shown(trained, clips):
 def test_validation_sweeps_the_weights_of_the_moment_and_changes_no_step(rack, clips, backend):
     common = {"train.epochs": 2, "train.lr": 1e-2, "backend": backend}
     tiny.train(clips, "plain", common)
-    tiny.train(clips, "run", {**common, "eval.frames": [2, 3], "eval.sizes": [8, 16]})
+    tiny.train(clips, "run", {**common, "eval.frames": [3], "eval.sizes": [8]})
+    assert history(Path("run"), "val/t2v/MeanR") == history(Path("plain"), "val/t2v/MeanR"), "by its own row"
     assert_same(last_weights(Path("run")), last_weights(Path("plain")))
     changes = {"model.num_frames": 3, "model.image_size": 8, "backend": "cpu"}
     for step, logged in history(Path("run"), "val/sweep/3x8/t2v/MeanR").items():
@@ -88,7 +89,8 @@ def test_a_store_of_vectors_sweeps_frames_but_not_sizes(clips, siglip):
     freezeframe.make_stores("finetune-cached", "store", settings)
     stored, raw = (freezeframe.evaluate(siglip, data, {"eval.frames": [1, 3]})["sweep"] for data in ("store", clips))
     assert [row["t2v"] for row in stored] == [row["t2v"] for row in raw]
-    with pytest.raises(DataError, match="holds no frames"):
+    assert ["stored" in rows[0]["timed"] for rows in (stored, raw)] == [True, False]
+    with pytest.raises(DataError, match=r"holds no frames.*cannot stand for 8"):
         freezeframe.evaluate(siglip, "store", {"eval.frames": 3, "eval.sizes": [8, 16]})
 
 

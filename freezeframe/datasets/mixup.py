@@ -42,7 +42,9 @@ class Mixup:
         weight = settings.weight or rng.beta(settings.alpha, settings.alpha)
         # Without both sounds nothing of the partner would be in the clip, so its caption must not be a target.
         lacking = settings.modality == "audio" and not (own["heard"] and other["heard"])
-        if rng.random() >= settings.probability or lacking:
+        # Both captions would be wholly true of such a pair, and shared targets would say half true.
+        kin = any(own[name] == other[name] for name in ("video_id", "caption_id"))
+        if rng.random() >= settings.probability or lacking or kin:
             weight = 1.0
         if settings.mixes_pixels and settings.video == "split":
             sample["video"], weight = split_screen(own["video"], other["video"], weight, rng.random() < 0.5)

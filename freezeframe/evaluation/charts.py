@@ -12,6 +12,7 @@ Points = Sequence[Tuple[float, float]]
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 420, 220, 48, 16, 10, 26
 _MOST_POINTS = 400
+_HUES = (215, 30, 155, 285, 345)
 
 
 def line_chart(title: str, series: Mapping[str, Points], labels: Mapping[str, Sequence[str]] | None = None) -> str:
@@ -35,17 +36,22 @@ def line_chart(title: str, series: Mapping[str, Points], labels: Mapping[str, Se
     parts += [f'<text x="{x(t)}" y="{_HEIGHT - 8}" text-anchor="middle">{t:g}</text>' for t in x_ticks]
     for number, (name, points) in enumerate(lines.items()):
         path = " ".join(f"{x(a)},{y(b)}" for a, b in points)
-        parts.append(f'<polyline class="s{number}" points="{path}"/>')
+        parts.append(f'<polyline {_colour(number)} points="{path}"/>')
         for label, (a, b) in zip((labels or {}).get(name, []), points):
             parts.append(f'<text x="{x(a) + 4}" y="{y(b) + (14 if y(b) < 2 * _TOP else -4)}">{escape(label)}</text>')
         if len(points) <= 30:
-            parts += [f'<circle class="s{number}" cx="{x(a)}" cy="{y(b)}" r="2.5"/>' for a, b in points]
-    legend = "".join(f' <span class="s{n}">{escape(name)}</span>' for n, name in enumerate(lines) if len(lines) > 1)
+            parts += [f'<circle {_colour(number)} cx="{x(a)}" cy="{y(b)}" r="2.5"/>' for a, b in points]
+    legend = "".join(f" <span {_colour(n)}>{escape(name)}</span>" for n, name in enumerate(lines) if len(lines) > 1)
     return (
         f"<figure><figcaption>{escape(title)}{legend}</figcaption>"
         f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">{"".join(parts)}</svg>'
         "</figure>"
     )
+
+
+def _colour(line: int) -> str:
+    turn, place = divmod(line, len(_HUES))
+    return f'style="color: hsl({_HUES[place] + 25 * turn} 68% {47 + 9 * (turn % 2)}%)"'
 
 
 def _thinned(points: Points) -> np.ndarray:

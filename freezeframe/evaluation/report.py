@@ -80,9 +80,13 @@ def headline(results: Mapping[str, Any]) -> str:
         text += f" Rescored by {protocol['rescore']}."
     if protocol["rerank"]:
         before = results["first_stage"]["t2v"]["R1"]
-        text += f" Each query's best {protocol['rerank']} were reranked, from a text-to-video R@1 of {before:.1f}."
+        count = min(protocol["rerank"], results["videos"])
+        text += f" Each caption's best {count} videos were reranked, from an R@1 of {before:.1f}."
     if "sweep" in results:
         text += f" The headline is at {protocol['frames']} frame(s) of {protocol['image_size']} pixels."
+        text += (
+            f" Speed is that of {' or '.join(sorted({row['timed'] for row in results['sweep']}))}, without decoding."
+        )
     if protocol.get("chose_the_model"):
         text += " These clips also chose the model, so the score leans high."
     if protocol.get("videos_trained_on"):
@@ -112,8 +116,8 @@ def _sweep(rows: Sequence[Mapping[str, Any]]) -> str:
         for row in rows
     )
     return (
-        "<h2>What accuracy costs</h2><p>Text to video. Each point has its number of frames. Speed is that of the video "
-        f'tower, without decoding.</p><div class="charts wide">{charts}</div>'
+        "<h2>What accuracy costs</h2><p>Text to video. Each point has its number of frames.</p>"
+        f'<div class="charts wide">{charts}</div>'
         f'<div class="scroll"><table><tr>{head}</tr>{body}</table></div>'
     )
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from freezeframe import __version__
-from freezeframe.core.console import warn
+from freezeframe.core.console import warn, warn_once
 from freezeframe.core.errors import ConfigError, DataError
 from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.faults import Skipped
@@ -45,7 +45,10 @@ class _Judge:
         self._embedder, self._settings = embedder, settings
         self._bank = _bank(embedder, settings).numpy() if settings.rescore == "bank" else None
         self._temperature = settings.rescore_temperature or embedder.temperature
-        self.shortlist = 0 if settings.rescore == "dual-softmax" else embedder.shortlist(settings.rerank, "eval.rerank")
+        self.shortlist = embedder.shortlist(settings.rerank, "eval.rerank")
+        if self.shortlist and settings.rescore == "dual-softmax":
+            warn_once("eval.rescore=dual-softmax gives no cosines to add to, so the model's reranker is not used.")
+            self.shortlist = 0
 
     def __call__(self, catalogue: Catalogue, captions: Tensor, clips: Tensor) -> Evaluation:
         texts, videos, owners = captions[:, 0].numpy(), clips[:, 0].numpy(), catalogue.video_of_caption
@@ -119,6 +122,7 @@ def score(
                 "size": one.view.size,
                 **row.results,
                 "clips_per_second": round(speed, 3),
+                "timed": "the layers above stored vectors" if one.stored_parts(kept).video else "the video tower",
                 "reader": one.describe_source(kept, embedder.data.reader),
             }
             for one, row, (_, speed) in zip(sweep.viewers, each, embedded)

@@ -61,7 +61,8 @@ class Embedder:
         frames = model.frames_for(settings.unswept_frames, "eval.frames")
         self.encoder, self.signatures = encoder_for(model), Signatures(model, training, backend.takes_vectors)
         self.viewer = Viewer(model, self.encoder, self.signatures, frames, settings.offsets)
-        self.sweep = Sweep(self.viewer, settings, growth, encoder_for)
+        # A sweep must not change which model a run keeps.
+        self.sweep = Sweep(self.viewer, settings, growth, encoder_for, with_own=training)
         speech = SpeechModel(sound, list(model.speech_files)).to(backend.device) if sound else None
         self.videos = VideoPass(backend, self.files, speech, settings.batch_size, worker_count(data.workers))
 

@@ -23,10 +23,15 @@ def pooled(team: Team, count: int, width: int, rows: list[int], batches: list[Te
         start = 0
         for batch in map(torch.from_numpy, theirs):
             if repeat and batch.shape[1] < length:
-                batch = torch.cat([batch[:, :1], batch[:, 1:].repeat(1, (length - 1) // (batch.shape[1] - 1), 1)], 1)
+                batch = with_parts_repeated(batch, (length - 1) // (batch.shape[1] - 1))
             joined[their_rows[start : start + len(batch)], : batch.shape[1]] = batch
             start += len(batch)
     return joined
+
+
+def with_parts_repeated(rows: Tensor, times: int) -> Tensor:
+    """(B, 1 + N, E) -> (B, 1 + times * N, E), which the reranker scores the same."""
+    return torch.cat([rows[:, :1], rows[:, 1:].repeat(1, times, 1)], dim=1)
 
 
 def require_finite(rows: Tensor, name: Callable[[int], str]) -> Tensor:

@@ -40,7 +40,11 @@ class EmbedSettings(Settings):
 
     @property
     def is_sweep(self) -> bool:
-        return isinstance(self.frames, list) or bool(self.sizes)
+        return bool(self.swept_frames or self.sizes)
+
+    @property
+    def swept_frames(self) -> list[int]:
+        return self.frames if isinstance(self.frames, list) else []
 
     @property
     def unswept_frames(self) -> int | None:

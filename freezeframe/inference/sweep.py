@@ -17,11 +17,14 @@ class Sweep:
     """The viewers that `eval.frames` and `eval.sizes` ask for; without lists, only the model's own."""
 
     def __init__(
-        self, own: Viewer, settings: EmbedSettings, growth: str, encoder_for: Callable[[Model], Encoder]
+        self, own: Viewer, settings: EmbedSettings, growth: str, encoder_for: Callable[[Model], Encoder], with_own: bool
     ) -> None:
+        """`with_own` adds the model's own frames and size to the lists."""
         self._model, self._growth, spec = own.model, growth, own.model.architecture.video
-        counts = sorted(set(settings.frames)) if isinstance(settings.frames, list) else [own.frames]
-        sizes = sorted(set(settings.sizes)) or [spec.size]
+        counts, sizes = (
+            sorted({*listed, usual} if with_own or not listed else set(listed))
+            for listed, usual in ((settings.swept_frames, own.frames), (settings.sizes, spec.size))
+        )
         if odd := [size for size in sizes if size % spec.patch]:
             raise ConfigError(f"eval.sizes has {odd[0]}, which is not a multiple of the patch size, {spec.patch}.")
         by_tables = {(spec.frames, spec.size): own}

@@ -64,6 +64,11 @@ class Index:
             )
         return embedder
 
+    @cached_property
+    def _second_stage(self) -> SecondStage | None:
+        count = self._embedder.shortlist(self._rerank, "--rerank")
+        return SecondStage(self._embedder, self._lookup, expand(self._folder), self.library, count) if count else None
+
     def search(self, text: str, k: int = 10) -> list[Hit]:
         """The `k` moments that best fit a sentence."""
         return self.search_many([text], k)[0]
@@ -73,11 +78,10 @@ class Index:
         for text in queries:
             if isinstance(text, str) and not 0 < len(text.strip()) <= limits.QUERY_CHARACTERS:
                 raise DataError(f"A query must have from 1 to {limits.QUERY_CHARACTERS:,} characters.")
-        count = self._embedder.shortlist(self._rerank, "--rerank")
-        second = SecondStage(self._embedder, self._lookup, self.library, count)
+        second = self._second_stage
         return [
-            self._hits(caption[0].numpy(), k, self._rescore, rerank=second.for_caption(caption) if count else None)
-            for caption in self._embedder.text_rows(queries, count > 0)
+            self._hits(caption[0].numpy(), k, self._rescore, rerank=second.for_caption(caption) if second else None)
+            for caption in self._embedder.text_rows(queries, second is not None)
         ]
 
     def search_like(self, path: str | os.PathLike[str], k: int = 10) -> list[Hit]:

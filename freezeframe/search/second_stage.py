@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import closing
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Callable, Tuple
 
@@ -12,33 +12,45 @@ import torch
 from torch import Tensor
 
 from freezeframe.core.console import warn_once
+from freezeframe.core.files import stamp_of
 from freezeframe.inference.embedder import Embedder
 from freezeframe.inference.reranking import reordered, shortlisted
 from freezeframe.search.chunks import Chunk
 from freezeframe.search.lookup import Lookup
+from freezeframe.search.manifest import WINDOWS
 from freezeframe.search.windows import chunk_loader, embed_chunks
+from freezeframe.store.shards import stamps_in
 
 # Windows and their scores, best first -> the same in their new order.
 Rerank = Callable[[np.ndarray, np.ndarray], Tuple[np.ndarray, np.ndarray]]
 
 
 class SecondStage:
-    def __init__(self, embedder: Embedder, lookup: Lookup, library: Path, count: int) -> None:
-        self._embedder, self._lookup, self._library, self._count = embedder, lookup, library, count
+    def __init__(self, embedder: Embedder, lookup: Lookup, index: Path, library: Path, count: int) -> None:
+        self._embedder, self._lookup, self._count = embedder, lookup, count
+        self._index, self._library = index, library
 
     def for_caption(self, caption: Tensor) -> Rerank:
         """`caption` is (1 + L, E). A search may ask again with more windows, whose best are then the same."""
         return partial(self._reranked, caption, {})
 
     def _reranked(
-        self, caption: Tensor, known: dict[int, float], rows: np.ndarray, scores: np.ndarray
+        self, caption: Tensor, known: dict[int, float | None], rows: np.ndarray, scores: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         chosen = shortlisted(scores[None], self._count)
         shortlist = rows[chosen[0]].tolist()
         for row, parts in self._parts(sorted(set(shortlist) - known.keys())).items():
             clip = torch.from_numpy(np.vstack([self._lookup.vectors[row], parts]))
             known[row] = float(self._embedder.gains(caption[None], clip[None], np.zeros((1, 2), np.int64))[0])
-        scores = reordered(scores[None], chosen, np.array([known.setdefault(row, 0.0) for row in shortlist]))[0]
+        gains = np.array([known.setdefault(row, None) for row in shortlist], float)
+        if np.isnan(gains).any():
+            warn_once(
+                f"some hits are not reranked, since their files in {self._library} have changed or cannot be read. "
+                "Index it again, or pass --library if it has moved."
+            )
+        # Most gains are negative, so a window without one would rise if it stayed on the shortlist.
+        chosen[chosen] = ~np.isnan(gains)
+        scores = reordered(scores[None], chosen, gains[~np.isnan(gains)])[0]
         order = np.argsort(-scores, kind="stable")
         return rows[order], scores[order]
 
@@ -49,14 +61,23 @@ class SecondStage:
             return {row: lookup.features[row].reshape(-1, lookup.vectors.shape[1]) for row in rows}
         windows = lookup.windows
         found: dict[int, np.ndarray] = {}
-        groups = [[row for row in rows if windows["file"][row] == file] for file in np.unique(windows["file"][rows])]
+        files = filter(self._is_as_indexed, np.unique(windows["file"][rows]))
+        groups = [[row for row in rows if windows["file"][row] == file] for file in files]
         chunks = chunk_loader(self._embedder, 0, 0).again(map(self._chunk, groups))
         with closing(chunks), self._embedder.backend.session():
-            for group, (chunk, embedded) in zip(groups, embed_chunks(self._embedder, chunks, with_parts=True)):
-                if chunk.fault is not None:
-                    warn_once(f"not reranking {chunk.path}: {chunk.fault}.")
+            for group, (_, embedded) in zip(groups, embed_chunks(self._embedder, chunks, with_parts=True)):
                 found.update(zip(group, embedded[:, 1:].astype(np.float16)))  # As an index would have kept them.
         return found
+
+    @cached_property
+    def _stamps(self) -> dict[str, str]:
+        return dict(stamps_in(self._index / WINDOWS, lambda damaged: None))
+
+    def _is_as_indexed(self, file: int) -> bool:
+        """By size alone, because a library that was copied elsewhere may have lost its dates."""
+        name = self._lookup.files[file]
+        now = stamp_of(self._library / name)
+        return now.partition(":")[0] == self._stamps.get(name, now).partition(":")[0]
 
     def _chunk(self, rows: list[int]) -> Chunk:
         windows = self._lookup.windows

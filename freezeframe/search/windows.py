@@ -10,6 +10,7 @@ import torch
 from freezeframe.backends.torch_backend import TorchEncoder
 from freezeframe.core.errors import ModelError
 from freezeframe.inference.embedder import Embedder
+from freezeframe.inference.rows import with_parts_repeated
 from freezeframe.models.framewise import FrameWiseTower
 from freezeframe.search.chunks import Chunk, ChunkLoader
 
@@ -61,7 +62,7 @@ def _embedded(embedder: Embedder, chunks: list[Chunk], with_parts: bool) -> Iter
         inputs = [torch.cat(column, dim=1)[0] for column in zip(*(encoder.run(network.watch, one) for one in batches))]
     vectors = embedder.viewer.embed([one[torch.cat(layouts)][:, None] for one in inputs], [], with_parts)
     if with_parts and layouts[0].shape[1] == 1:  # A picture gets as many parts as a window has.
-        vectors = torch.cat([vectors[:, :1], vectors[:, 1:].repeat(1, embedder.viewer.frames, 1)], dim=1)
+        vectors = with_parts_repeated(vectors, embedder.viewer.frames)
     for chunk, rows in zip(chunks, vectors.split([len(chunk.bounds) for chunk in chunks])):
         if not rows.isfinite().all():
             raise ModelError(f"The model gives a non-finite embedding for {chunk.path}. Try eval.precision=fp32.")

@@ -115,7 +115,8 @@ def _run(job: Job, folder: RunFolder, backend: Backend, resume: bool) -> dict[st
             stack.enter_context(closing(learner))
             del saved  # It holds a second copy of the optimizer's state.
             negatives = f"the loss sees {preparation.negatives(job, arithmetic)} negatives for each"
-            say(f"Batch: {arithmetic.rows_per_step} clips a step in {learner.precision}; {negatives}")
+            mixed = f", with mixup of {job.train.mixup.modality}" if job.train.mixup else ""
+            say(f"Batch: {arithmetic.rows_per_step} clips a step in {learner.precision}{mixed}; {negatives}")
             training = {"precision": learner.precision, "products": learner.products}
             log = saver = None
             if backend.team.is_writer:
