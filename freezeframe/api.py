@@ -10,17 +10,19 @@ from freezeframe.backends.base import Backend
 from freezeframe.backends.choosing import choose_backend, choose_torch
 from freezeframe.config.loading import ConfigLike, Overrides, load_config
 from freezeframe.config.run_config import RunConfig
-from freezeframe.core.console import quiet, say
+from freezeframe.core.console import quiet, say, warn
 from freezeframe.core.errors import ConfigError
 from freezeframe.core.files import expand
 from freezeframe.datasets.record import trained_on
 from freezeframe.datasets.settings import Source
 from freezeframe.datasets.splits import open_for_scoring
 from freezeframe.evaluation.export import export as export_parquet
+from freezeframe.evaluation.export import require_replaceable
 from freezeframe.evaluation.report import write_report
 from freezeframe.evaluation.scoring import score
 from freezeframe.inference.embedder import Embedder
 from freezeframe.inference.loaded import LoadedModel
+from freezeframe.inference.settings import EmbedSettings
 from freezeframe.models.building import build_model
 from freezeframe.models.fingerprint import fingerprint
 from freezeframe.search.index import Index
@@ -57,7 +59,7 @@ def load(model: str | os.PathLike[str], overrides: Overrides = ()) -> LoadedMode
 
     `model` is a run folder, a model folder, a SigLIP or CLIP model, or an original checkpoint.
     """
-    return LoadedModel(_embedder(model, _inference_config(overrides)))
+    return LoadedModel(_embedder(model, _inference_config(overrides, "load")))
 
 
 def evaluate(
@@ -69,7 +71,9 @@ def evaluate(
     report: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """Scores `model` on `data`. `export` is a folder for Parquet files, `report` a path for an HTML page."""
-    config = _inference_config(overrides, scoring=True)
+    config = _inference_config(overrides, "eval")
+    if export is not None:
+        require_replaceable(expand(export))
     catalogue = open_for_scoring(config.data.complete(Source(path=os.fspath(data))), config.seed)
     embedder = _embedder(model, config, together=True)
     writer = embedder.backend.team.is_writer
@@ -98,7 +102,7 @@ def make_index(
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """Embeds the videos and pictures under `folder` into the index `out`, or brings that up to date."""
-    config = _inference_config(overrides)
+    config = _inference_config(overrides, "index")
     backend = _inference_backend(config, together=True)
     return Indexing(os.fspath(model), find_library(os.fspath(folder)), expand(out), config, config.index, backend).run(
         overwrite
@@ -111,19 +115,19 @@ def open_index(
     library: str | os.PathLike[str] | None = None,
     model: str | os.PathLike[str] | None = None,
     exact: bool = False,
-    rescore: bool = True,
+    rescore: str = "bank",
     rerank: int | None = None,
 ) -> Index:
     """An object with `search(text, k)`, `search_many(texts, k)` and `search_like(path, k)`.
 
-    `library` and `model` say where those are now, if they have moved. `exact` leaves FAISS aside, and `rescore=False`
+    `library` and `model` say where those are now, if they have moved. `exact` leaves FAISS aside, and `rescore="none"`
     the model's query bank. `rerank` is how many windows the model's reranker reorders: by default 20, if it has one.
     """
     moved = (None if path is None else os.fspath(path) for path in (library, model))
     return Index(os.fspath(index), next(moved), next(moved), exact, rescore, rerank)
 
 
-def _inference_config(overrides: Overrides, scoring: bool = False) -> RunConfig:
+def _inference_config(overrides: Overrides, command: str) -> RunConfig:
     config = load_config(None, overrides)
     idle = sorted(config.model_fields_set & {"train", "loss", "log", "output", "preprocess"})
     idle += [
@@ -136,7 +140,13 @@ def _inference_config(overrides: Overrides, scoring: bool = False) -> RunConfig:
     ]
     if idle:
         raise ConfigError(f"'{idle[0]}' is for training only. Embedding reads the eval, model and data settings.")
-    if config.eval.is_sweep and not scoring:
+    unread = [f"index.{name}" for name in config.index.model_fields_set if command != "index"]
+    unread += [
+        f"eval.{name}" for name in config.eval.model_fields_set - EmbedSettings.model_fields.keys() if command != "eval"
+    ]
+    if unread:
+        warn(f"{command} does not read {' or '.join(sorted(unread))}.")
+    if config.eval.is_sweep and command != "eval":
         raise ConfigError("A sweep is for scoring. Here, give one eval.frames, and model.image_size for another size.")
     return config
 

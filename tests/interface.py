@@ -17,7 +17,11 @@ from freezeframe.search.server import make_app
 from scripts import config_reference
 
 PACKAGES = ("freezeframe", "freezeframe.datasets", "freezeframe.preprocess", "freezeframe.compat")
-_MEMBERS = {"Catalogue": ["from_rows"], "Extractor": ["width", "signature", "loader", "extract", "__call__"]}
+_MEMBERS = {
+    "Catalogue": ["from_rows"],
+    "Clip": ["path", "frames"],
+    "Extractor": ["subject", "config_type", "width", "signature", "loader", "extract", "__call__"],
+}
 
 
 def _arguments(name, function):

@@ -19,7 +19,7 @@ import yaml
 import freezeframe
 from freezeframe.backends.torch_learner import TorchLearner
 from freezeframe.cli import main
-from freezeframe.core.errors import DataError, DeviceError, StorageError
+from freezeframe.core.errors import ConfigError, DataError, DeviceError, StorageError, TrainingError
 from freezeframe.datasets import loader
 from freezeframe.datasets.clips import TrainingClips
 from freezeframe.media import reading
@@ -96,7 +96,7 @@ def test_an_index_outlasts_faults_while_its_library_changes(table, trained, faul
     assert_same(windows_of(INDEX), windows_of(Path("fresh")), atol=1e-5)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 @pytest.mark.parametrize("command", ["train", "index", "preprocess"])
 def test_a_signal_saves_the_work_and_ends_the_command(clips, trained, monkeypatch, capsys, command, number):
     Path("job.yaml").write_text(yaml.safe_dump(tiny.config(clips, RUN)))
@@ -148,6 +148,86 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(clips, trained, capsy
     train(clips, RUN, {"train.epochs": 2}, resume=True)
     assert "Resuming after step 5" in capsys.readouterr().err
     assert_same_run(RUN, trained)
+
+
+def test_damaged_weights_are_pointed_out_and_a_lost_model_is_chosen_again(clips, trained, capsys):
+    weights = shutil.copytree(trained, RUN) / "model/model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-4] + b"oops")
+    freezeframe.load(RUN)
+    assert "model.safetensors is not as it was saved" in capsys.readouterr().err
+    shutil.rmtree(RUN / "model")
+    assert train(clips, RUN, {"train.epochs": 2}, resume=True)["run"]["best_step"] == 10
+    assert "not as it was saved" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("step", [3, 5], ids=["in training", "in validation"])
+def test_a_drive_that_is_unplugged_costs_no_step(table, monkeypatch, step):
+    real, calls, settings = TorchLearner.train, [], {"train.epochs": 2}
+
+    def unplugging(*given):
+        calls.append(None)
+        if len(calls) == step:
+            table.parent.rename("away")
+        return real(*given)
+
+    monkeypatch.setattr(TorchLearner, "train", unplugging)
+    with pytest.raises(DataError, match=f"Step {step} is saved"):
+        train(table, RUN, settings)
+    Path("away").rename(table.parent)
+    assert train(table, RUN, settings, resume=True)["run"]["skipped"] == [] and len(calls) == 10
+    train(table, "whole", settings)
+    assert_same_run(RUN, Path("whole"))
+    assert history(RUN, "val/t2v/MeanR") == history(Path("whole"), "val/t2v/MeanR")
+
+
+def test_a_clip_that_comes_back_is_trained_on_again(table, monkeypatch):
+    real, calls, clip = TorchLearner.train, [], table.with_name("clip03.mp4")
+
+    def restoring(self, batch, *given):
+        calls.append(3 in batch["video_id"])
+        if len(calls) == 6:
+            Path("away").rename(clip)
+        return real(self, batch, *given)
+
+    clip.rename("away")
+    monkeypatch.setattr(TorchLearner, "train", restoring)
+    assert train(table, RUN, {"train.epochs": 2, "data.holdout": 0})["run"]["skipped"] == []
+    assert not any(calls[:6]) and any(calls[6:])
+
+
+def test_a_run_outlasts_whoever_reads_its_messages(clips, monkeypatch):
+    reading_end, writing_end = os.pipe()
+    os.close(reading_end)
+    with os.fdopen(writing_end, "w") as broken, monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", broken)
+        assert train(clips, RUN)["run"]["steps"] == 5
+
+
+def test_a_runs_config_may_be_copied_or_edited(trained):
+    for name in ("project/model/net.py", "project/checkpoints/mine.pt"):
+        Path(name).parent.mkdir(parents=True)
+        Path(name).write_text("precious")
+    shutil.copy(trained / "config.yaml", "project")
+    with pytest.raises(TrainingError, match="no run wrote"):
+        freezeframe.train("project/config.yaml", ["output=project"], overwrite=True)
+    assert freezeframe.train("project/config.yaml", ["train.max_steps=1"])["run"]["output"] == "runs/config"
+    config = shutil.copytree(trained, RUN) / "config.yaml"
+    config.write_text(config.read_text().replace("  lr: 0.001", "  lr: 0.05"))
+    with pytest.raises(ConfigError, match=r"train\.lr was 0\.001 and is now 0\.05"):
+        freezeframe.train(RUN, resume=True)
+    config.write_text(config.read_text() + "output: another\n")
+    assert freezeframe.train(RUN, ["train.max_steps=1"], overwrite=True)["run"]["output"] == "another"
+
+
+def test_no_result_replaces_an_input(table, trained, capsys):
+    with pytest.raises(SystemExit, match="1"):
+        main(["check", str(table), "--json", str(table)])
+    assert "is an input" in capsys.readouterr().err
+    for _ in range(2):
+        freezeframe.evaluate(trained, table, export="vectors")
+    pq.write_table(pq.read_table("vectors/captions.parquet").replace_schema_metadata(), "vectors/captions.parquet")
+    with pytest.raises(StorageError, match="no export wrote"):
+        freezeframe.evaluate(trained, table, export="vectors")
 
 
 def test_a_run_goes_on_past_a_decoder_that_hangs_or_crashes(table, monkeypatch):

@@ -34,6 +34,24 @@ def test_every_format_gives_what_it_gave(stored, tmp_path, capsys):
         np.testing.assert_allclose(seen[name], values, atol=2e-3, rtol=2e-3, err_msg=name)
 
 
+def test_an_index_opens_without_its_cache(stored):
+    def hits():
+        return freezeframe.open_index(stored / "index", library=stored / "clips", model=stored / "run").search("clip")
+
+    before = hits()
+    shutil.rmtree(stored / "index/lookup")
+    assert hits() == before and before[0].keys() >= {"path", "start", "end", "best", "score", "id"}
+
+
+def test_results_keep_their_keys(stored):
+    def keys(values):
+        return {(key, *rest) for key, v in values.items() for rest in (keys(v) if isinstance(v, dict) else [()])}
+
+    before = json.loads((stored / "run/results.json").read_text())
+    now = freezeframe.train(stored / "run", {"data.train": str(stored / "clips/captions.csv")}, resume=True)
+    assert keys(before) <= keys(now)
+
+
 def test_an_index_takes_in_more_files(stored):
     report = freezeframe.make_index(stored / "run", stored / "clips", stored / "index")
     assert report["kept"] + report["added"] == report["windows"] == 7

@@ -15,8 +15,9 @@ from PIL import Image
 import freezeframe
 from freezeframe import make_index, open_index
 from freezeframe.cli import main
-from freezeframe.core.errors import DataError, ModelError, StorageError
+from freezeframe.core.errors import DataError, MediaError, ModelError, StorageError
 from freezeframe.media import pyav_reader
+from freezeframe.media.reading import Reader
 from freezeframe.models.framewise import FrameWiseTower
 from freezeframe.search import approximate, lookup
 from freezeframe.search.chunks import window_bounds
@@ -86,8 +87,8 @@ def test_search_ranks_as_the_model_does(library, trained):
     make_index(trained, library, INDEX)
     model, paths = freezeframe.load(trained), sorted(library.glob("*.mp4"))
     vectors = model.encode_text("clip n3"), model.encode_video(paths)
-    for rescore in (False, True):
-        scores = model.scores(*vectors, "bank" if rescore else "none")[0]
+    for rescore in ("none", "bank"):
+        scores = model.scores(*vectors, rescore)[0]
         hits = open_index(INDEX, rescore=rescore).search("clip n3", 30)
         assert [hit["path"] for hit in hits] == [str(paths[n]) for n in scores.argsort(descending=True)]
         assert hits[0]["score"] - hits[-1]["score"] == pytest.approx(float(scores.max() - scores.min()), abs=1e-4)
@@ -208,3 +209,34 @@ def test_the_commands(library, trained, capsys):
     for arguments, message in (([], "Give one of"), ([" "], "from 1 to"), (["a", "-k", 0], "k must be")):
         assert message in run("search", INDEX, *arguments)
     assert "is not an index" in run("search", library, "a")
+
+
+def test_mistakes_from_python_are_our_own_errors(library, trained, capsys):
+    make_index(trained, library, INDEX, {"eval.time_order": True})
+    assert "index does not read eval.time_order" in capsys.readouterr().err
+    for mistake, message in (
+        (lambda: open_index(INDEX, rescore=False), "'bank' or 'none'"),
+        (lambda: open_index(INDEX).more_like("nothing", 0), "Take it from a hit"),
+        (lambda: freezeframe.load(trained).scores(["a"], ["a.mp4"]), "encode_text"),
+    ):
+        with pytest.raises(freezeframe.FreezeframeError, match=message):
+            mistake()
+
+
+def test_a_file_that_was_out_of_reach_is_tried_again_and_bad_ones_still_count(library, trained, monkeypatch, capsys):
+    real = Reader.duration
+
+    def locked_out(self, path):
+        if path.endswith("clip03.mp4"):
+            raise MediaError(path, "the file cannot be opened (Permission denied)")
+        return real(self, path)
+
+    (library / "bad.mp4").write_text("<html>")
+    (library / "linked").symlink_to(trained)
+    with monkeypatch.context() as patch:
+        patch.setattr(Reader, "duration", locked_out)
+        assert len(make_index(trained, library, INDEX)["skipped"]) == 2
+    assert "linked, which is a link to a folder" in capsys.readouterr().err
+    assert make_index(trained, library, INDEX)["added"] == 1
+    with pytest.raises(freezeframe.FreezeframeError, match=r"bad\.mp4.*data\.strict"):
+        make_index(trained, library, INDEX, {"data.strict": True})

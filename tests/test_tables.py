@@ -11,12 +11,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from freezeframe.core.errors import DataError
+from freezeframe.core.errors import DataError, MediaError
 from freezeframe.datasets import Source, texts
 from freezeframe.datasets.registry import open_first
+from freezeframe.media.inspection import inspect_file
 
 ROWS = [("007", "NA"), ("b", 'a café, "open"; late'), ("b", "2024"), ("c", "two\nlines"), ("c", "null")]
 RECORDS = [{"video": video, "caption": caption} for video, caption in ROWS]
+COLUMNS = dict(zip(("video", "caption"), zip(*ROWS)))
+COCO = {
+    "images": [{"id": number, "file_name": video} for number, (video, _) in enumerate(ROWS)],
+    "annotations": [{"id": 9, "image_id": number, "caption": caption} for number, (_, caption) in enumerate(ROWS)],
+}
 
 
 def rows_in(path, split="train", **options):
@@ -58,6 +64,13 @@ def _workbook(path, **sheets):
         ("t.json", lambda path: path.write_text(json.dumps(RECORDS))),
         ("t.json", lambda path: path.write_text(json.dumps({"info": {}, "annotations": RECORDS}))),
         ("t.json", lambda path: path.write_text(json.dumps({v: [c for w, c in ROWS if w == v] for v, _ in ROWS}))),
+        ("t.json", lambda path: path.write_text(json.dumps(COLUMNS))),
+        ("t.json", lambda path: path.write_text(json.dumps({k: dict(enumerate(v)) for k, v in COLUMNS.items()}))),
+        ("t.json", lambda path: path.write_text(json.dumps(COCO))),
+        (
+            "t.csv",
+            lambda path: path.write_bytes(b"".join(delimited([COLUMNS, row]).encode("utf-8-sig") for row in ROWS)),
+        ),
         ("t.jsonl", lambda path: path.write_text("\n".join(map(json.dumps, RECORDS)))),
         ("t.parquet", lambda path: pq.write_table(pa.Table.from_pylist(RECORDS), path)),
         ("t.xlsx", _workbook),
@@ -75,6 +88,33 @@ def test_a_sheet_as_people_lay_it_out(tmp_path):
     book.active["B4"].number_format = "000"
     book.save(tmp_path / "t.xlsx")
     assert rows_in(tmp_path / "t.xlsx") == [("007", "2024"), ("b", "NA")]
+
+
+def test_merged_cells_line_breaks_and_formulas_in_a_sheet(tmp_path, capsys):
+    book = openpyxl.Workbook()
+    for row in (["caption", "video"], ["x_x000D_\ny", "a"], ["z"], ["w", "b"], ['="f"', '="c"']):
+        book.active.append(row)
+    book.active.merge_cells("B2:B3")
+    book.save(tmp_path / "t.xlsx")
+    assert rows_in(tmp_path / "t.xlsx") == [("a", "x\ny"), ("a", "z"), ("b", "w")]
+    assert "formula in A5 was never computed" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "message"),
+    [
+        ("t.xlsx", [["video", "caption"], ["a", "a dog", "running"]], "line 2: 3 cells"),
+        ("t.xlsx", [["video,caption"], ["a,x"]], "one cell"),
+        ("t.csv", [["video", "caption"], ["a", "x"]], "name it .xlsx"),
+    ],
+)
+def test_a_workbook_that_went_wrong(tmp_path, name, rows, message):
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    book.save(tmp_path / name)
+    with pytest.raises(DataError, match=message):
+        rows_in(tmp_path / name)
 
 
 def test_numbers_and_lists_in_json(tmp_path):
@@ -113,6 +153,17 @@ def test_names_find_their_files(tmp_path):
     assert rows_in(tmp_path / "t.csv", videos=str(tmp_path / "videos"))[1] == ("videos/b.MOV", "y")
 
 
+def test_names_that_differ_only_in_form_match_and_near_ones_are_named(tmp_path):
+    for name in ("cafe\u0301.mp4", "007.mp4", "IMG.MOV", "~$t.xlsx"):
+        (tmp_path / name).touch()
+    (tmp_path / "t.csv").write_text("video,caption\ncaf\xe9.mp4,x\ncaf\xe9,y\n7,z\nimg.mov,w\n", encoding="utf-8")
+    catalogue, _ = open_first(Source(path=str(tmp_path)), ["train"])
+    assert len(catalogue) == 3 and catalogue.path(0).endswith("cafe\u0301.mp4")
+    for video, near in ((1, "007.mp4"), (2, "IMG.MOV")):
+        with pytest.raises(MediaError, match=f"does not exist, but {near} does"):
+            inspect_file(catalogue.path(video))
+
+
 def test_a_name_that_fits_two_files_is_refused(tmp_path):
     for name in ("a.mp4", "a.mkv"):
         (tmp_path / name).touch()
@@ -121,8 +172,9 @@ def test_a_name_that_fits_two_files_is_refused(tmp_path):
         rows_in(tmp_path / "t.csv")
 
 
-def test_a_split_column_divides_the_table(tmp_path):
-    (tmp_path / "t.csv").write_text("video,caption,split\na,x,train\nb,y,Validation\nc,z,test\n")
+@pytest.mark.parametrize("name", ["split", "Subset"])
+def test_a_split_column_divides_the_table(tmp_path, name):
+    (tmp_path / "t.csv").write_text(f"video,caption,{name}\na,x,train\nb,y,Validation\nc,z,test\n")
     assert [rows_in(tmp_path / "t.csv", split)[0][0] for split in ("train", "val", "test")] == ["a", "b", "c"]
 
 
@@ -136,6 +188,11 @@ def test_half_empty_rows_are_named(tmp_path, capsys):
     ("text", "doubt"),
     [
         ('video,caption\na.mp4,"a dog\nb.mp4,a screen of 40"\n', "unclosed quote"),
+        ('video,caption\n1,"a dog\n2,a screen of 40"\n', "unclosed quote"),
+        ('caption,video\n"a dog,1.mp4\na screen of 40",2.mp4\n', "unclosed quote"),
+        ("file,name,title,set\na.mp4,Bob,a dog,B\n", "caption is taken from 'name', not from 'title'"),
+        ("id,film,caption\n1,a.mp4,x\n", "video is taken from 'id'"),
+        ("video,caption,notes\na.mp4,a dog, running\nb.mp4,\n", "may have been cut"),
         ("video,caption\na.mp4,#NAME?\n", "spreadsheet's error"),
         ("video,start,end,caption\na.mp4,1,2,x\n", "whole file"),
         ("video,caption,caption_2\na.mp4,x,y\n", "not from 'caption_2'"),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from typing import Sequence
 
@@ -11,18 +10,28 @@ from freezeframe.core.errors import FreezeframeError
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs a command and exits. A user's mistake is one message, not a traceback."""
-    from freezeframe.cli.search_commands import app  # It adds its commands to the others.
-
     if hasattr(sys.stdout, "reconfigure"):  # A caption must not crash a terminal that cannot show it.
         no_locale = sys.stdout.encoding in ("ascii", "ANSI_X3.4-1968")  # As under cron.
         sys.stdout.reconfigure(encoding="utf-8" if no_locale else None, errors="backslashreplace")
     try:
+        from freezeframe.cli.search_commands import app  # It adds its commands to the others.
+
         app(args=arguments, prog_name="freezeframe")
+    except KeyboardInterrupt:  # Before typer was there to catch it.
+        sys.exit(130)
     except BrokenPipeError:  # As under `| head`.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        from freezeframe.core.console import silence
+
+        silence(sys.stdout)
         sys.exit(1)
     except (FreezeframeError, OSError, MemoryError) as error:
         from freezeframe.core.console import say
 
-        say(f"error: {'Out of memory.' if isinstance(error, MemoryError) else error}")
+        say(f"error: {_sentence(error)}")
         sys.exit(1)
+
+
+def _sentence(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    return "Out of memory." if isinstance(error, MemoryError) else str(error)

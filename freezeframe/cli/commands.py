@@ -15,7 +15,9 @@ class _Commands(TyperGroup):
         try:
             return super().invoke(ctx)
         except Interrupted as stop:  # Further out, typer would take it for any Ctrl-C and drop its message.
-            typer.echo(stop, err=True)
+            from freezeframe.core.console import say
+
+            say(str(stop))
             raise typer.Exit(128 + stop.number) from None
 
 
@@ -65,7 +67,7 @@ def train(
     from freezeframe import api
     from freezeframe.cli import output
 
-    output.require_writable(json_file)
+    output.require_writable(json_file, inputs=[config, *(overrides or [])])
     results = api.train(config, overrides or [], resume=resume, overwrite=overwrite)
     output.emit(results, json_file, output.describe_scores)
 
@@ -84,7 +86,9 @@ def evaluate(
     from freezeframe import api
     from freezeframe.cli import output
 
-    output.require_writable(json_file, report, export and f"{export}/videos.parquet")
+    output.require_writable(
+        json_file, report, export and f"{export}/videos.parquet", inputs=[data, model, *(overrides or [])]
+    )
     results = api.evaluate(model, data, _with_videos(overrides, videos), export=export, report=report)
     output.emit(results, json_file, output.describe_scores)
 
@@ -97,7 +101,7 @@ def check(
     list_rows: bool = typer.Option(False, "--list", help="Only print video<TAB>caption rows, as they were read."),
     json_file: Optional[str] = JSON,
 ) -> None:
-    """Decode a little of each clip, and name those that cannot be read.
+    """Name the clips that cannot be read, by decoding a little.
 
     The status is 1 if no clip can be read or, with data.strict=true, if any cannot.
     """
@@ -106,7 +110,7 @@ def check(
     from freezeframe.datasets import checking
     from freezeframe.datasets.settings import Source
 
-    output.require_writable(json_file)
+    output.require_writable(json_file, inputs=[data])
     config = load_config(None, _with_videos(overrides, videos))
     catalogue = checking.open_whole(config.data.complete(Source(path=data)), config.seed)
     if list_rows:
@@ -129,14 +133,14 @@ def preprocess(
     out: str = typer.Option(..., metavar="DIR", help="The folder for the train, val and test stores."),
     json_file: Optional[str] = JSON,
 ) -> None:
-    """Decode or encode a config's data once, into stores that train and eval take as DATA.
+    """Decode or encode a config's data once, into stores.
 
-    Run it again to resume, or to take in new and changed files.
+    train and eval take those as DATA. Run it again to resume, or to take in new and changed files.
     """
     from freezeframe import api
     from freezeframe.cli import output
 
-    output.require_writable(json_file)
+    output.require_writable(json_file, inputs=[config, *(overrides or [])])
     output.emit(api.make_stores(config, out, overrides or []), json_file, output.describe_stores)
 
 
@@ -154,13 +158,13 @@ def bench(
     from freezeframe.config.loading import load_config
     from freezeframe.training import bench as benchmark
 
-    output.require_writable(json_file)
+    output.require_writable(json_file, inputs=[config])
     output.emit(benchmark.bench(load_config(config, overrides or []), steps), json_file, output.describe_bench)
 
 
 @app.command(epilog="Example: freezeframe plan pod16-webvid-4f train.batch_size=12")
 def plan(config: str = CONFIG, overrides: Optional[List[str]] = OVERRIDES, json_file: Optional[str] = JSON) -> None:
-    """Estimate how a config lies on IPUs: placement, memory and batch arithmetic. It needs no SDK.
+    """Estimate a config's placement, memory and batches on IPUs. It needs no SDK.
 
     The status is 1 if PopTorch would refuse the config, or an IPU is estimated not to fit.
     """
@@ -169,7 +173,7 @@ def plan(config: str = CONFIG, overrides: Optional[List[str]] = OVERRIDES, json_
     from freezeframe.core.errors import ConfigError
     from freezeframe.training import plan as planning
 
-    output.require_writable(json_file)
+    output.require_writable(json_file, inputs=[config])
     result = planning.plan(load_config(config, overrides or []))
     output.emit(result, json_file, output.describe_plan)
     if result["overflow"]:

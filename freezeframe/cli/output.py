@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Iterable, Mapping
 
 from freezeframe.core.console import printable
 from freezeframe.core.errors import StorageError
@@ -14,14 +14,23 @@ from freezeframe.core.files import expand, write_json
 _HIT = {"path": "{}", "start": "{:.1f}", "end": "{:.1f}", "score": "{:.3f}"}
 
 
-def require_writable(*targets: str | None) -> None:
-    """Fails before the work, not after it, if a result would have nowhere to go."""
+def require_writable(*targets: str | None, inputs: Iterable[str | None] = ()) -> None:
+    """Fails before the work, not after it, if a result would have nowhere to go or would replace one of `inputs`.
+
+    Those are arguments as typed: paths, or `key=path`.
+    """
+    typed = [one for given in filter(None, inputs) for one in (given, given.partition("=")[2])]
+    read = set(map(os.path.realpath, map(os.path.expanduser, typed)))
     for target in targets:
         if target not in (None, "-"):
             path = expand(str(target)).absolute()
             folder = next(parent for parent in path.parents if parent.exists())
             if path.is_dir() or not folder.is_dir() or not (path.exists() or os.access(folder, os.W_OK)):
                 raise StorageError(f"Cannot write a file at {target}. Choose another path.")
+            if path.is_file() and os.path.realpath(path) in read:
+                raise StorageError(
+                    f"{target} is an input, and writing the result would replace it. Choose another path."
+                )
 
 
 def emit(result: Any, json_file: str | None, describe: Callable[[Any], str]) -> None:

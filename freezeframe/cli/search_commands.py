@@ -11,7 +11,7 @@ INDEX = typer.Argument(..., metavar="INDEX", help="A folder that `freezeframe in
 LIBRARY = typer.Option(None, metavar="DIR", help="Where the videos are now, if they have moved.")
 MOVED_MODEL = typer.Option(None, "--model", metavar="MODEL", help="Where the index's model is now, if it has moved.")
 EXACT = typer.Option(False, "--exact", help="Compare with every window, even if the index has FAISS.")
-NO_BANK = typer.Option(False, "--no-bank", help="Rank by plain cosine, even if the model has a query bank.")
+RESCORE = typer.Option("bank", metavar="bank|none", help="Use the model's query bank, if it has one, or plain cosines.")
 RERANK = typer.Option(None, metavar="N", help="Windows that the model's reranker reorders. Default: 20, if it has one.")
 
 
@@ -44,11 +44,11 @@ def search(
     library: Optional[str] = LIBRARY,
     model: Optional[str] = MOVED_MODEL,
     exact: bool = EXACT,
-    no_bank: bool = NO_BANK,
+    rescore: str = RESCORE,
     rerank: Optional[int] = RERANK,
     json_file: Optional[str] = JSON,
 ) -> None:
-    """Find the moments that fit a sentence: file, start, end and score."""
+    """Find the moments that fit a sentence. Each row has file, start, end and score."""
     from freezeframe import api
     from freezeframe.cli import output
     from freezeframe.core.errors import ConfigError
@@ -57,8 +57,8 @@ def search(
 
     if [text, like, queries].count(None) != 2:
         raise ConfigError("Give one of: a sentence in quotes, --like FILE, or --queries FILE.")
-    output.require_writable(json_file)
-    opened = api.open_index(index, library=library, model=model, exact=exact, rescore=not no_bank, rerank=rerank)
+    output.require_writable(json_file, inputs=[like, queries])
+    opened = api.open_index(index, library=library, model=model, exact=exact, rescore=rescore, rerank=rerank)
     if queries is None:
         output.emit(
             opened.search(text or "", k) if like is None else opened.search_like(like, k),
@@ -79,7 +79,7 @@ def serve(
     library: Optional[str] = LIBRARY,
     model: Optional[str] = MOVED_MODEL,
     exact: bool = EXACT,
-    no_bank: bool = NO_BANK,
+    rescore: str = RESCORE,
     rerank: Optional[int] = RERANK,
 ) -> None:
     """Search an index in a browser, or through a JSON API."""
@@ -91,5 +91,5 @@ def serve(
     from freezeframe.search import server
 
     server.serve(
-        api.open_index(index, library=library, model=model, exact=exact, rescore=not no_bank, rerank=rerank), host, port
+        api.open_index(index, library=library, model=model, exact=exact, rescore=rescore, rerank=rerank), host, port
     )

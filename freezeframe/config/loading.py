@@ -57,6 +57,8 @@ def _find(name: str, beside: Path, itself: Path | None = None) -> Path:
             return candidate
     if name in recipes():
         return recipes()[name]
+    if os.sep in name:
+        raise ConfigError(f"There is no config file or run folder at {path}.")
     raise ConfigError(f"{name} is neither a config file nor a recipe. {did_you_mean(name, recipes())}")
 
 
@@ -79,8 +81,6 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
         raise ConfigError(f"{path} must hold settings as `key: value`, such as `extends: frozen-b32`.")
     if is_foreign(values):
         return _translated(values, path)
-    if is_run_config(path):
-        values.pop("output", None)  # The run may have been moved or copied since.
     return _with_parents(values, path.parent, (*children, path.resolve()))
 
 

@@ -31,7 +31,7 @@ def _sentence(finding: Any) -> str:
 
 
 def _unknown(place: list[str], key: str, known: list[str]) -> str:
-    full = ".".join([*place, key])
+    full, known = ".".join([*place, key]), known if place else [*known, "extends"]
     if "." in key:
         return (
             f"Unknown setting '{full}'. In a file, nest it: `{': {'.join(key.split('.'))}: ...{'}' * key.count('.')}`."

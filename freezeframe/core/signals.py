@@ -1,4 +1,4 @@
-"""Turning Ctrl-C and SIGTERM into a request to stop once the work in hand is saved."""
+"""Turning Ctrl-C, SIGTERM and a hang-up into a request to stop once the work in hand is saved."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ import threading
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Iterator
+
+_STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Interrupted(KeyboardInterrupt):
@@ -27,6 +29,12 @@ class StopRequest:
             raise Interrupted(self.signal, "Stopped. What was finished is kept; the same command carries on.")
 
 
+def ignore_signals() -> None:
+    """For a child process. A terminal or a scheduler signals them all, and a dead one would cost the checkpoint."""
+    for number in _STOPPING:
+        signal.signal(number, signal.SIG_IGN)
+
+
 @contextmanager
 def deferred_signals(active: bool = True) -> Iterator[StopRequest]:
     """The first signal is only noted. A second Ctrl-C stops at once."""
@@ -39,7 +47,8 @@ def deferred_signals(active: bool = True) -> Iterator[StopRequest]:
 
     # Python lets only the main thread set handlers.
     active = active and threading.current_thread() is threading.main_thread()
-    numbers = [signal.SIGINT, signal.SIGTERM] if active else []
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    numbers = [number for number in _STOPPING if active and not (number == signal.SIGHUP and under_nohup)]
     before = {number: signal.signal(number, note) for number in numbers}
     try:
         yield request

@@ -18,6 +18,7 @@ from freezeframe.datasets.faults import pack_reason
 from freezeframe.datasets.mixup import Mixup
 from freezeframe.datasets.sampler import Draw
 from freezeframe.datasets.transforms import EvalView, TrainView, mirror_changes_meaning
+from freezeframe.media.inspection import is_out_of_reach
 from freezeframe.media.sampling import even_positions, random_positions
 
 Batch = Dict[str, Tensor]
@@ -64,7 +65,8 @@ class TrainingClips(Dataset):
         video = draw.video
         for _ in range(_STAND_IN_TRIES):
             # A file that hung its decoder once is not given the chance again.
-            if video not in self._unreadable:
+            if video not in self._unreadable or is_out_of_reach(self._unreadable[video]):
+                self._unreadable.pop(video, None)
                 try:
                     return self._sample(draw, video)
                 except MediaError as error:

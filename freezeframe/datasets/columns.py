@@ -30,7 +30,7 @@ VIDEO = Column(
     "video",
     (
         ("video",),
-        ("path", "file", "filename", "filepath", "video_path", "video_file", "video_name", "clip"),
+        ("path", "file", "filename", "filepath", "video_path", "video_file", "video_name", "clip", "clip_name"),
         ("image", "picture", "image_path"),
         ("video_id", "clip_id", "image_id"),
         ("id",),
@@ -63,7 +63,15 @@ def match(header: Sequence[str], columns: Sequence[Column], where: object) -> di
             raise DataError(f"{where}: columns {both} could each be the {role}. {fix}")
     if "caption" in places:
         used = {found[0] for found in places.values()}
-        _name_ignored(str(where), header[places["caption"][0]], *(n for p, n in enumerate(header) if p not in used))
+        others = [name for place, name in enumerate(header) if place not in used and name.strip()]
+        _name_ignored(str(where), header[places["caption"][0]], *others)
+        for column in columns:
+            # `id` and `name` could be anything, so where there was a choice, it is said aloud.
+            if others and column.required and len(column.names) > 1 and plain[places[column.role][0]] in ("id", "name"):
+                warn_once(
+                    f"{where}: the {column.role} is taken from '{header[places[column.role][0]]}', not from "
+                    f"{some_of(map(repr, others))}. Set data.{column.role}_column to settle it."
+                )
     return {role: found[0] for role, found in places.items()}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Iterator, Mapping
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from freezeframe.core.console import warn
 from freezeframe.core.errors import DataError
 from freezeframe.datasets.catalogue import Catalogue
+from freezeframe.media.inspection import is_out_of_reach
 
 _REASON_BYTES = 160
 _NAMED_ALOUD = 20
@@ -47,12 +49,20 @@ class Skipped:
         self._catalogue, self._strict, self._max_share = catalogue, strict, max_share
         self.reasons: dict[int, str] = {}
 
+    def recall(self, reasons: Mapping[int, str]) -> None:
+        """Starts from those of before, less any files that were out of reach and are back."""
+        self.reasons = {
+            video: reason
+            for video, reason in reasons.items()
+            if not (is_out_of_reach(reason) and os.access(self._catalogue.path(video), os.R_OK))
+        }
+
     def add(self, video: int, reason: str) -> None:
         if video in self.reasons:
             return
-        self.reasons[video] = reason
         fault = f"{self._catalogue.path(video)}: {reason}"
-        require_few(fault, len(self.reasons), len(self._catalogue), self._strict, self._max_share)
+        require_few(fault, len(self.reasons) + 1, len(self._catalogue), self._strict, self._max_share)
+        self.reasons[video] = reason  # Only now, so that a resumed run stops for it again.
         if len(self.reasons) <= _NAMED_ALOUD:
             warn(f"leaving out {fault}")
         elif len(self.reasons) == _NAMED_ALOUD + 1:

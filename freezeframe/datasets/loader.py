@@ -5,7 +5,6 @@ from __future__ import annotations
 import mmap
 import os
 import pickle
-import signal
 from contextlib import contextmanager
 from typing import Any, Iterator
 
@@ -17,6 +16,7 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset
 from freezeframe.core.console import warn_once
 from freezeframe.core.errors import DeviceError, FreezeframeError, first_line
 from freezeframe.core.machine import cores, free_shared_memory
+from freezeframe.core.signals import ignore_signals
 from freezeframe.datasets.clips import Batch, TrainingClips
 
 _FOR_LOCKS = 1 << 20
@@ -33,9 +33,7 @@ def worker_count(setting: int | None) -> int:
 
 
 def leave_signals_alone(worker: int) -> None:
-    """Ctrl-C and a scheduler's SIGTERM reach every process; a dead worker would cost the checkpoint."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    ignore_signals()
 
 
 class _Batches(Dataset):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import unicodedata
 from functools import lru_cache
 from pathlib import Path
 from typing import Sequence
@@ -38,6 +39,11 @@ def locate(names: pa.Array, folders: Sequence[Path]) -> pa.Array:
     return collected(map(_Finder([str(folder.resolve()) for folder in folders]).find, texts_of(names)))
 
 
+def _composed(name: str) -> str:
+    """A Mac writes é as two characters, and most else as one."""
+    return unicodedata.normalize("NFC", name)
+
+
 class _Finder:
     """Lists each folder once; asking about every file would take minutes on a network drive."""
 
@@ -50,7 +56,8 @@ class _Finder:
     def find(self, name: str) -> str:
         # A whole file name that only one folder could hold needs no listing, and that is most names.
         start, slash, file = name.rpartition("/")
-        if file.lower().endswith(MEDIA_SUFFIXES) and "\\" not in name and (folder := self._folder_of(start + slash)):
+        plain = file.isascii() and file.lower().endswith(MEDIA_SUFFIXES) and "\\" not in name
+        if plain and (folder := self._folder_of(start + slash)):
             return folder + file
         return self._search(name)
 
@@ -65,10 +72,14 @@ class _Finder:
         for path in tried:
             folder, file = os.path.split(path)
             listing = self._listing(folder)
-            if file in listing.get(file.rpartition(".")[0] or file, []):
+            namesakes = listing.get(_composed(file.rpartition(".")[0] or file), [])
+            if file in namesakes:
                 return path
+            for other in namesakes:
+                if _composed(other) == _composed(file):
+                    return f"{folder}{os.sep}{other}"
             for suffixes in (VIDEO_SUFFIXES, PICTURE_SUFFIXES):
-                found = [other for other in listing.get(file, []) if other.lower().endswith(suffixes)]
+                found = [other for other in listing.get(_composed(file), []) if other.lower().endswith(suffixes)]
                 if len(found) > 1:
                     raise DataError(f"'{name}' could be {' or '.join(sorted(found))}. Give its extension.")
                 if found:
@@ -84,7 +95,7 @@ class _Finder:
                     for entry in entries:
                         if not entry.is_dir():
                             stem = entry.name.rpartition(".")[0] or entry.name
-                            listing.setdefault(stem, []).append(entry.name)
+                            listing.setdefault(_composed(stem), []).append(entry.name)
             except (OSError, ValueError):
                 pass
         return self._listings[folder]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from itertools import chain, islice
 from operator import itemgetter
 from pathlib import Path
@@ -10,9 +11,10 @@ from typing import Any, Dict, Iterable, Iterator, Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from freezeframe.core.console import warn
 from freezeframe.core.errors import DataError, first_line
 from freezeframe.core.user_text import encoding_of, json_values
-from freezeframe.datasets import rows
+from freezeframe.datasets import rows, workbooks
 from freezeframe.datasets.columns import Column, match, missing
 from freezeframe.datasets.texts import CHUNK, TextBuffer, strings
 
@@ -30,6 +32,9 @@ def read_table(path: Path, columns: Sequence[Column], encoding: str | None = Non
             return _from_parquet(path, columns)
         if suffix == ".xlsx":
             return _from_workbook(path, columns, sheet)
+        with path.open("rb") as file:
+            if suffix in TABLE_SUFFIXES and file.read(4) == b"PK\3\4":
+                raise DataError(f"{path} is a workbook or a zip archive, not text. If a workbook, name it .xlsx.")
         if suffix in (".json", ".jsonl", ".ndjson"):
             return from_records(_records(read_json(path, encoding), columns, path), columns, path)
         if suffix in TABLE_SUFFIXES:
@@ -68,9 +73,15 @@ def from_records(records: Any, columns: Sequence[Column], where: object) -> Tabl
 
 
 def _records(content: Any, columns: Sequence[Column], path: Path) -> Any:
-    """The rows in a JSON value: itself, the one list of rows that it holds, or its captions by video."""
+    """The rows in a JSON value: itself, the one list of rows that it holds, its columns, or its captions by video."""
     if not isinstance(content, dict):
         return content
+    if all(isinstance(value, (list, dict)) for value in content.values()) and match(list(content), columns, path):
+        # pandas writes each column as a mapping from its index.
+        by_row = [value if isinstance(value, dict) else dict(enumerate(value)) for value in content.values()]
+        if any(column.keys() != by_row[0].keys() for column in by_row):
+            raise DataError(f"{path} holds columns of different lengths.")
+        return [{name: column[row] for name, column in zip(content, by_row)} for row in by_row[0]]
     lists = [
         value
         for value in content.values()
@@ -82,7 +93,16 @@ def _records(content: Any, columns: Sequence[Column], path: Path) -> Any:
     by_video = all(isinstance(value, (str, list)) for value in content.values())
     if not lists and by_video and not any(match(list(content), [column], path) for column in columns):
         return [{"video": video, "caption": captions} for video, captions in content.items()]
-    return lists[0] if lists else [content]
+    return _with_file_names(lists[0], content.get("images")) if lists else [content]
+
+
+def _with_file_names(records: list[Any], images: Any) -> list[Any]:
+    """In COCO's layout, an `image_id` is not a file's name but points to one."""
+    listed = [image for image in images if isinstance(image, dict)] if isinstance(images, list) else []
+    names = {str(image.get("id")): image["file_name"] for image in listed if "file_name" in image}
+    if not names or not all(isinstance(record, dict) and "image_id" in record for record in records):
+        return records
+    return [{**record, "image_id": names.get(str(record["image_id"]))} for record in records]
 
 
 def _from_parquet(path: Path, columns: Sequence[Column]) -> Table:
@@ -107,13 +127,15 @@ def _from_parquet(path: Path, columns: Sequence[Column]) -> Table:
 
 def _from_workbook(path: Path, columns: Sequence[Column], sheet: str | None) -> Table:
     found, first = {}, []
-    for name, numbered in rows.sheets(path, sheet):
+    for name, numbered in workbooks.sheets(path, sheet):
         top = list(islice(numbered, _HEADER_WITHIN))
         first += [cells for _, cells in top if any(cells)][:1]
-        if (table := _from_rows(chain(top, numbered), columns, path, ragged=True)) is not None:
+        if (table := _from_rows(chain(top, numbered), columns, path, delimited=False)) is not None:
             found[name] = table
     if len(found) > 1:
         raise DataError(f"{path} has captions on sheets {', '.join(found)}. Choose one with data.sheet.")
+    if not found and first and len(first[0]) == 1 and match(re.split("[,;\t]", first[0][0]), columns, path):
+        raise DataError(f"{path} has each row in one cell. Split them with Text to Columns, or give the original file.")
     if not found:
         raise missing(first[0] if first else [], columns, path)
     return next(iter(found.values()))
@@ -130,7 +152,7 @@ def _from_text(path: Path, columns: Sequence[Column], encoding: str) -> Table:
 
 
 def _from_rows(
-    numbered: Iterator[rows.Row], columns: Sequence[Column], path: Path, ragged: bool = False
+    numbered: Iterator[rows.Row], columns: Sequence[Column], path: Path, delimited: bool = True
 ) -> Table | None:
     """None if no header comes in the first rows."""
     start = islice(numbered, _HEADER_WITHIN)
@@ -148,18 +170,24 @@ def _from_rows(
     # Tuples of text, unlike lists, are soon left alone by the garbage collector. The repeat makes one of one, too.
     pick = itemgetter(*wanted, wanted[0])
 
+    fix = "Put a caption that contains the delimiter in double quotes." if delimited else "Give each column a name."
+    after_caption = places.get("caption", width) + 1
+
     def body() -> Iterator[Sequence[str]]:
+        full = short = 0
         for line, cells in numbered:
-            if len(cells) != width:
-                if not ragged and any(cell.strip() for cell in cells[width:]):
-                    raise DataError(
-                        f"{path}, line {line}: {len(cells)} cells under a header of {width}. "
-                        "Put a caption that contains the delimiter in double quotes."
-                    )
+            if len(cells) == width:
+                full = line
+            elif any(cell.strip() for cell in cells[width:]):
+                raise DataError(f"{path}, line {line}: {len(cells)} cells under a header of {width}. {fix}")
+            else:
+                short = line if after_caption <= len(cells) < width and any(cells) else short
                 cells = cells + [""] * (width - len(cells))
-            # Joined files repeat their header.
-            if cells[wanted[0]] != header[wanted[0]] or cells[:width] != header[:width]:
+            # Joined files repeat their header, with any byte-order mark.
+            if cells[width - 1] != header[width - 1] or [c.strip('\ufeff"') for c in cells[:width]] != header[:width]:
                 yield pick(cells)
+        if delimited and full and short:
+            warn(f"{path}: line {full} has more cells than line {short}, so a caption may have been cut. {fix}")
 
     return _collect(body(), list(places))
 

@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 import json
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from freezeframe.core.errors import StorageError
 from freezeframe.core.files import replacing
 from freezeframe.evaluation.scoring import FORMAT_VERSION, Evaluation
+
+
+def require_replaceable(folder: Path) -> None:
+    """`captions.parquet` is also a likely name for a user's own table."""
+    for path in filter(Path.exists, (folder / "captions.parquet", folder / "videos.parquet")):
+        with suppress(OSError, pa.ArrowException):
+            if b"protocol" in (pq.read_schema(path).metadata or {}):
+                continue
+        raise StorageError(f"Exporting would replace {path}, which no export wrote. Choose another folder.")
 
 
 def export(evaluation: Evaluation, folder: Path) -> None:

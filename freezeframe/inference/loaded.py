@@ -8,7 +8,7 @@ from typing import Iterable
 import torch
 from torch import Tensor
 
-from freezeframe.core.errors import ConfigError
+from freezeframe.core.errors import ConfigError, DataError
 from freezeframe.inference.embedder import Embedder
 from freezeframe.inference.hubs import popularity
 
@@ -33,6 +33,8 @@ class LoadedModel:
 
     def scores(self, texts: Tensor, videos: Tensor, rescore: str = "none") -> Tensor:
         """(N, M) from rows of `encode_text` and `encode_video`: cosines, or with `rescore="bank"` as `eval` does."""
+        if not all(isinstance(rows, Tensor) and rows.shape[1:] == (self.dim,) for rows in (texts, videos)):
+            raise DataError(f"scores takes what encode_text and encode_video give: tensors (N, {self.dim}).")
         bank = self._embedder.bank
         if rescore == "none":
             return texts @ videos.T

@@ -11,6 +11,7 @@ from typing import Sequence
 import numpy as np
 
 from freezeframe.core.errors import MediaError, first_line
+from freezeframe.core.signals import ignore_signals
 from freezeframe.media.geometry import Sides
 from freezeframe.media.inspection import inspect_file
 from freezeframe.media.pictures import is_picture, read_picture
@@ -48,9 +49,7 @@ def measure(path: str) -> np.ndarray:
 
 def serve() -> None:
     """Answers each line of JSON arguments with a line of JSON, then the arrays it announces."""
-    # Ctrl-C reaches the whole process group; the parent decides what it means.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    ignore_signals()
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Native code may print.
     replies.write(b"{}\n")

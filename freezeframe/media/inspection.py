@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import stat
+from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,6 +15,8 @@ from freezeframe.media.geometry import require_usual_size
 # Some muxers are a few bytes out about their own size.
 _WHOLE_ENOUGH = 0.98
 _MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"wide")
+_MISSING, _CLOSED = "the file does not exist", "the file cannot be opened"
+_MOST_LISTED = 100_000
 _PLAYLISTS = (b"#extm3u", b"ffconcat", b"v=0", b"[playlist]")
 
 
@@ -28,9 +32,9 @@ def inspect_file(path: str) -> None:
             head = file.read(64)
             declared = _declared_size(file, head, status.st_size)
     except (FileNotFoundError, NotADirectoryError):
-        raise MediaError(path, "the file does not exist") from None
+        raise MediaError(path, _MISSING + _near_match(Path(path))) from None
     except (OSError, ValueError) as error:
-        raise MediaError(path, f"the file cannot be opened ({getattr(error, 'strerror', error)})") from None
+        raise MediaError(path, f"{_CLOSED} ({getattr(error, 'strerror', error)})") from None
     text = head.lstrip(b"\xef\xbb\xbf \t\r\n").lower()
     if text.startswith((b"<", b'{"')):
         raise MediaError(path, "it holds a web page or other text, not video; a download may have failed")
@@ -76,3 +80,27 @@ def _mp4_size(file: BinaryIO, size: int) -> int:
             break
         end += length
     return end
+
+
+def is_out_of_reach(reason: str) -> bool:
+    """Whether a fault may end without the file changing, as with a disk that was not mounted."""
+    return reason.startswith((_MISSING, _CLOSED))
+
+
+def _near_match(path: Path) -> str:
+    """Spreadsheets strip an id's zeros, and some file systems ignore letter case."""
+    found = _loose_names(path.parent).get(_loose(path.name), path.name)
+    return f", but {found} does" if found != path.name and os.path.lexists(path.with_name(found)) else ""
+
+
+def _loose(name: str) -> str:
+    return (name.rpartition(".")[0] or name).casefold().lstrip("0")
+
+
+@lru_cache(maxsize=2)
+def _loose_names(folder: Path) -> dict[str, str]:
+    try:
+        with os.scandir(folder) as entries:
+            return {_loose(entry.name): entry.name for entry in islice(entries, _MOST_LISTED)}
+    except OSError:
+        return {}

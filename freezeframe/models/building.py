@@ -70,7 +70,8 @@ def _whole(name: str, settings: ModelSettings) -> tuple[Draft, Tokenizer]:
         usual = "google-bert/bert-base-uncased" if draft.architecture.text.pooler else ModelSettings().text
         return draft, _tokenizer(Repository(settings.tokenizer or str(usual)), draft.architecture.text)
     if (path / "config.yaml").is_file():
-        raise ModelError(f"The run in {name} has saved no model yet. Name a folder in its checkpoints/ instead.")
+        other = "".join(f", or name {newest}" for newest in sorted(path.glob("checkpoints/step-*"))[-1:])
+        raise ModelError(f"The run in {name} has saved no model yet. Resume it{other}.")
     source = Repository(name)
     draft = import_image_text(source)
     return draft, _tokenizer(Repository(settings.tokenizer) if settings.tokenizer else source, draft.architecture.text)

@@ -35,14 +35,16 @@ class Index:
     """A hit is a dict of `path`, `start`, `end` and `best` in seconds, `score`, and the file's `id`."""
 
     def __init__(
-        self, folder: str, library: str | None, model: str | None, exact: bool, rescore: bool, rerank: int | None
+        self, folder: str, library: str | None, model: str | None, exact: bool, rescore: str, rerank: int | None
     ) -> None:
         if rerank is not None and not 0 <= rerank <= limits.HITS:
             raise ConfigError(f"rerank must be from 0 to {limits.HITS:,}, not {rerank!r}.")
+        if rescore not in ("bank", "none"):
+            raise ConfigError(f"rescore must be 'bank' or 'none', not {rescore!r}.")
         self._folder, self._manifest = folder, IndexManifest.read(expand(folder))
         if not self._manifest.complete:
             warn(f"{folder} was not finished, so some files are missing. Run `freezeframe index` again.")
-        self._model, self._rescore, self._rerank = model or self._manifest.model, rescore, rerank
+        self._model, self._rescore, self._rerank = model or self._manifest.model, rescore == "bank", rerank
         self.library = expand(library or self._manifest.library).absolute()
         self._lookup = lookup.load(expand(folder), exact)
         self.files, self.windows = len(self._lookup.files), len(self._lookup.windows)
@@ -116,9 +118,13 @@ class Index:
     def _numbers(self) -> dict[str, int]:
         return {_id(name): number for number, name in enumerate(self._lookup.files)}
 
+    def _number_of(self, file_id: str) -> int:
+        if file_id not in self._numbers:
+            raise DataError(f"No file of {self._folder} has the id {file_id!r:.40}. Take it from a hit.")
+        return self._numbers[file_id]
+
     def path_of(self, file_id: str) -> str:
-        """Raises KeyError unless that is an indexed file's id."""
-        return str(self.library / self._lookup.files[self._numbers[file_id]])
+        return str(self.library / self._lookup.files[self._number_of(file_id)])
 
     def duration_of(self, file_id: str) -> float:
         return float(self._lookup.windows["end"][self._rows_of(file_id)[-1]])
@@ -129,10 +135,10 @@ class Index:
         own = self._lookup.windows[rows]
         middles = (own["start"] + own["end"]) / 2
         nearest = int(np.abs(middles - time).argmin())
-        return self._hits(self._lookup.vectors[rows[nearest]], k, False, (self._numbers[file_id], middles[nearest]))
+        return self._hits(self._lookup.vectors[rows[nearest]], k, False, (self._number_of(file_id), middles[nearest]))
 
     def _rows_of(self, file_id: str) -> np.ndarray:
-        return np.flatnonzero(self._lookup.windows["file"] == self._numbers[file_id])
+        return np.flatnonzero(self._lookup.windows["file"] == self._number_of(file_id))
 
 
 def _id(name: str) -> str:

@@ -21,6 +21,7 @@ from freezeframe.core.signals import deferred_signals
 from freezeframe.datasets.faults import require_few
 from freezeframe.inference.embedder import Embedder
 from freezeframe.inference.hubs import popularity
+from freezeframe.media.inspection import is_out_of_reach
 from freezeframe.models.building import build_model
 from freezeframe.models.fingerprint import fingerprint
 from freezeframe.models.formats.folder import find_model
@@ -76,6 +77,11 @@ class Indexing:
         skipped = [
             {"path": str(self.library / key), "reason": why} for key, (_, why) in sorted(manifest.rejected.items())
         ]
+        if skipped:  # Those of earlier runs count too.
+            data = self.job.data
+            require_few(
+                "{path}: {reason}".format(**skipped[-1]), len(skipped), len(files), data.strict, data.max_skipped
+            )
         counts = {"kept": kept, "added": len(todo) - len(failed), "removed": removed, "windows": windows}
         return {"index": str(self.folder), **counts, "skipped": skipped}
 
@@ -132,11 +138,11 @@ class Indexing:
         stale = dict.fromkeys(key for key, stamp in held.items() if files.get(key) != stamp)
         if self._before not in (None, str(self.library)) and 2 * len(held.keys() & files.keys()) < len(held):
             raise StorageError(f"{self.folder} is the index of {self._before}. Choose another, or pass --overwrite.")
-        # A file that took too long may only have met a busy machine.
+        # A file that took too long may only have met a busy machine, and permissions are not in a stamp.
         manifest.rejected = {
             key: entry
             for key, entry in manifest.rejected.items()
-            if files.get(key) == entry[0] and "data.deadline" not in entry[1]
+            if files.get(key) == entry[0] and "data.deadline" not in entry[1] and not is_out_of_reach(entry[1])
         }
         todo = {key: stamp for key, stamp in files.items() if held.get(key) != stamp and key not in manifest.rejected}
         if todo:  # A hub model has no stamp to go by.

@@ -32,6 +32,8 @@ def scan(root: Path) -> dict[str, str]:
     found = {}
     for folder, inner, names in os.walk(root, onerror=refuse):
         inner[:] = sorted(name for name in inner if not name.startswith("."))
+        for link in filter(Path.is_symlink, (Path(folder, name) for name in inner)):
+            warn(f"leaving out {link}, which is a link to a folder. Link to its files instead.")
         for name in sorted(names):
             if name.lower().endswith(_UNREADABLE):
                 warn_once(f"leaving out {Path(name).suffix.lower()} files, which cannot be read. Convert them to JPEG.")

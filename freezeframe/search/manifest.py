@@ -30,9 +30,7 @@ class IndexManifest:
     @classmethod
     def read(cls, folder: Path) -> IndexManifest:
         if not (folder / NAME).is_file():
-            raise StorageError(
-                f"{folder} is not an index. Make one with `freezeframe index MODEL FOLDER --out {folder}`."
-            )
+            raise StorageError(f"{folder} is not an index. Make one with `freezeframe index MODEL FOLDER --out INDEX`.")
         manifest = read_record(folder / NAME, FORMAT_VERSION, cls)
         if _ASKED - manifest.asked.keys() or any(len(entry) != 2 for entry in manifest.rejected.values()):
             raise StorageError(f"{folder / NAME} is damaged.")

@@ -19,7 +19,7 @@ from starlette.middleware.trustedhost import TrustedHostMiddleware
 
 from freezeframe.core import limits
 from freezeframe.core.console import say, warn
-from freezeframe.core.errors import ConfigError, FreezeframeError, MediaError
+from freezeframe.core.errors import ConfigError, DataError, FreezeframeError, MediaError
 from freezeframe.core.files import replacing
 from freezeframe.media.pictures import encode_jpeg, is_picture
 from freezeframe.media.reading import Reader
@@ -75,7 +75,7 @@ def make_app(index: Index, hosts: Optional[List[str]] = None) -> FastAPI:
     def path_of(file_id: str) -> str:
         try:
             return index.path_of(file_id)
-        except KeyError:
+        except DataError:
             raise HTTPException(404, "No indexed file has that id.") from None
 
     @app.exception_handler(FreezeframeError)

@@ -31,20 +31,25 @@ class Checkpoint:
     progress: Progress
     # What must be the same for the run to go on: fingerprints of its data, and the like.
     identity: dict[str, Any]
+    settings: dict[str, Any]
 
 
 def save_checkpoint(folder: Path, checkpoint: Checkpoint, saver: ModelSaver, keep: int) -> None:
     step = checkpoint.progress.step
     target = folder / f"step-{step:08d}"
     with replacing(target) as draft:
-        saver.write(draft, step, {})
+        checksums = saver.write(draft, step, {})
         write_tensors(draft / "optimizer.safetensors", checkpoint.learner_state)
         state = {
             "format_version": FORMAT_VERSION,
             "progress": asdict(checkpoint.progress),
             "identity": checkpoint.identity,
+            "settings": checkpoint.settings,
             "new_parameters": sorted(checkpoint.model.new),
-            "crc32": {str(path.relative_to(draft)): saver.checksum(path) for path in sorted(draft.rglob("*.*"))},
+            "crc32": {
+                **checksums,
+                **{name: checksum(draft / name) for name in ("model.json", "optimizer.safetensors")},
+            },
         }
         (draft / "state.json").write_text(json.dumps(sealed(state), indent=2) + "\n")
     # Any with a later step is a damaged one that resuming passed over.
@@ -80,7 +85,7 @@ def _load(path: Path) -> Checkpoint:
     progress, identity, new = Progress(**state["progress"]), state["identity"], state["new_parameters"]
     draft, tokenizer = read_model(path)
     model = Model(assemble(draft)[0], tokenizer, frozenset(new), tuple(draft.speech_files))
-    return Checkpoint(model, read_tensors(path / "optimizer.safetensors"), progress, identity)
+    return Checkpoint(model, read_tensors(path / "optimizer.safetensors"), progress, identity, state["settings"])
 
 
 def _newest_first(folder: Path) -> list[Path]:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import statistics
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 from freezeframe.backends.base import Backend, Learner
 from freezeframe.core.console import Bar, say
-from freezeframe.core.errors import TrainingError, some_of
+from freezeframe.core.errors import DataError, DeviceError, FreezeframeError, TrainingError, some_of
 from freezeframe.core.seeding import seed_for
 from freezeframe.core.signals import Interrupted, deferred_signals
 from freezeframe.datasets.clips import Batch, TrainingClips
@@ -25,6 +26,7 @@ from freezeframe.training import preparation
 from freezeframe.training.checkpoints import Checkpoint, save_checkpoint
 from freezeframe.training.logs import Meter, MetricLog
 from freezeframe.training.progress import Progress
+from freezeframe.training.resuming import fixed_settings
 from freezeframe.training.run_folder import RunFolder
 from freezeframe.training.saving import ModelSaver
 from freezeframe.training.schedule import Schedule
@@ -53,14 +55,27 @@ class Loop:
         self.meter, self.deadline = Meter(), math.inf
         most = USUAL_SHARE if data.max_skipped is None else data.max_skipped
         self.skipped = Skipped(self.splits.train, data.strict, most)
-        self.skipped.reasons = {int(video): reason for video, reason in self.progress.skipped.items()}
+        self.skipped.recall({int(video): reason for video, reason in self.progress.skipped.items()})
+        self.saved_at, self.in_a_step = self.progress.step, False
         self.skipped_in_val = Skipped(self.splits.val, data.strict, most) if self.splits.val else None
 
     def run(self, deadline: float) -> None:
         """`deadline` is on `time.monotonic`'s clock."""
-        job, progress, settings = self.job, self.progress, self.job.train
         self.deadline = deadline
-        if progress.step == 0 and settings.validate_first:
+        try:
+            self.run_phases()
+        except (DataError, DeviceError) as error:
+            # Saving takes every process of a team, and the others may not have met the fault.
+            if self.backend.team.size == 1 and self.progress.step > self.saved_at and not self.in_a_step:
+                with suppress(FreezeframeError):
+                    self.checkpoint()
+                    error.args = (f"{error} Step {self.progress.step} is saved: carry on with --resume.",)
+            raise
+
+    def run_phases(self) -> None:
+        job, progress, settings = self.job, self.progress, self.job.train
+        owed = progress.validated_at != progress.step and self.validation_is_due()
+        if owed if progress.step else settings.validate_first:
             self.validate(scheduled=True)
         frames = preparation.training_shape(self.model, job).frames
         for count, steps in [] if self.out_of_patience() else self.schedule.phases(progress.step, frames):
@@ -82,7 +97,7 @@ class Loop:
                 self.train_on(batch)
                 bar.advance(self.arithmetic.steps_per_call, self.meter.note())
                 signal, late = self.confer(batch, stop.signal)
-                scheduled = self.passed(self.schedule.steps_per_epoch * settings.validate_every)
+                scheduled = self.validation_is_due()
                 ending = progress.step >= self.schedule.last_step or late
                 saving = scheduled or ending or signal or self.passed(settings.checkpoint_every)
                 if saving or self.passed(job.log.every):
@@ -100,8 +115,11 @@ class Loop:
 
     def confer(self, batch: Batch, signal: int) -> tuple[int, bool]:
         """Notes every process's bad clips, and gives a signal that any has had and whether any is out of time."""
-        news = self.backend.team.pooled((list(reasons_in(batch)), signal, time.monotonic() > self.deadline))
-        faults, signals, late = zip(*news)
+        mended = self.skipped.reasons.keys() & set(batch["video_id"].tolist())
+        news = self.backend.team.pooled((list(reasons_in(batch)), mended, signal, time.monotonic() > self.deadline))
+        faults, read_again, signals, late = zip(*news)
+        for video in set(chain(*read_again)):
+            self.skipped.reasons.pop(video, None)
         for video, reason in chain(*faults):
             self.skipped.add(video, reason)
         return max(signals), any(late)
@@ -109,6 +127,9 @@ class Loop:
     def passed(self, period: int) -> bool:
         """Whether the last call reached or crossed a multiple of `period` steps."""
         return self.progress.step % period < self.arithmetic.steps_per_call
+
+    def validation_is_due(self) -> bool:
+        return self.passed(self.schedule.steps_per_epoch * self.job.train.validate_every)
 
     def out_of_patience(self) -> bool:
         return self.progress.without_gain >= (self.job.train.patience or math.inf)
@@ -122,6 +143,7 @@ class Loop:
         if "waveform" in batch:
             for row in batch["samples"].nonzero().flatten().tolist():
                 batch["sound"][row] = self.embedder.videos.hear(batch["waveform"][row, : batch["samples"][row]])
+        self.in_a_step = True
         loss = self.learner.train(batch, seed_for("dropout", self.job.seed, step), self.schedule.rate(step))
         if not math.isfinite(loss):
             raise TrainingError(
@@ -130,6 +152,7 @@ class Loop:
                 "was saved. Lower train.lr, or train in 32 bits (train.precision, ipu.weights)."
             )
         self.progress.step += self.arithmetic.steps_per_call
+        self.in_a_step = False
         # Even with gathered negatives, each process has the reranker's loss of its own rows.
         self.meter.add(statistics.mean(self.backend.team.pooled(loss)), self.arithmetic.rows_per_call)
 
@@ -151,12 +174,13 @@ class Loop:
     def validate(self, scheduled: bool) -> None:
         """Also keeps the best model; without a validation set, that is the latest."""
         progress, monitor = self.progress, self.job.train.monitor
-        if self.splits.val is None:
+        if self.splits.val is None or self.skipped_in_val is None:
             self.learner.sync()
             progress.validated_at = progress.best_step = progress.step
             self.save_best({})
             return
         self.learner.pause()
+        self.skipped_in_val.recall(self.skipped_in_val.reasons)
         settings = self.job.eval.model_copy(update={"time_order": False, "rescore": "none"})
         results = score(self.embedder, self.splits.val, settings, {}, self.skipped_in_val).results
         if not self.backend.team.can_agree and (
@@ -191,7 +215,9 @@ class Loop:
     def checkpoint(self) -> None:
         self.learner.sync()
         self.progress.skipped = {str(video): reason for video, reason in self.skipped.reasons.items()}
-        checkpoint = Checkpoint(self.model, self.learner.state(), self.progress, self.identity)
+        checkpoint = Checkpoint(
+            self.model, self.learner.state(), self.progress, self.identity, fixed_settings(self.job)
+        )
 
         def save() -> None:
             assert self.saver is not None
@@ -199,3 +225,4 @@ class Loop:
             self.folder.unsaved.unlink(missing_ok=True)
 
         self.backend.team.write(save)
+        self.saved_at = self.progress.step

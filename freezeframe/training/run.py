@@ -13,7 +13,7 @@ from freezeframe.backends import torchrun
 from freezeframe.backends.base import Backend
 from freezeframe.backends.choosing import choose_backend
 from freezeframe.core.console import quiet, say, warn
-from freezeframe.core.errors import ConfigError, TrainingError
+from freezeframe.core.errors import ConfigError
 from freezeframe.core.files import write_json
 from freezeframe.core.optional import require
 from freezeframe.datasets.record import write_record
@@ -24,11 +24,11 @@ from freezeframe.inference.embedder import Embedder
 from freezeframe.models.fingerprint import fingerprint
 from freezeframe.models.formats.folder import read_model, write_bank
 from freezeframe.training import preparation
-from freezeframe.training.checkpoints import Checkpoint, load_newest
 from freezeframe.training.compiling import compile_programs
 from freezeframe.training.logs import MetricLog, read_history
 from freezeframe.training.loop import Loop
 from freezeframe.training.progress import Progress
+from freezeframe.training.resuming import resumable
 from freezeframe.training.run_folder import RunFolder
 from freezeframe.training.saving import ModelSaver
 from freezeframe.training.schedule import Schedule
@@ -83,7 +83,7 @@ def _run(job: Job, folder: RunFolder, backend: Backend, resume: bool) -> dict[st
         "kind of optimizer (torch or PopTorch)": backend.optimizer_format,
         "number of rows in a step and in a call": [arithmetic.rows_per_step, arithmetic.rows_per_call],
     }
-    saved = _resumable(job, folder, identity) if resume else None
+    saved = resumable(job, folder, identity) if resume else None
     model = saved.model if saved else preparation.new_model(job, splits.train)
     progress = saved.progress if saved else Progress()
     objective, shape = preparation.objective_for(model, job), preparation.training_shape(model, job)
@@ -129,22 +129,6 @@ def _run(job: Job, folder: RunFolder, backend: Backend, resume: bool) -> dict[st
                 job, folder, splits, schedule, backend, model, learner, embedder, clips, log, saver, progress, identity
             ).run(deadline)
         return _conclude(job, folder, splits, embedder, progress, training)
-
-
-def _resumable(job: Job, folder: RunFolder, identity: dict[str, Any]) -> Checkpoint | None:
-    saved = load_newest(folder.checkpoints)
-    if saved is None:
-        say(f"{folder.path} has no checkpoint yet, so the run starts from its beginning.")
-        return None
-    folder.require_same_run(job)
-    for name, value in identity.items():
-        if saved.identity.get(name, value) != value:
-            raise TrainingError(
-                f"Cannot resume {folder.path}: its {name} changed since the checkpoint. Put that back, "
-                f"or set model.init={folder.path} and another output."
-            )
-    say(f"Resuming after step {saved.progress.step}.")
-    return saved
 
 
 def _conclude(

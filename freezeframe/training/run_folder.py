@@ -6,11 +6,11 @@ import shutil
 import time
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Iterator, Mapping
+from typing import Iterator
 
 import yaml
 
-from freezeframe.core.errors import ConfigError, TrainingError
+from freezeframe.core.errors import TrainingError
 from freezeframe.core.files import expand, remove_drafts, settled, write_text
 from freezeframe.core.locks import is_locked, locked
 from freezeframe.datasets.registry import built_in_names
@@ -27,23 +27,19 @@ _CONTENTS = (
     "tensorboard",
     "splits.parquet",
 )
-# These change where, how fast or for how long a run goes, but not what its steps are.
-_FREE_ON_RESUME = (
-    *("output", "backend", "threads", "products", "log", "train.precision", "train.compile", "train.recompute"),
-    *("eval.batch_size", "eval.time_order", "train.bank_size", "index"),
-    *("train.epochs", "train.max_steps", "train.max_minutes", "train.patience", "train.validate_every"),
-    *("train.checkpoint_every", "train.keep_checkpoints"),
-    *("ipu.ipus", "ipu.placement", "ipu.memory_proportion", "ipu.recompute", "ipu.loader", "ipu.executable_cache"),
-    *("ipu.inference_iterations", "ipu.floating_point_exceptions", "ipu.version", "ipu.optimizer_state"),
-    *("eval.rescore", "eval.rescore_temperature", "eval.bank"),
-    # The data are compared by their fingerprints, so that they may move.
-    *("data.train", "data.val", "data.test", "data.videos", "data.metadata"),
-    *("data.workers", "data.deadline", "data.strict", "data.max_skipped"),
+_HEADER = "# Every setting of this freezeframe run.\n"
+# A config may be copied anywhere, so it takes one of these beside it to make a run.
+_TRACES = (
+    "checkpoints/.none-yet",
+    "checkpoints/step-*/state.json",
+    "model/model.json",
+    ".model.previous",
+    "splits.parquet",
 )
 
 
 def is_run_config(path: Path) -> bool:
-    if path.name != "config.yaml" or not path.is_file():
+    if path.name != "config.yaml" or not path.is_file() or not any(any(path.parent.glob(one)) for one in _TRACES):
         return False
     with path.open("rb") as file:
         return file.read(len(_HEADER)) == _HEADER.encode()
@@ -88,6 +84,9 @@ class RunFolder:
 
     def _require_permission(self, resume: bool, overwrite: bool) -> None:
         found = [name for name in _CONTENTS if (self.path / name).exists()]
+        only_marked = self.checkpoints.is_dir() and all(self.unsaved.name in p.name for p in self.checkpoints.iterdir())
+        if found == ["checkpoints"] and only_marked:  # A kill came just as it began.
+            return
         if found and not is_run_config(self.config):
             raise TrainingError(f"{self.path} holds a {found[0]} that no run wrote. Set another output.")
         if found and not (resume or overwrite):
@@ -101,23 +100,6 @@ class RunFolder:
                 "Start from the model with model.init, into another output."
             )
 
-    def require_same_run(self, job: Job) -> None:
-        try:
-            before = _flat(yaml.safe_load(self.config.read_text(encoding="utf-8")))
-        except (yaml.YAMLError, ValueError, AttributeError):
-            raise TrainingError(f"{self.config} is damaged. Mend it, or start from the run with model.init.") from None
-        changes = [
-            f"{key} was {before[key]} and is now {value}"
-            for key, value in _flat(job.model_dump(mode="json")).items()
-            # A key that is absent came with a later release, and its default keeps the old behaviour.
-            if before.get(key, value) != value and not f"{key}.".startswith(tuple(f"{k}." for k in _FREE_ON_RESUME))
-        ]
-        if changes:
-            raise ConfigError(
-                f"Cannot resume {self.path} with other settings: {'; '.join(changes)}. "
-                f"Resume with {self.path} as the config, or set model.init={self.path} and another output."
-            )
-
     def begin(self, job: Job, afresh: bool, launch: str | None) -> None:
         source = expand(job.model.init).resolve() if job.model.init else None
         doomed = [self.path.resolve() / name for name in _CONTENTS]
@@ -127,33 +109,26 @@ class RunFolder:
             settled(self.model).rename(self.model)
         # In this order, a kill at any point leaves a folder that is known for a run, and no checkpoint in it that
         # lacks its model or is another config's.
-        for path in [self.path / name for name in _CONTENTS[1:]] if afresh else [self.results, self.report]:
+        outdated = [self.results, self.report]
+        if afresh:
+            write_text(self.unsaved, "")
+            outdated = [
+                *set(self.checkpoints.iterdir()) - {self.unsaved},
+                *(self.path / name for name in _CONTENTS[2:]),
+            ]
+        for path in outdated:
             if path.is_dir():
                 shutil.rmtree(path)
             else:
                 path.unlink(missing_ok=True)
         remove_drafts(self.path)
         remove_drafts(self.checkpoints)
-        settings = job.model_dump(mode="json")
+        settings = job.model_dump(mode="json", exclude={"output"})  # That is wherever the run now lies.
         data = settings["data"]
         for holder in filter(None, [data, *data["train"], data["val"], data["test"]]):
             for key in ("path", "videos", "metadata"):
                 if holder.get(key) and holder[key] not in built_in_names() and expand(holder[key]).exists():
                     holder[key] = str(expand(holder[key]).absolute())  # So that it resumes from any folder.
         write_text(self.config, _HEADER + yaml.safe_dump(settings, sort_keys=False))
-        if afresh:
-            write_text(self.unsaved, "")
         if launch is not None:
             write_text(self._launch, launch)
-
-
-_HEADER = "# Every setting of this freezeframe run.\n"
-
-
-def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
-    for key, value in settings.items():
-        flat.update(_flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {})
-        if key != "ipu":  # A rehearsal may gain or lose that section; the batch arithmetic is compared instead.
-            flat[f"{prefix}{key}"] = "a section" if isinstance(value, dict) else value
-    return flat

@@ -31,10 +31,10 @@ class ModelSaver:
                     write_tensors(draft / SPEECH / "model.safetensors", read_tensors(path))
                 else:
                     shutil.copyfile(path, draft / SPEECH / path.name)
-        self._checksums = {path: checksum(path) for path in scratch.rglob("*.*")}
+        self._checksums = {path.relative_to(scratch).as_posix(): checksum(path) for path in scratch.rglob("*.*")}
 
-    def write(self, folder: Path, step: int, notes: Mapping[str, Any]) -> None:
-        """Fills a new folder, which the caller then moves into place."""
+    def write(self, folder: Path, step: int, notes: Mapping[str, Any]) -> dict[str, int]:
+        """Fills a new folder, which the caller then moves into place, and gives its files' checksums."""
         weights = {name: value for name, value in self._model.network.state_dict().items() if name not in self._frozen}
         # A sum is non-finite if any term is, and needs no tensor of flags.
         if broken := [name for name, value in weights.items() if not value.float().sum().isfinite()]:
@@ -42,18 +42,14 @@ class ModelSaver:
                 f"After step {step}, {some_of(broken, 3)} are not finite, so nothing was saved. "
                 "Lower train.lr, or train in 32 bits (train.precision, ipu.weights)."
             )
-        write_model(folder, self._model, weights, {"step": step, **notes})
-        for path in self._checksums:
-            link_or_copy(path, folder / path.relative_to(self._scratch))
+        checksums = write_model(folder, self._model, weights, {"step": step, **notes}, self._checksums)
+        for name in self._checksums:
+            link_or_copy(self._scratch / name, folder / name)
+        return checksums
 
     def save(self, folder: Path, step: int, notes: Mapping[str, Any]) -> None:
         with replacing(folder) as draft:
             self.write(draft, step, notes)
-
-    def checksum(self, path: Path) -> int:
-        """Of a file that `write` made. Those that it only linked to are read once."""
-        known = (value for shared, value in self._checksums.items() if shared.samefile(path))
-        return next(known, None) or checksum(path)
 
     def close(self) -> None:
         shutil.rmtree(self._scratch, ignore_errors=True)

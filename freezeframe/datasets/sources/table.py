@@ -22,6 +22,8 @@ from freezeframe.datasets.tables import TABLE_SUFFIXES, Table, read_table
 from freezeframe.datasets.texts import strings
 
 SPLIT = Column.called("split", required=False)
+# These are the split only if all their values say so.
+_MAYBE_SPLIT = Column("subset", (("subset",), ("partition",), ("set",), ("fold",), ("phase",)), required=False)
 _SPELLINGS = {
     "train": ("train", "training"),
     "val": ("val", "valid", "validate", "validation", "dev"),
@@ -29,15 +31,17 @@ _SPELLINGS = {
 }
 
 
+# A line that starts or ends with a file's name or an id. In prose, a space follows the comma.
+_LIKE_A_ROW = r"\n[^\n,;\t]+\.\w{2,4}[,;\t]|\n[^\s,;]+[,;\t]\S|[,;\t][^\s,;]+\n"
 _DOUBTS = {
-    r"\n[^\n,;\t]+\.\w{2,4}[,;\t]": "seems to have swallowed other rows; look for an unclosed quote",
+    _LIKE_A_ROW: "seems to have swallowed other rows; look for an unclosed quote",
     r"""^\[['"].*['"]\]$""": "looks like a list, but is read as one caption; give each its own row",
     r"^#(N/A|NAME\?|REF!|VALUE!|DIV/0!)$": "is a spreadsheet's error, but is read as text",
 }
 
 
 def _tables_in(folder: Path) -> list[Path]:
-    return [path for path in folder.glob("[!.]*") if path.suffix.lower() in set(TABLE_SUFFIXES) - {".txt"}]
+    return [path for path in folder.glob("[!.~]*") if path.suffix.lower() in set(TABLE_SUFFIXES) - {".txt"}]
 
 
 @register_dataset("table", detect=lambda folder: len(_tables_in(folder)) == 1)
@@ -50,7 +54,7 @@ def open_table(source: Source, split: Split) -> Catalogue | None:
         if len(tables) != 1:
             raise DataError(f"{path} holds {len(tables)} tables. Name the one to read.")
         path = tables[0]
-    columns = (VIDEO.named(source.video_column), CAPTION.named(source.caption_column), SPLIT)
+    columns = (VIDEO.named(source.video_column), CAPTION.named(source.caption_column), SPLIT, _MAYBE_SPLIT)
     status = path.stat()
     table = _read(path, columns, source.encoding, source.sheet, (status.st_ino, status.st_size, status.st_ctime_ns))
     name = source.path
@@ -70,6 +74,10 @@ def _read(
 ) -> Table:
     """A run asks each table for three splits; `version` tells a file that has changed meanwhile."""
     table = read_table(path, columns, encoding, sheet)
+    if (subset := table.pop("subset", None)) is not None and "split" not in table:
+        labels = set(pc.unique(pc.utf8_lower(subset)).to_pylist()) - {""}
+        if labels and not labels.difference(*_SPELLINGS.values()):
+            table["split"] = subset
     for pattern, doubt in _DOUBTS.items():
         found = table["caption"].filter(pc.match_substring_regex(table["caption"], pattern))
         if len(found):

@@ -9,8 +9,9 @@ from typing import Any, Mapping
 from torch import Tensor
 
 from freezeframe import __version__
+from freezeframe.core.console import warn
 from freezeframe.core.errors import ModelError, first_line
-from freezeframe.core.files import replacing, settled
+from freezeframe.core.files import checksum, replacing, settled
 from freezeframe.core.versions import read_versioned
 from freezeframe.models.architecture import Architecture
 from freezeframe.models.assembly import Draft
@@ -28,20 +29,28 @@ def find_model(path: Path) -> Path | None:
     return next((f for f in (settled(path), settled(path / "model")) if (f / "model.json").is_file()), None)
 
 
-def write_model(folder: Path, model: Model, weights: Mapping[str, Tensor], notes: Mapping[str, Any]) -> None:
-    """Fills a new folder, which the caller then moves into place. `notes` are for people."""
+def write_model(
+    folder: Path, model: Model, weights: Mapping[str, Tensor], notes: Mapping[str, Any], others: Mapping[str, int]
+) -> dict[str, int]:
+    """Fills a new folder, and gives the checksum of each file but `model.json`.
+
+    `notes` are for people. `others` are the checksums of files that the caller will add.
+    """
     tokenizer = model.tokenizer
+    folder.mkdir()
+    write_tensors(folder / "model.safetensors", weights)
+    (folder / "tokenizer.json").write_text(tokenizer.definition, encoding="utf-8")
+    checksums = {**others, **{name: checksum(folder / name) for name in ("model.safetensors", "tokenizer.json")}}
     description = {
         "format_version": FORMAT_VERSION,
         "written_by": f"freezeframe {__version__}",
         "architecture": model.architecture.model_dump(mode="json"),
         "tokenizer": {key: getattr(tokenizer, key) for key in ("pad_id", "max_tokens", "always_pad")},
         "notes": dict(notes),
+        "crc32": dict(sorted(checksums.items())),
     }
-    folder.mkdir()
-    write_tensors(folder / "model.safetensors", weights)
-    (folder / "tokenizer.json").write_text(tokenizer.definition, encoding="utf-8")
     (folder / "model.json").write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")
+    return checksums
 
 
 def read_model(folder: Path) -> tuple[Draft, Tokenizer]:
@@ -53,11 +62,17 @@ def read_model(folder: Path) -> tuple[Draft, Tokenizer]:
         architecture = Architecture.model_validate(description["architecture"])
         definition = (folder / "tokenizer.json").read_text(encoding="utf-8")
         tokenizer = Tokenizer(definition, **description["tokenizer"])
+        checksums = dict(description["crc32"])
     except Exception as error:  # The tokenizers library raises a bare Exception.
         raise ModelError(f"The model in {folder} is damaged ({first_line(error)}).") from None
     speech = sorted((folder / SPEECH).glob("*"))
     if architecture.sound and not speech:
         raise ModelError(f"The model in {folder} is damaged: its {SPEECH} folder is missing.")
+    for path in (folder / "model.safetensors", folder / "tokenizer.json", folder / FROZEN, *speech):
+        expected = checksums.get(path.relative_to(folder).as_posix())
+        # Not an error, since people do average or prune weights in place.
+        if expected is not None and path.is_file() and checksum(path) != expected:
+            warn(f"{path} is not as it was saved. Unless you changed it, it is damaged and its results are wrong.")
     bank = read_tensors(folder / _BANK).get("captions") if (folder / _BANK).is_file() else None
     return Draft(str(folder), architecture, weights, speech_files=speech, bank=bank), tokenizer
 

@@ -3,7 +3,6 @@ backend: cpu
 ipu: null
 threads: 1
 products: null
-output: /data/v1/run
 seed: 0
 data:
   kind: null
