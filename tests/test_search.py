@@ -77,7 +77,9 @@ def test_the_tail_is_found_and_shared_frames_are_encoded_once(tmp_path, siglip, 
     scenes = videos.scenes(13, 10)
     videos.write(tmp_path / "library/long.mp4", scenes)
     real, seen = FrameWiseTower.features, []
-    monkeypatch.setattr(FrameWiseTower, "features", lambda self, x: seen.append(x.shape[:2].numel()) or real(self, x))
+    monkeypatch.setattr(
+        FrameWiseTower, "features", lambda *given: seen.append(given[1].shape[:2].numel()) or real(*given)
+    )
     assert make_index(siglip, "library", INDEX)["windows"] == 6 and sum(seen) == 13  # Not 6 times 4.
     hit = open_index(INDEX).search_like(videos.write(tmp_path / "query.mp4", scenes[-40:]), 1)[0]
     assert hit["end"] == 13 and hit["score"] > 0.999
