@@ -87,8 +87,10 @@ def test_rescoring_is_named_and_the_bank_travels_with_the_model(trained, clips, 
 
 def test_offsets_average_shifted_views(trained, clips):
     path, model = str(clips.with_name("clip00.mp4")), freezeframe.load(trained, ["eval.offsets=2"])
-    views = [Reader().read(path, at, model.view.decode_side) for at in ([0.125, 0.625], [0.375, 0.875])]
-    frames = torch.stack([model.view(torch.from_numpy(view).permute(0, 3, 1, 2)) for view in views])
+    views = [
+        Reader().read(path, at, model._embedder.viewer.view.decode_side) for at in ([0.125, 0.625], [0.375, 0.875])
+    ]
+    frames = torch.stack([model._embedder.viewer.view(torch.from_numpy(view).permute(0, 3, 1, 2)) for view in views])
     assert_same(
         model.encode_video(path)[0], unit(unit(model._embedder.model.network.video(frames)).mean(dim=0)), atol=1e-6
     )
