@@ -274,5 +274,7 @@ def test_real_awkward_files(any_length):
         frames = decode(str(folder / name), MIDDLES)
         turned = facts["rotation"] % 180 != 0
         assert frames.shape[1] == facts["w" if turned else "h"], name
-        assert np.array_equal(frames, pyav_reader._by_count(str(folder / name), MIDDLES, [None])[0]), name
+        assert np.array_equal(frames, [one for (one,) in pyav_reader._by_count(str(folder / name), MIDDLES, [None])]), (
+            name
+        )
         assert np.array_equal(frames, read_frames(folder / name, 4).permute(0, 2, 3, 1).numpy()), name
