@@ -18,7 +18,7 @@ train:
   batch_size: 64
   epochs: 24
   validate_every: 4
-  lr: 1.5e-3
+  lr: 1e-3 # Higher, and some runs learn direction only near their end.
   warmup_steps: 40
 eval:
   batch_size: 64
