@@ -28,7 +28,7 @@ from freezeframe.media.inspection import inspect_file
 from freezeframe.models.formats.tensors import read_tensors
 from tests import interface, test_compat, test_tables, videos
 from tests.test_released import RELEASED
-from tests.test_tables import RECORDS, ROWS, delimited, rows_in
+from tests.test_tables import COCO, COLUMNS, RECORDS, ROWS, delimited, rows_in
 
 NUMBERS = count()
 SIGNS = [*"\0\t\r\n\"',;|\\/~$&*!%?:-[]{}<>#", "\ufeff", "é", "1e999", "!!int ", "!!bool ", "!!set ", "<<: ", "\\ud800"]
@@ -42,6 +42,9 @@ KEYS = st.sampled_from(["video", "caption", "path", "frames", "args", "type", "s
 VALUES = st.recursive(
     SCALARS, lambda part: st.lists(part, max_size=3) | st.dictionaries(KEYS, part, max_size=3), max_leaves=6
 )
+
+
+LISTS = {name: list(column) for name, column in COLUMNS.items()}
 
 
 def mutated(data, original):
@@ -83,7 +86,7 @@ def test_delimited_text(data, encoding, delimiter):
     assert_rows_or_refusal(saved(mutated(data, text.encode(encoding)), ".csv"))
 
 
-@given(data=st.data(), content=st.sampled_from([RECORDS, {"annotations": RECORDS}, {"a": ["x", "y"], "b": "z"}]))
+@given(data=st.data(), content=st.sampled_from([RECORDS, COCO, LISTS, {"a": ["x", "y"], "b": "z"}]))
 def test_json_tables(data, content):
     assert_rows_or_refusal(saved(json.dumps(altered(data, content)).encode(), ".json"))
     assert_rows_or_refusal(saved(mutated(data, json.dumps(content).encode()), ".json"))
