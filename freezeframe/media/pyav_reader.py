@@ -59,6 +59,14 @@ def count_frames(path: str) -> int:
         return max(1, sum(not packet.is_discard for packet in demux(container, stream)))
 
 
+def _lists_its_streams(path: str) -> bool:
+    """MP4, Matroska and GIF do. Given options, PyAV 12 crashes on a stream that turns up later, as FLV's do."""
+    with suppress(OSError), Path(path).open("rb") as file:
+        head = file.read(8)
+        return head[4:] == b"ftyp" or head.startswith((b"\x1aE\xdf\xa3", b"GIF8"))
+    return False
+
+
 @contextmanager
 def open_container(path: str) -> Iterator[Any]:
     """FFmpeg's errors inside the block become MediaError."""
@@ -66,7 +74,7 @@ def open_container(path: str) -> Iterator[Any]:
         # The prefix and the list keep FFmpeg from reading a name, or a file's content, as an address.
         with av.open(
             f"file:{Path(path).absolute()}",
-            options=dict(_BOUNDED),
+            options=dict(_BOUNDED) if _lists_its_streams(path) else {},
             container_options={"protocol_whitelist": "file"},
             metadata_errors="ignore",
         ) as container:

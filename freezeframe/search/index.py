@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, Dict, Iterable
 
 import numpy as np
+from pydantic import ValidationError
 
 from freezeframe.backends.choosing import choose_torch
 from freezeframe.backends.settings import MachineSettings
@@ -22,7 +23,7 @@ from freezeframe.models.building import build_model
 from freezeframe.models.settings import ModelSettings
 from freezeframe.search import lookup
 from freezeframe.search.indexing import signature_of
-from freezeframe.search.manifest import IndexManifest
+from freezeframe.search.manifest import NAME, IndexManifest
 from freezeframe.search.moments import Moment, choose, merge
 from freezeframe.search.second_stage import Rerank, SecondStage
 from freezeframe.store.manifest import differences
@@ -55,10 +56,14 @@ class Index:
     def _embedder(self) -> Embedder:
         manifest = self._manifest
         try:
-            model = build_model(ModelSettings(**{**manifest.model_settings, "init": self._model}))
+            asked = ModelSettings(**{**manifest.model_settings, "init": self._model})
+            settings = EmbedSettings(frames=manifest.asked["frames"])
+        except ValidationError:
+            raise StorageError(f"The settings in {self._folder}/{NAME} are damaged. Index with --overwrite.") from None
+        try:
+            model = build_model(asked)
         except ModelError as error:
             raise ModelError(f"{error} If the index's model has moved, pass --model.") from None
-        settings = EmbedSettings(frames=manifest.asked["frames"])
         embedder = Embedder(model, choose_torch(MachineSettings()), settings, DataSettings())
         if found := differences(manifest.signature, signature_of(embedder)):
             raise ModelError(
