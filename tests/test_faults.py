@@ -98,7 +98,9 @@ def test_an_index_outlasts_faults_while_its_library_changes(table, trained, faul
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 @pytest.mark.parametrize("command", ["train", "index", "preprocess"])
-def test_a_signal_saves_the_work_and_ends_the_command(clips, trained, monkeypatch, capsys, command, number):
+def test_a_signal_saves_the_work_and_ends_the_command(clips, trained, monkeypatch, capsys, request, command, number):
+    # The tests may run under nohup, which a command respects.
+    request.addfinalizer(partial(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, signal.SIG_DFL)))
     Path("job.yaml").write_text(yaml.safe_dump(tiny.config(clips, RUN)))
     arguments, owner, method = {
         "train": (["job.yaml", "train.epochs=2", "--resume"], TorchLearner, "train"),
