@@ -19,7 +19,15 @@ import yaml
 import freezeframe
 from freezeframe.backends.torch_learner import TorchLearner
 from freezeframe.cli import main
-from freezeframe.core.errors import ConfigError, DataError, DeviceError, StorageError, TrainingError
+from freezeframe.core.errors import (
+    ConfigError,
+    DataError,
+    DeviceError,
+    MediaError,
+    MediaErrorKind,
+    StorageError,
+    TrainingError,
+)
 from freezeframe.datasets import loader
 from freezeframe.datasets.clips import TrainingClips
 from freezeframe.media import reading
@@ -195,6 +203,42 @@ def test_a_clip_that_comes_back_is_trained_on_again(table, monkeypatch):
     monkeypatch.setattr(TorchLearner, "train", restoring)
     assert train(table, RUN, {"train.epochs": 2, "data.holdout": 0})["run"]["skipped"] == []
     assert not any(calls[:6]) and any(calls[6:])
+
+
+def fail_reads(monkeypatch, name, kind, times):
+    """Makes the first reads of one file fail, and returns a list that grows with each attempt."""
+    real, attempts = reading.Reader._ask, []
+
+    def ask(self, path, **request):
+        if path.endswith(name):
+            attempts.append(request)
+            if len(attempts) <= times:
+                raise MediaError(path, "a reason that names no kind", kind)
+        return real(self, path, **request)
+
+    monkeypatch.setattr(reading.Reader, "_ask", ask)
+    return attempts
+
+
+@pytest.mark.parametrize("kind", [MediaErrorKind.TIMED_OUT, MediaErrorKind.CRASHED])
+def test_a_validation_clip_that_fails_once_is_scored_in_later_epochs(clips, trained, monkeypatch, kind):
+    held_out = pq.read_table(trained / "splits.parquet", filters=[("split", "=", "val")])["video"][0].as_py()
+    fail_reads(monkeypatch, held_out, kind, times=1)
+    train(clips, RUN, {"train.epochs": 2})
+    ours, unbroken = history(RUN, "val/t2v/MeanR"), history(trained, "val/t2v/MeanR")
+    assert ours[5] != unbroken[5] and ours[10] == unbroken[10]
+
+
+@pytest.mark.parametrize(
+    ("kind", "failures", "expected_attempts", "skipped"),
+    [("timed out", 1, 5, 0), ("crashed", 2, 5, 0), ("timed out", 99, 3, 1), ("corrupt", 1, 1, 1)],
+)
+def test_training_tries_a_clip_again_by_the_kind_of_its_error(
+    clips, monkeypatch, kind, failures, expected_attempts, skipped
+):
+    attempts = fail_reads(monkeypatch, "clip03.mp4", MediaErrorKind(kind), failures)
+    results = train(clips, RUN, {"train.epochs": 5, "data.holdout": 0})
+    assert (len(attempts), len(results["run"]["skipped"])) == (expected_attempts, skipped)
 
 
 def test_a_run_outlasts_whoever_reads_its_messages(clips, monkeypatch):

@@ -137,6 +137,13 @@ def test_every_sample_is_embedded_by_each_tower_alone(ipu, clips, trained, ipus)
     assert (results["videos"], results["captions"]) == (24, 48)
 
 
+def test_dual_softmax_scores_a_model_that_has_a_reranker(double, clips):
+    tiny.train(clips, RUN, {"model.reranker": {}, "train.max_steps": 1})
+    settings = {"eval.rescore": "dual-softmax"}
+    on_ipus, on_cpu = (freezeframe.evaluate(RUN, clips, {**settings, "backend": name}) for name in ("ipu", "cpu"))
+    assert on_ipus["protocol"]["rerank"] == 0 and on_ipus["t2v"] == on_cpu["t2v"]
+
+
 def test_compiling_for_an_offline_target(ipu, clips):
     result = ipu.train(clips, {"backend": "ipu", "ipu.compile_only": True})
     assert result["compiled"]["cache"] == "cache" and not RUN.exists()

@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchvision import transforms
 
+from freezeframe.core.errors import MediaErrorKind
 from freezeframe.datasets import Catalogue, Source, init_transform_dict, memory
 from freezeframe.datasets.clips import TrainingClips
-from freezeframe.datasets.faults import reasons_in
+from freezeframe.datasets.faults import errors_in
 from freezeframe.datasets.loader import load_batches
 from freezeframe.datasets.registry import open_split
 from freezeframe.datasets.sampler import Draw, RunSampler
@@ -115,8 +116,10 @@ def test_batches_do_not_depend_on_the_workers(clips):
 def test_a_bad_clip_is_replaced_together_with_its_caption(clips):
     paths = [str(clips.with_name(name)) for name in ("clip00.mp4", "gone.mp4", "clip01.mp4", "clip02.mp4")]
     tokenizer = tiny.model().tokenizer
-    for batch in batches_of(Catalogue.from_rows("four", paths, tiny.CAPTIONS), 0):
-        assert list(reasons_in(batch)) == [(1, "the file does not exist")]
+    catalogue = Catalogue.from_rows("four", paths, tiny.CAPTIONS)
+    for batch in batches_of(catalogue, 0):
+        ((video, error),) = errors_in(batch, catalogue)
+        assert (video, error.reason, error.kind) == (1, "the file does not exist", MediaErrorKind.MISSING)
         assert 1 not in batch["video_id"] and batch["video"].flatten(1).any(dim=1).all()
         for video, tokens, mask in zip(batch["video_id"], batch["tokens"], batch["mask"]):
             assert tokens[mask.bool()].tolist() == tokenizer.encode(tiny.CAPTIONS[video])

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from freezeframe import read_frames
-from freezeframe.core.errors import ConfigError, MediaError
+from freezeframe.core.errors import ConfigError, MediaError, MediaErrorKind
 from freezeframe.media import pyav_reader, reading
 from freezeframe.media.sampling import even_positions, random_positions
 from tests import videos
@@ -217,8 +217,9 @@ def _half(path, **options):
 )
 def test_a_bad_file_is_named_with_its_reason(tmp_path, name, make, reason):
     make(tmp_path / name)
-    with pytest.raises(MediaError, match=f"{name}: .*{reason}"):
+    with pytest.raises(MediaError, match=f"{name}: .*{reason}") as raised:
         read_frames(tmp_path / name, 4)
+    assert raised.value.kind is (MediaErrorKind.MISSING if reason == "does not exist" else MediaErrorKind.CORRUPT)
 
 
 def test_no_frames_is_refused():
@@ -241,12 +242,16 @@ decoding.serve()
 """
 
 
-@pytest.mark.parametrize(("name", "reason"), [("hangs.mp4", "within 3 s"), ("crashes.mp4", "crashed .SIGABRT")])
-def test_reading_goes_on_after_a_decoder_is_lost(tmp_path, monkeypatch, name, reason):
+@pytest.mark.parametrize(
+    ("name", "reason", "kind"),
+    [("hangs.mp4", "within 3 s", "timed out"), ("crashes.mp4", "crashed .SIGABRT", "crashed")],
+)
+def test_reading_goes_on_after_a_decoder_is_lost(tmp_path, monkeypatch, name, reason, kind):
     monkeypatch.setattr(reading, "DECODER_COMMAND", [sys.executable, "-c", FAULTY_DECODER])
     reader = reading.Reader(deadline=3)
-    with pytest.raises(MediaError, match=f"{name}: .*{reason}"):
+    with pytest.raises(MediaError, match=f"{name}: .*{reason}") as raised:
         reader.read(name, MIDDLES)
+    assert raised.value.kind is MediaErrorKind(kind)
     assert numbers_in(reader.read(str(write(tmp_path / "a.mp4", 8)), MIDDLES)) == [1, 3, 5, 7]
 
 

@@ -50,7 +50,7 @@ class _Samples(Dataset):
             try:
                 return self._sample(video, positions)
             except MediaError as error:
-                self.skipped.add(video, error.reason)
+                self.skipped.add(video, error)
                 index = (index + 1) % len(self)
 
     def _sample(self, video: int, positions: np.ndarray) -> dict[str, Any]:

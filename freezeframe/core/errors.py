@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+from enum import Enum
 from typing import Iterable
 
 
@@ -38,13 +39,29 @@ class DeviceError(FreezeframeError):
     """An accelerator or its software is missing, or refuses the work."""
 
 
-class MediaError(FreezeframeError):
-    """A video or picture cannot be read."""
+class MediaErrorKind(str, Enum):
+    """Why a file cannot be read. Indexes and checkpoints store these values, so they must not change."""
 
-    def __init__(self, path: str, reason: str) -> None:
-        super().__init__(path, reason)
+    MISSING = "missing"  # It is absent or cannot be opened, as on a drive that is not mounted.
+    TIMED_OUT = "timed out"
+    CRASHED = "crashed"
+    CORRUPT = "corrupt"  # It is damaged, or is not media that the reader knows.
+    TOO_LARGE = "too large"
+
+    @property
+    def is_transient(self) -> bool:
+        """Whether reading the same bytes again may succeed."""
+        return self in (self.MISSING, self.TIMED_OUT, self.CRASHED)
+
+
+class MediaError(FreezeframeError):
+    """A video or picture cannot be read. `reason` is for people, and `kind` decides whether it is tried again."""
+
+    def __init__(self, path: str, reason: str, kind: MediaErrorKind = MediaErrorKind.CORRUPT) -> None:
+        super().__init__(path, reason, kind)
         self.path = path
         self.reason = reason
+        self.kind = kind
 
     def __str__(self) -> str:
         return f"{self.path}: {self.reason}"

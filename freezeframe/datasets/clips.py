@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import zlib
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Dict, Protocol, Sequence
 
@@ -11,18 +12,18 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 
-from freezeframe.core.errors import DataError, MediaError
+from freezeframe.core.errors import DataError, MediaError, MediaErrorKind
 from freezeframe.core.seeding import rng_for
 from freezeframe.datasets.catalogue import Catalogue, FrameSource
-from freezeframe.datasets.faults import pack_reason
+from freezeframe.datasets.faults import pack_error
 from freezeframe.datasets.mixup import Mixup
 from freezeframe.datasets.sampler import Draw
 from freezeframe.datasets.transforms import EvalView, TrainView, mirror_changes_meaning
-from freezeframe.media.inspection import is_out_of_reach
 from freezeframe.media.sampling import even_positions, random_positions
 
 Batch = Dict[str, Tensor]
 _STAND_IN_TRIES = 50
+_MOST_FAILURES_IN_A_ROW = 3
 
 
 class TextEncoder(Protocol):
@@ -52,7 +53,8 @@ class TrainingClips(Dataset):
     text: TextEncoder
     fixed_length: bool = False
     mixup: Mixup | None = None
-    _unreadable: dict[int, str] = field(default_factory=dict)
+    _unreadable: dict[int, MediaError] = field(default_factory=dict)
+    _failures: Counter[int] = field(default_factory=Counter)
 
     def __post_init__(self) -> None:
         self.catalogue.caption_rows(0)  # Groups the captions now, so that forked workers share the result.
@@ -64,17 +66,27 @@ class TrainingClips(Dataset):
         stand_ins = None
         video = draw.video
         for _ in range(_STAND_IN_TRIES):
-            # A file that hung its decoder once is not given the chance again.
-            if video not in self._unreadable or is_out_of_reach(self._unreadable[video]):
+            if self._is_worth_trying(video):
                 self._unreadable.pop(video, None)
                 try:
-                    return self._sample(draw, video)
+                    sample = self._sample(draw, video)
                 except MediaError as error:
-                    self._unreadable[video] = error.reason
+                    self._unreadable[video] = error
+                    self._failures[video] += 1
+                else:
+                    del self._failures[video]
+                    return sample
             stand_ins = stand_ins or rng_for("stand-in", *draw)
             video = int(stand_ins.integers(len(self.catalogue)))
         blank = torch.zeros(draw.frames, 3, self.view.size, self.view.size, dtype=torch.uint8)
         return self._labelled(draw, -1, {"video": blank}, "")
+
+    def _is_worth_trying(self, video: int) -> bool:
+        error = self._unreadable.get(video)
+        if error is None or error.kind is MediaErrorKind.MISSING:
+            return True
+        # One timeout may be a busy machine, but a file that always hangs would cost the deadline in every epoch.
+        return error.kind.is_transient and self._failures[video] < _MOST_FAILURES_IN_A_ROW
 
     def _sample(self, draw: Draw, video: int) -> dict[str, Any]:
         rng = rng_for("sample", draw.seed, draw.epoch, draw.video)
@@ -101,7 +113,7 @@ class TrainingClips(Dataset):
             # Captions that the model cannot tell apart count as the same.
             "caption_id": np.int32(zlib.crc32(np.array(tokens, "<i4").tobytes()) >> 1),
             "row": np.int32(draw.video),
-            "fault": pack_reason(self._unreadable.get(draw.video, "")),
+            "fault": pack_error(self._unreadable.get(draw.video)),
         }
 
     def collate(self, samples: list[dict[str, Any]]) -> Batch:
@@ -137,11 +149,13 @@ class EvalClips:
 
     def __getitem__(self, video: int) -> dict[str, Any]:
         try:
-            clip, reason = self._clip(video, self.positions), ""
+            clip = self._clip(video, self.positions)
+            fault = pack_error()
         except MediaError as error:
-            clip, reason = self._blank(video, self.offsets * self.frames), error.reason
+            clip = self._blank(video, self.offsets * self.frames)
+            fault = pack_error(error)
         views = {name: frames.unflatten(0, (self.offsets, self.frames)) for name, frames in clip.items()}
-        return {**views, "fault": pack_reason(reason)}
+        return {**views, "fault": fault}
 
     def _clip(self, video: int, positions: Any) -> Batch:
         return {"video": self.view(read_clip(self.catalogue, self.files, video, positions, self.view.decode_side))}

@@ -2,33 +2,39 @@
 
 from __future__ import annotations
 
-import os
 from typing import Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from freezeframe.core.console import warn
-from freezeframe.core.errors import DataError
+from freezeframe.core.errors import DataError, MediaError, MediaErrorKind
 from freezeframe.datasets.catalogue import Catalogue
-from freezeframe.media.inspection import is_out_of_reach
 
 _REASON_BYTES = 160
+_KINDS = tuple(MediaErrorKind)
 _NAMED_ALOUD = 20
 USUAL_SHARE = 0.5  # Of its clips that a training run may skip.
 
 
-def pack_reason(reason: str = "") -> Tensor:
-    """uint8 (160,). PopTorch's asynchronous loader carries tensors only, so the text travels as one."""
-    data = reason.encode(errors="replace")[:_REASON_BYTES].ljust(_REASON_BYTES, b"\0")
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+def pack_error(error: MediaError | None = None) -> Tensor:
+    """uint8 (161,): the number of its kind, from 1, and then its reason; zeros for no error.
+
+    PopTorch's asynchronous loader carries tensors only, so the error travels as one.
+    """
+    data = b""
+    if error is not None:
+        data = bytes([1 + _KINDS.index(error.kind)]) + error.reason.encode(errors="replace")[:_REASON_BYTES]
+    return torch.frombuffer(bytearray(data.ljust(1 + _REASON_BYTES, b"\0")), dtype=torch.uint8)
 
 
-def reasons_in(batch: Mapping[str, Tensor]) -> Iterator[tuple[int, str]]:
-    """(video, reason) from a batch's `row` (B,) and `fault` (B, 160)."""
+def errors_in(batch: Mapping[str, Tensor], catalogue: Catalogue) -> Iterator[tuple[int, MediaError]]:
+    """(video, error) from a batch's `row` (B,) and `fault` (B, 161)."""
     for place in batch["fault"][:, 0].nonzero().flatten().tolist():
-        reason = batch["fault"][place].numpy().tobytes().rstrip(b"\0").decode(errors="ignore")
-        yield int(batch["row"][place]), reason
+        data = batch["fault"][place].numpy().tobytes()
+        video = int(batch["row"][place])
+        reason = data[1:].rstrip(b"\0").decode(errors="ignore")
+        yield video, MediaError(catalogue.path(video), reason, _KINDS[data[0] - 1])
 
 
 def require_few(fault: str, count: int, total: int, strict: bool, max_share: float | None) -> None:
@@ -47,28 +53,21 @@ class Skipped:
 
     def __init__(self, catalogue: Catalogue, strict: bool, max_share: float | None) -> None:
         self._catalogue, self._strict, self._max_share = catalogue, strict, max_share
-        self.reasons: dict[int, str] = {}
+        self.errors: dict[int, MediaError] = {}
+        self._named: set[int] = set()
 
-    def recall(self, reasons: Mapping[int, str]) -> None:
-        """Starts from those of before, less any files that were out of reach and are back."""
-        self.reasons = {
-            video: reason
-            for video, reason in reasons.items()
-            if not (is_out_of_reach(reason) and os.access(self._catalogue.path(video), os.R_OK))
-        }
-
-    def add(self, video: int, reason: str) -> None:
-        if video in self.reasons:
+    def add(self, video: int, error: MediaError) -> None:
+        if video in self.errors:
             return
-        fault = f"{self._catalogue.path(video)}: {reason}"
-        require_few(fault, len(self.reasons) + 1, len(self._catalogue), self._strict, self._max_share)
-        self.reasons[video] = reason  # Only now, so that a resumed run stops for it again.
-        if len(self.reasons) <= _NAMED_ALOUD:
-            warn(f"leaving out {fault}")
-        elif len(self.reasons) == _NAMED_ALOUD + 1:
+        require_few(str(error), len(self.errors) + 1, len(self._catalogue), self._strict, self._max_share)
+        self.errors[video] = error  # Only now, so that a resumed run stops for it again.
+        if video in self._named:
+            return
+        self._named.add(video)
+        if len(self._named) <= _NAMED_ALOUD:
+            warn(f"leaving out {error}")
+        elif len(self._named) == _NAMED_ALOUD + 1:
             warn("more clips cannot be read; `freezeframe check` lists them all.")
 
     def as_json(self) -> list[dict[str, str]]:
-        return [
-            {"path": self._catalogue.path(video), "reason": reason} for video, reason in sorted(self.reasons.items())
-        ]
+        return [{"path": error.path, "reason": error.reason} for _, error in sorted(self.errors.items())]

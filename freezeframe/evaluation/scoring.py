@@ -11,7 +11,7 @@ from torch import Tensor
 
 from freezeframe import __version__
 from freezeframe.core.console import warn, warn_once
-from freezeframe.core.errors import ConfigError, DataError
+from freezeframe.core.errors import ConfigError, DataError, MediaError
 from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.faults import Skipped
 from freezeframe.datasets.registry import open_first
@@ -38,6 +38,15 @@ class Evaluation:
     results: dict[str, Any]  # As `results.json` has it.
 
 
+def shortlist_length(embedder: Embedder, settings: EvalSettings) -> int:
+    """How many of each query's best candidates the reranker reorders; 0 if it is not used."""
+    if settings.rescore != "dual-softmax":
+        return embedder.shortlist(settings.rerank, "eval.rerank")
+    if embedder.model.network.reranker is not None and settings.rerank is None:
+        warn_once("eval.rescore=dual-softmax gives no cosines to add to, so the model's reranker is not used.")
+    return 0
+
+
 class _Judge:
     """One set of captions, against clips as each row of a sweep sees them."""
 
@@ -45,10 +54,7 @@ class _Judge:
         self._embedder, self._settings = embedder, settings
         self._bank = _bank(embedder, settings).numpy() if settings.rescore == "bank" else None
         self._temperature = settings.rescore_temperature or embedder.temperature
-        self.shortlist = embedder.shortlist(settings.rerank, "eval.rerank")
-        if self.shortlist and settings.rescore == "dual-softmax":
-            warn_once("eval.rescore=dual-softmax gives no cosines to add to, so the model's reranker is not used.")
-            self.shortlist = 0
+        self.shortlist = shortlist_length(embedder, settings)
 
     def __call__(self, catalogue: Catalogue, captions: Tensor, clips: Tensor) -> Evaluation:
         texts, videos, owners = captions[:, 0].numpy(), clips[:, 0].numpy(), catalogue.video_of_caption
@@ -92,15 +98,16 @@ def score(
 ) -> Evaluation:
     """`about` goes into the protocol. Passing one `skipped` to several calls names each bad clip once."""
     skipped = skipped or Skipped(catalogue, embedder.data.strict, embedder.data.max_skipped)
+    skipped.errors.clear()  # Every clip is tried again, and only what fails now is left out.
     judge, sweep = _Judge(embedder, settings), embedder.sweep
     sweep.refresh()
     embedded = embedder.videos(sweep.viewers, catalogue, skipped.add, judge.shortlist > 0)
     readable = np.ones(len(catalogue), bool)
-    readable[list(skipped.reasons)] = False
+    readable[list(skipped.errors)] = False
     if not readable.any():
         raise DataError(
             f"None of the {len(catalogue)} clips of {catalogue.name} can be read; the first is "
-            f"{catalogue.path(0)}: {skipped.reasons[0]}. If they are in another folder, set data.videos."
+            f"{skipped.errors[0]}. If they are in another folder, set data.videos."
         )
     kept, rows = catalogue.select(readable), slice(None) if readable.all() else torch.from_numpy(readable)
     embedder.pause()
@@ -143,8 +150,8 @@ def _bank(embedder: Embedder, settings: EvalSettings) -> Tensor:
 def _time_order(embedder: Embedder, viewer: Viewer, evaluation: Evaluation) -> float:
     catalogue = evaluation.catalogue
 
-    def refuse(video: int, reason: str) -> None:
-        raise DataError(f"{catalogue.path(video)} became unreadable during the evaluation: {reason}.")
+    def refuse(video: int, error: MediaError) -> None:
+        raise DataError(f"{error.path} became unreadable during the evaluation: {error.reason}.")
 
     embedder.pause()
     backwards = embedder.videos([viewer], catalogue, refuse, backwards=True)[0].rows[:, 0].numpy()

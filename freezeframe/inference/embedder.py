@@ -99,8 +99,8 @@ class Embedder:
         names = [str(expand(path)) for path in listed]
         catalogue = Catalogue.from_rows("the given files", names, [""] * len(names))
 
-        def refuse(video: int, reason: str) -> None:
-            raise MediaError(catalogue.path(video), reason)
+        def refuse(video: int, error: MediaError) -> None:
+            raise error
 
         return self.videos([self.viewer], catalogue, refuse)[0].rows[torch.from_numpy(catalogue.video_of_caption), 0]
 

@@ -15,7 +15,7 @@ from freezeframe.backends.base import Backend
 from freezeframe.core.console import Bar
 from freezeframe.core.errors import MediaError
 from freezeframe.datasets.catalogue import Catalogue
-from freezeframe.datasets.faults import reasons_in
+from freezeframe.datasets.faults import errors_in
 from freezeframe.datasets.stored import store_of
 from freezeframe.datasets.stored_clips import StoredEvalClips
 from freezeframe.datasets.views import Views
@@ -42,7 +42,7 @@ class VideoPass:
         self,
         viewers: Sequence[Viewer],
         catalogue: Catalogue,
-        on_fault: Callable[[int, str], None],
+        on_fault: Callable[[int, MediaError], None],
         with_parts: bool = False,
         backwards: bool = False,
     ) -> list[Embedded]:
@@ -50,7 +50,7 @@ class VideoPass:
         pictures = catalogue.is_picture & (not self.backend.static_shapes)
         mine = np.array(team.share_of(list(range(len(catalogue)))), np.int64)
         done: list[int] = []
-        faults: dict[int, str] = {}
+        faults: dict[int, MediaError] = {}
         found: list[list[Tensor]] = [[] for _ in viewers]
         seconds = [1e-9] * len(viewers)
         with self.backend.session(), Bar("embedding video", len(mine)) as bar, ExitStack() as stack:
@@ -61,10 +61,10 @@ class VideoPass:
                 views = Views([viewer.clips(catalogue, self.files, still) for viewer in viewers], self.files)
                 workers = 0 if all(isinstance(clips, StoredEvalClips) for clips in views.each) else self.workers
                 for batch in stack.enter_context(self.backend.eval_batches(views, videos, self.batch_size, workers)):
-                    rows, new = batch["row"].tolist(), dict(reasons_in(batch))
+                    rows, new = batch["row"].tolist(), dict(errors_in(batch, catalogue))
                     sounds = self._sounds(catalogue, rows, sound_is_stored, new)
-                    for video, reason in new.items():
-                        on_fault(video, reason)
+                    for video, error in new.items():
+                        on_fault(video, error)
                     faults.update(new)
                     readable = torch.tensor([video not in new for video in rows])
                     for number, viewer in enumerate(viewers) if readable.any() else []:
@@ -90,7 +90,9 @@ class VideoPass:
                 other.encoder.pause()
         viewer.embed([tensor[:1] for tensor in inputs], [], with_parts=False)
 
-    def _sounds(self, catalogue: Catalogue, videos: list[int], stored: bool, faults: dict[int, str]) -> list[Tensor]:
+    def _sounds(
+        self, catalogue: Catalogue, videos: list[int], stored: bool, faults: dict[int, MediaError]
+    ) -> list[Tensor]:
         """`sound` and `heard` for a model that hears. Sound that cannot be read is added to `faults`."""
         if self.speech_model is None:
             return []
@@ -107,7 +109,7 @@ class VideoPass:
                 sound = torch.from_numpy(self.files.read_sound(catalogue.path(video), spec.max_seconds))
                 means[place], heard[place] = self.hear(sound), speech.frame_count(len(sound)) > 0
             except MediaError as error:
-                faults[video] = error.reason
+                faults[video] = error
         return [means, heard]
 
     def hear(self, waveform: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Sequence
 
 import numpy as np
 
-from freezeframe.core.errors import MediaError, first_line
+from freezeframe.core.errors import MediaError, MediaErrorKind, first_line
 from freezeframe.core.signals import ignore_signals
 from freezeframe.media.geometry import Sides
 from freezeframe.media.inspection import inspect_file
@@ -65,10 +65,10 @@ def serve() -> None:
             replies.write(json.dumps({"arrays": [(a.shape, a.dtype.name) for a in arrays]}).encode() + b"\n")
             replies.writelines(array.data for array in arrays)
         except MediaError as error:
-            replies.write(json.dumps({"reason": error.reason}).encode() + b"\n")
+            replies.write(json.dumps({"reason": error.reason, "kind": error.kind}).encode() + b"\n")
         except Exception as error:
             reason = f"the decoder failed ({type(error).__name__}: {first_line(error)})"
-            replies.write(json.dumps({"reason": reason}).encode() + b"\n")
+            replies.write(json.dumps({"reason": reason, "kind": MediaErrorKind.CRASHED}).encode() + b"\n")
         replies.flush()
         signal.alarm(0)
 

@@ -7,7 +7,7 @@ from typing import Optional, Sequence
 import numpy as np
 
 from freezeframe.core import limits
-from freezeframe.core.errors import MediaError
+from freezeframe.core.errors import MediaError, MediaErrorKind
 
 # Short sides to shrink to; None keeps a frame whole.
 Sides = Sequence[Optional[int]]
@@ -19,9 +19,13 @@ def require_usual_size(
     """From a header, before anything is decoded. A size of 0 is one that is not known yet."""
     wide = width * pixel_aspect
     if max(width, wide) * height > side**2:
-        raise MediaError(path, f"its frames of {wide:.0f} x {height} pixels are past the limit of {side} x {side}")
-    if width and height and max(wide / height, height / wide) > limits.ASPECT:
-        raise MediaError(path, f"its frames of {wide:.0f} x {height} pixels are past the limit of {limits.ASPECT}:1")
+        limit = f"{side} x {side}"
+    elif width and height and max(wide / height, height / wide) > limits.ASPECT:
+        limit = f"{limits.ASPECT}:1"
+    else:
+        return
+    reason = f"its frames of {wide:.0f} x {height} pixels are past the limit of {limit}"
+    raise MediaError(path, reason, MediaErrorKind.TOO_LARGE)
 
 
 def display_size(width: int, height: int, pixel_aspect: float, short_side: int | None) -> tuple[int, int]:

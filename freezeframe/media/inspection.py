@@ -9,13 +9,12 @@ from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
-from freezeframe.core.errors import MediaError
+from freezeframe.core.errors import MediaError, MediaErrorKind
 from freezeframe.media.geometry import require_usual_size
 
 # Some muxers are a few bytes out about their own size.
 _WHOLE_ENOUGH = 0.98
 _MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"wide")
-_MISSING, _CLOSED = "the file does not exist", "the file cannot be opened"
 _MOST_LISTED = 100_000
 _PLAYLISTS = (b"#extm3u", b"ffconcat", b"v=0", b"[playlist]")
 
@@ -32,9 +31,10 @@ def inspect_file(path: str) -> None:
             head = file.read(64)
             declared = _declared_size(file, head, status.st_size)
     except (FileNotFoundError, NotADirectoryError):
-        raise MediaError(path, _MISSING + _near_match(Path(path))) from None
+        raise MediaError(path, f"the file does not exist{_near_match(Path(path))}", MediaErrorKind.MISSING) from None
     except (OSError, ValueError) as error:
-        raise MediaError(path, f"{_CLOSED} ({getattr(error, 'strerror', error)})") from None
+        reason = f"the file cannot be opened ({getattr(error, 'strerror', error)})"
+        raise MediaError(path, reason, MediaErrorKind.MISSING) from None
     text = head.lstrip(b"\xef\xbb\xbf \t\r\n").lower()
     if text.startswith((b"<", b'{"')):
         raise MediaError(path, "it holds a web page or other text, not video; a download may have failed")
@@ -80,11 +80,6 @@ def _mp4_size(file: BinaryIO, size: int) -> int:
             break
         end += length
     return end
-
-
-def is_out_of_reach(reason: str) -> bool:
-    """Whether a fault may end without the file changing, as with a disk that was not mounted."""
-    return reason.startswith((_MISSING, _CLOSED))
 
 
 def _near_match(path: Path) -> str:

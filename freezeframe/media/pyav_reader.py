@@ -12,7 +12,7 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from freezeframe.core import limits
-from freezeframe.core.errors import MediaError
+from freezeframe.core.errors import MediaError, MediaErrorKind
 from freezeframe.media.geometry import Sides, display_size, require_usual_size, upright
 from freezeframe.media.packets import HeldPackets, SoughtPackets, UntimedError, demux, is_idr
 from freezeframe.media.sampling import shown_at
@@ -82,7 +82,9 @@ def open_container(path: str) -> Iterator[Any]:
                 raise MediaError(path, "it is a text file or a playlist, not a video")
             yield container
     except av.FFmpegError as error:
-        raise MediaError(path, f"the file cannot be decoded ({error.strerror})") from None
+        # A drive may go away in the middle of a file, which says nothing about the file.
+        kind = MediaErrorKind.MISSING if isinstance(error, OSError) else MediaErrorKind.CORRUPT
+        raise MediaError(path, f"the file cannot be decoded ({error.strerror})", kind) from None
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, Sequence
 import numpy as np
 
 from freezeframe.core import limits
-from freezeframe.core.errors import ConfigError, FreezeframeError, MediaError
+from freezeframe.core.errors import ConfigError, FreezeframeError, MediaError, MediaErrorKind
 from freezeframe.core.files import expand
 from freezeframe.core.optional import require
 from freezeframe.media.geometry import Sides
@@ -64,13 +64,13 @@ class _Decoder:
             process.kill()
             process.wait()
 
-    def ask(self, request: dict[str, Any]) -> list[np.ndarray] | str:
-        """Arrays, or the reason why there are none."""
+    def ask(self, path: str, request: dict[str, Any]) -> list[np.ndarray] | MediaError:
+        """Arrays, or why the file gives none."""
         deadline = time.monotonic() + request["deadline"]
         self._socket.sendall(json.dumps(request).encode() + b"\n")
         reply = json.loads(self._line(deadline))
         if "reason" in reply:
-            return reply["reason"]
+            return MediaError(path, reply["reason"], MediaErrorKind(reply["kind"]))
         arrays = [np.empty(shape, kind) for shape, kind in reply["arrays"]]
         for array in arrays:
             self._fill(array.reshape(-1).view(np.uint8).data, deadline)
@@ -144,16 +144,17 @@ class Reader:
         self._local.decoder = None
         request = {"path": str(Path(path).absolute()), "deadline": self.deadline, **arguments}
         try:
-            answer = decoder.ask(request)
+            answer = decoder.ask(path, request)
             self._local.decoder = decoder
         except TimeoutError:
-            answer = f"the decoder did not finish within {self.deadline:g} s (data.deadline)"
+            reason = f"the decoder did not finish within {self.deadline:g} s (data.deadline)"
+            answer = MediaError(path, reason, MediaErrorKind.TIMED_OUT)
             decoder.close()
         except (EOFError, ConnectionError):
-            answer = f"the decoder crashed ({decoder.cause_of_death()})"
+            answer = MediaError(path, f"the decoder crashed ({decoder.cause_of_death()})", MediaErrorKind.CRASHED)
             decoder.close()
-        if isinstance(answer, str):
-            raise MediaError(path, answer)
+        if isinstance(answer, MediaError):
+            raise answer
         return answer
 
 

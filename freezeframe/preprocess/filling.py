@@ -130,7 +130,7 @@ class Filling:
                     if isinstance(item, MediaError):
                         rejected[keys[number].as_py()] = item.reason
                         if of_videos:
-                            skipped.add(number, item.reason)
+                            skipped.add(number, item)
                     else:
                         good[number] = item
                 for number, row in zip(good, extractor.extract(list(good.values())) if good else []):

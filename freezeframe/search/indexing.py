@@ -21,7 +21,6 @@ from freezeframe.core.signals import deferred_signals
 from freezeframe.datasets.faults import require_few
 from freezeframe.inference.embedder import Embedder
 from freezeframe.inference.hubs import popularity
-from freezeframe.media.inspection import is_out_of_reach
 from freezeframe.models.building import build_model
 from freezeframe.models.fingerprint import fingerprint
 from freezeframe.models.formats.folder import find_model
@@ -142,7 +141,7 @@ class Indexing:
         manifest.rejected = {
             key: entry
             for key, entry in manifest.rejected.items()
-            if files.get(key) == entry[0] and "data.deadline" not in entry[1] and not is_out_of_reach(entry[1])
+            if files.get(key) == entry[0] and "data.deadline" not in entry[1] and not entry[1].startswith("the file ")
         }
         todo = {key: stamp for key, stamp in files.items() if held.get(key) != stamp and key not in manifest.rejected}
         if todo:  # A hub model has no stamp to go by.

@@ -21,7 +21,7 @@ from freezeframe.models.formats.tensors import read_tensors, write_tensors
 from freezeframe.training.progress import Progress
 from freezeframe.training.saving import ModelSaver
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ from typing import Any
 
 from freezeframe.backends.base import Backend, Learner
 from freezeframe.core.console import Bar, say
-from freezeframe.core.errors import DataError, DeviceError, FreezeframeError, TrainingError, some_of
+from freezeframe.core.errors import DataError, DeviceError, FreezeframeError, MediaErrorKind, TrainingError, some_of
 from freezeframe.core.seeding import seed_for
 from freezeframe.core.signals import Interrupted, deferred_signals
 from freezeframe.datasets.clips import Batch, TrainingClips
-from freezeframe.datasets.faults import USUAL_SHARE, Skipped, reasons_in
+from freezeframe.datasets.faults import USUAL_SHARE, Skipped, errors_in
 from freezeframe.datasets.loader import worker_count
 from freezeframe.datasets.splits import Splits
 from freezeframe.evaluation.scoring import score
@@ -55,7 +55,7 @@ class Loop:
         self.meter, self.deadline = Meter(), math.inf
         most = USUAL_SHARE if data.max_skipped is None else data.max_skipped
         self.skipped = Skipped(self.splits.train, data.strict, most)
-        self.skipped.recall({int(video): reason for video, reason in self.progress.skipped.items()})
+        self.skipped.errors.update(self.progress.still_skipped(self.splits.train))
         self.saved_at, self.in_a_step = self.progress.step, False
         self.skipped_in_val = Skipped(self.splits.val, data.strict, most) if self.splits.val else None
 
@@ -115,13 +115,14 @@ class Loop:
 
     def confer(self, batch: Batch, signal: int) -> tuple[int, bool]:
         """Notes every process's bad clips, and gives a signal that any has had and whether any is out of time."""
-        mended = self.skipped.reasons.keys() & set(batch["video_id"].tolist())
-        news = self.backend.team.pooled((list(reasons_in(batch)), mended, signal, time.monotonic() > self.deadline))
+        mended = self.skipped.errors.keys() & set(batch["video_id"].tolist())
+        errors = list(errors_in(batch, self.splits.train))
+        news = self.backend.team.pooled((errors, mended, signal, time.monotonic() > self.deadline))
         faults, read_again, signals, late = zip(*news)
         for video in set(chain(*read_again)):
-            self.skipped.reasons.pop(video, None)
-        for video, reason in chain(*faults):
-            self.skipped.add(video, reason)
+            self.skipped.errors.pop(video, None)
+        for video, error in chain(*faults):
+            self.skipped.add(video, error)
         return max(signals), any(late)
 
     def passed(self, period: int) -> bool:
@@ -136,8 +137,8 @@ class Loop:
 
     def train_on(self, batch: Batch) -> None:
         step, catalogue = self.progress.step, self.splits.train
-        for video, reason in reasons_in(batch):  # Strict mode must not wait for the step.
-            self.skipped.add(video, reason)
+        for video, error in errors_in(batch, catalogue):  # Strict mode must not wait for the step.
+            self.skipped.add(video, error)
         if (batch["video_id"] < 0).any():
             raise self.clips.unreadable_error()
         if "waveform" in batch:
@@ -180,16 +181,9 @@ class Loop:
             self.save_best({})
             return
         self.learner.pause()
-        self.skipped_in_val.recall(self.skipped_in_val.reasons)
         settings = self.job.eval.model_copy(update={"time_order": False, "rescore": "none"})
         results = score(self.embedder, self.splits.val, settings, {}, self.skipped_in_val).results
-        if not self.backend.team.can_agree and (
-            late := [c for c in results["skipped"] if "data.deadline" in c["reason"]]
-        ):
-            raise TrainingError(
-                f"{late[0]['path']}: {late[0]['reason']}. Other instances may have scored it, and would then "
-                "disagree on the best model. Remove it or raise data.deadline, and resume."
-            )
+        self.require_same_clips_on_every_instance(self.skipped_in_val)
         self.embedder.pause()
         metrics = {f"val/{way}/{name}": value for way in ("t2v", "v2t") for name, value in results[way].items()}
         for name, value in results.get("first_stage", {}).get("t2v", {}).items():
@@ -207,6 +201,17 @@ class Loop:
         recalls = "  ".join(f"R@{k} {results['t2v'][f'R{k}']:.1f}" for k in (1, 5, 10))
         say(f"epoch {self.position()['epoch']:g}, step {progress.step}: {recalls}{'  (best)' if best else ''}")
 
+    def require_same_clips_on_every_instance(self, skipped: Skipped) -> None:
+        """poprun's instances each validate alone, and a decoder may fail on just one of them."""
+        if self.backend.team.can_agree:
+            return
+        for error in skipped.errors.values():
+            if error.kind in (MediaErrorKind.TIMED_OUT, MediaErrorKind.CRASHED):
+                raise TrainingError(
+                    f"{error}. Other instances may have scored it, and would then disagree on the best model. "
+                    "Remove it or raise data.deadline, and resume."
+                )
+
     def save_best(self, notes: dict[str, float]) -> None:
         self.backend.team.write(
             lambda: self.saver.save(self.folder.model, self.progress.step, notes) if self.saver else None
@@ -214,7 +219,7 @@ class Loop:
 
     def checkpoint(self) -> None:
         self.learner.sync()
-        self.progress.skipped = {str(video): reason for video, reason in self.skipped.reasons.items()}
+        self.progress.record_skipped(self.skipped.errors)
         checkpoint = Checkpoint(
             self.model, self.learner.state(), self.progress, self.identity, fixed_settings(self.job)
         )

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
 from typing import Any, Mapping
+
+from freezeframe.core.errors import MediaError, MediaErrorKind
+from freezeframe.datasets.catalogue import Catalogue
 
 
 @dataclass
@@ -14,7 +18,23 @@ class Progress:
     best_score: float | None = None  # Signed so that more is better.
     best_on_schedule: float | None = None
     without_gain: int = 0
-    skipped: dict[str, str] = field(default_factory=dict)  # Unreadable training videos, by row.
+    skipped: dict[str, str] = field(default_factory=dict)  # Why each unreadable training video is so, by row.
+    skipped_kinds: dict[str, str] = field(default_factory=dict)
+
+    def record_skipped(self, errors: Mapping[int, MediaError]) -> None:
+        self.skipped = {str(video): error.reason for video, error in errors.items()}
+        self.skipped_kinds = {str(video): error.kind.value for video, error in errors.items()}
+
+    def still_skipped(self, catalogue: Catalogue) -> dict[int, MediaError]:
+        """The recorded errors, less those of files that were missing and are back."""
+        errors = {}
+        for row, reason in self.skipped.items():
+            path = catalogue.path(int(row))
+            # Version 1 recorded no kinds. A file that is there and still bad is found again when it is drawn.
+            kind = MediaErrorKind(self.skipped_kinds.get(row, MediaErrorKind.MISSING))
+            if not (kind is MediaErrorKind.MISSING and os.access(path, os.R_OK)):
+                errors[int(row)] = MediaError(path, reason, kind)
+        return errors
 
     def judge(self, results: Mapping[str, Any], monitor: str, scheduled: bool) -> bool:
         """Takes in a validation, and says whether this step is now the best.
