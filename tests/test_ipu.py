@@ -137,6 +137,21 @@ def test_every_sample_is_embedded_by_each_tower_alone(ipu, clips, trained, ipus)
     assert (results["videos"], results["captions"]) == (24, 48)
 
 
+def test_a_learned_temperature_stays_within_its_bound(ipu, clips):
+    # A model that can tell its pairs apart sharpens its softmax, and at this rate is past the bound within two steps.
+    tiny.train(clips, "start", {"train.epochs": 30, "train.validate_every": 30, "data.holdout": 0})
+    changes = {"model.init": "start", "loss.temperature": 0.55, "loss.min_temperature": 0.5, "train.lr": 1e-5}
+    changes.update({"loss.learn_temperature": True, "train.lr_new": 0.1, "train.max_steps": 10})
+    changes.update({"ipu.ipus": 1, "train.accumulation": 1, "train.batch_size": 4, "ipu.device_iterations": 2})
+    ipu.assert_trains_as_the_cpu(clips, changes)
+    for run in (RUN, CPU):
+        protocol = freezeframe.evaluate(run, clips, {"eval.rescore": "bank", "backend": "cpu"})["protocol"]
+        assert protocol["rescore_temperature"] == pytest.approx(0.5, abs=1e-5)
+    ipu.train(clips, {**changes, "train.max_steps": 6}, "broken")
+    ipu.train(clips, changes, "broken", resume=True)
+    assert_same(last_weights(Path("broken")), last_weights(RUN))
+
+
 def test_dual_softmax_scores_a_model_that_has_a_reranker(double, clips):
     tiny.train(clips, RUN, {"model.reranker": {}, "train.max_steps": 1})
     settings = {"eval.rescore": "dual-softmax"}

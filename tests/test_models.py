@@ -5,6 +5,8 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from freezeframe.backends.parameter_groups import parameter_groups
@@ -13,7 +15,7 @@ from freezeframe.models.assembly import assemble
 from freezeframe.models.building import build_model
 from freezeframe.models.formats.original import import_checkpoint
 from freezeframe.models.layers import Attention, Kernels, unit
-from freezeframe.models.objective import Objective
+from freezeframe.models.objective import LogitScaleCap, Objective
 from freezeframe.models.settings import LossSettings, ModelSettings
 from tests import pretrained, tiny
 from tests.conftest import SHARED
@@ -150,6 +152,15 @@ def test_a_learned_temperature_is_capped_but_can_come_back():
         results.append(gradients(built, tiny.batch(built), learn_temperature=True))
     assert_same(results[1][0], results[0][0], rtol=1e-5)
     assert results[1][1]["logit_scale"] > 0
+
+
+@given(steps=st.lists(st.floats(-1, 1), max_size=20))
+def test_the_cap_equals_clamping_after_every_update(steps):
+    cap, unclamped, clamped = LogitScaleCap(1.0), 0.0, 0.0
+    for step in steps:
+        unclamped += step
+        clamped = min(clamped + step, 1.0)
+        assert cap(torch.tensor(unclamped)).item() == pytest.approx(clamped, abs=1e-5)
 
 
 def test_weight_decay_and_rates_by_kind_of_weight(any_model):

@@ -72,6 +72,7 @@ class TorchLearner(Learner):
             loss = loss + 0 * self._clip(limit)  # So that a gradient that is not finite shows.
         self._scaler.step(self._optimizer)
         self._scaler.update()
+        self._objective.clamp_logit_scale()
         self._optimizer.zero_grad(set_to_none=True)
         return loss
 

@@ -32,6 +32,27 @@ def _in_parts(encode: Callable[..., list[Tensor]], tower: Tower, rows: int | Non
     return [torch.cat(column) for column in zip(*parts)]
 
 
+class LogitScaleCap(nn.Module):
+    """Gives the logit scale that clamping its parameter after every update would have left.
+
+    PopTorch makes many updates in one call, and nothing can clamp a parameter between them. So a buffer adds up what
+    those clamps would have taken off. AdamW's steps do not depend on the parameter's value, which makes the two the
+    same. Where the parameter is clamped, the buffer stays at zero.
+    """
+
+    excess: Tensor
+
+    def __init__(self, maximum: float) -> None:
+        super().__init__()
+        self.maximum = maximum
+        self.register_buffer("excess", torch.zeros(()))
+
+    def forward(self, logit_scale: Tensor) -> Tensor:
+        excess = self.excess + (logit_scale.detach() - self.excess - self.maximum).clamp(min=0)
+        self.excess.copy_(excess)
+        return logit_scale - excess
+
+
 class Objective(nn.Module):
     """The network and its loss in one call, which is the form that PopTorch compiles."""
 
@@ -43,11 +64,16 @@ class Objective(nn.Module):
         """With `mixup`, batches have `MIX`. Their inputs come mixed, or else their video features are mixed here."""
         super().__init__()
         self.network, self.kind, self.mixup = network, settings.kind, mixup
-        self.learn_temperature = settings.learn_temperature
-        self.max_logit_scale = -math.log(settings.min_temperature)
+        self.cap = LogitScaleCap(-math.log(settings.min_temperature)) if settings.learn_temperature else None
         self.queue = NegativeQueue(settings.queue, network.architecture.embed_dim) if settings.queue else None
         network.logit_scale.requires_grad_(settings.learn_temperature)
         network.logit_bias.requires_grad_(settings.kind == "sigmoid")
+        self.clamp_logit_scale()
+
+    def clamp_logit_scale(self) -> None:
+        """Puts a learned temperature back within its bound, so that all who read it see what the loss does."""
+        if self.cap is not None:
+            self.network.logit_scale.data.clamp_(max=self.cap.maximum)
 
     def forward(self, batch: Mapping[str, Tensor]) -> Tensor:
         """The loss of one micro-batch."""
@@ -104,10 +130,7 @@ class Objective(nn.Module):
 
     def _scale(self) -> Tensor:
         scale = self.network.logit_scale.float()
-        if self.learn_temperature:
-            # A plain clamp has no gradient beyond the cap, and the temperature would stick there.
-            scale = scale - (scale - self.max_logit_scale).clamp(min=0).detach()
-        return scale.exp()
+        return (scale if self.cap is None else self.cap(scale)).exp()
 
 
 def start_temperature(network: DualEncoder, settings: LossSettings) -> None:

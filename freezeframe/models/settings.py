@@ -104,6 +104,6 @@ class LossSettings(Settings):
     learn_temperature: bool = False
     """Train the temperature. The sigmoid loss always trains its bias."""
     min_temperature: float = Field(0.01, gt=0)
-    """The loss sees no learned temperature below this."""
+    """A learned temperature stays at or above this."""
     queue: int = Field(0, ge=0, le=1 << 20)
     """Also use this many of a replica's most recent pairs as negatives. They get no gradient."""

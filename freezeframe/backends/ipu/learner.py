@@ -23,6 +23,7 @@ from freezeframe.models.objective import Objective
 
 _OPTIMIZER_PARTS = ("ipu_state", "ipu_param")
 _QUEUE = "queue/0/"
+_LOGIT_SCALE, _EXCESS = "cap/logit_scale", "cap/excess"
 
 
 class IpuLearner(Learner):
@@ -97,6 +98,8 @@ class IpuLearner(Learner):
         for ours, theirs in zip(self._host.parameters(), self._copy.network.parameters()):
             if ours.requires_grad:
                 ours.data.copy_(theirs.data)
+        if (cap := self._copy.cap) is not None:
+            self._host.logit_scale.data.sub_(cap.excess.data).clamp_(max=cap.maximum)
 
     def pause(self) -> None:
         self.sync()
@@ -108,6 +111,9 @@ class IpuLearner(Learner):
         with sdk.explained("fetching the optimizer"):
             saved = self._optimizer.state_dict()
         state = {f"{part}/{name}": value for part in _OPTIMIZER_PARTS for name, value in (saved[part] or {}).items()}
+        if self._copy.cap is not None:  # The host has only their difference, which would round otherwise.
+            state[_LOGIT_SCALE] = self._copy.network.logit_scale.data.clone()
+            state[_EXCESS] = self._copy.cap.excess.data.clone()
         # PopTorch fetches the buffers of the first replica only.
         queue = self._copy.queue.named_buffers() if self._copy.queue is not None else ()
         return {**state, **{_QUEUE + name: value.data.clone() for name, value in queue}}
@@ -120,6 +126,9 @@ class IpuLearner(Learner):
         self._optimizer.load_state_dict({**self._optimizer.state_dict(), **parts})
         if self._copy.queue is not None:
             self._copy.queue.load_state_dict(under(_QUEUE))
+        if self._copy.cap is not None and _EXCESS in state:
+            self._copy.network.logit_scale.data.copy_(state[_LOGIT_SCALE])
+            self._copy.cap.excess.copy_(state[_EXCESS])
 
     def close(self) -> None:
         # After a device error this fails too, and must not hide the first.
