@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from freezeframe.core.console import warn_once
 from tests import videos
 
 settings.register_profile(
@@ -41,6 +42,7 @@ def _own_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _isolated(request, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
+    warn_once.cache_clear()
     if "rack" not in request.fixturenames and not request.node.get_closest_marker("ipu"):
         monkeypatch.setitem(sys.modules, "poptorch", None)  # On a pod, `auto` would compile for every test.
     if not request.node.get_closest_marker("hub"):

@@ -1,5 +1,8 @@
 """Tiny random models in transformers' own classes and file layout."""
 
+import json
+
+import tokenizers
 import torch
 import transformers
 
@@ -24,14 +27,16 @@ _CONFIGS = {
 }
 
 
-def save(kind, folder):
+def save(kind, folder, **changes):
     """Writes a model of that kind, and returns it."""
     torch.manual_seed(0)
-    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **_CONFIGS[kind])).eval()
+    config = transformers.AutoConfig.for_model(kind, **{**_CONFIGS[kind], **changes})
+    model = transformers.AutoModel.from_config(config).eval()
     for parameter in model.parameters():
         parameter.data += 0.1 * torch.randn(parameter.shape)
     model.save_pretrained(folder)
     (folder / "tokenizer.json").write_text(word_tokenizer(CAPTIONS))
+    (folder / "preprocessor_config.json").write_text(json.dumps({"do_resize": True}))
     return model
 
 
@@ -44,3 +49,12 @@ def use_words_of(table, folder):
     """Gives a saved model a tokenizer that knows that table's words."""
     captions = [line.partition(",")[2] for line in table.read_text().splitlines()[1:]]
     (folder / "tokenizer.json").write_text(word_tokenizer(captions))
+
+
+def use_cased_tokenizer(folder, **config):
+    """Gives a saved model a tokenizer whose own definition keeps capitals, as SigLIP 2's does."""
+    words = ["<pad>", "<unk>", "a", "A", "dog", "Dog", "clip", "Clip", *(f"n{number}" for number in range(24))]
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "<unk>"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    backend.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))

@@ -170,6 +170,17 @@ def test_damaged_weights_are_pointed_out_and_a_lost_model_is_chosen_again(clips,
     assert "not as it was saved" not in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("damage", [lambda data: data[:-4] + b"oops", lambda data: data[:50]], ids=["bytes", "cut"])
+def test_a_damaged_query_bank_is_named_and_never_used(clips, trained, capsys, damage):
+    bank = shutil.copytree(trained, RUN) / "model/bank.safetensors"
+    bank.write_bytes(damage(bank.read_bytes()))
+    with pytest.raises(ConfigError, match="no query bank"):
+        freezeframe.evaluate(RUN, clips, {"eval.rescore": "bank"})
+    assert "bank.safetensors is damaged" in capsys.readouterr().err
+    train(clips, RUN, {"train.epochs": 2}, resume=True)
+    assert bank.read_bytes() == (trained / "model/bank.safetensors").read_bytes()
+
+
 @pytest.mark.parametrize("step", [3, 5], ids=["in training", "in validation"])
 def test_a_drive_that_is_unplugged_costs_no_step(table, monkeypatch, step):
     real, calls, settings = TorchLearner.train, [], {"train.epochs": 2}
@@ -355,6 +366,7 @@ def test_without_a_network_cached_models_load_and_others_are_named(siglip, tmp_p
     for name in ("whole", "half"):
         cached = tmp_path / f"hub/models--someone--{name}"
         shutil.copytree(siglip, cached / "snapshots" / commit)
+        (cached / "snapshots" / commit / "preprocessor_config.json").unlink()
         (cached / "refs").mkdir()
         (cached / "refs/main").write_text(commit)
     for name in ("preprocessor_config.json", "tokenizer_config.json"):  # The hub said that it has none.

@@ -66,7 +66,7 @@ def test_a_store_of_other_weights_or_another_size_is_refused(settings, tmp_path,
     pretrained.save("clip", tmp_path / "clip")
     with pytest.raises(DataError, match=r"made with weights \w+, not \w+"):
         freezeframe.evaluate("clip", "store")
-    with pytest.raises(DataError, match="of 16 pixels, and cannot stand for 24"):
+    with pytest.raises(DataError, match="image_size 16, not 24"):
         freezeframe.evaluate("siglip", "store", ["model.image_size=24"])
     assert "nearest" in freezeframe.evaluate("siglip", "store", ["eval.frames=2"])["protocol"]["reader"]
     with pytest.raises(DataError, match="space-time"):

@@ -4,16 +4,21 @@ import json
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import freezeframe
 from freezeframe.core.errors import ConfigError, ModelError, NewerFormatError
 from freezeframe.models.building import build_model
+from freezeframe.models.formats.repository import Repository
 from freezeframe.models.layers import unit
 from freezeframe.models.settings import ModelSettings
+from freezeframe.models.tokenizer import Tokenizer
 from freezeframe.training.saving import ModelSaver
 from tests import pretrained, tiny
 from tests.conftest import SHARED
@@ -216,3 +221,65 @@ def test_real_siglip_on_real_clips():
         output = theirs(input_ids=inputs["input_ids"], pixel_values=inputs["pixel_values"])
     assert_same(ours.encode_text(TEXTS), output.text_embeds, atol=1e-4)
     assert (ours.encode_video(paths) * unit(output.image_embeds.view(2, 2, -1).mean(1))).sum(1).min() > 0.9999
+
+
+@pytest.mark.parametrize("kind", ["siglip", "bert"])
+@pytest.mark.parametrize("lower_case", [True, False])
+def test_do_lower_case_is_honoured_and_saved_with_the_model(tmp_path, clips, kind, lower_case):
+    pretrained.save(kind, tmp_path / kind)
+    pretrained.use_cased_tokenizer(tmp_path / kind, do_lower_case=lower_case)
+    start = {"model": {"init": kind} if kind == "siglip" else {**tiny.MODEL, "text": kind}}
+    freezeframe.train({**tiny.config(clips, "run"), **start}, {"train.max_steps": 1})
+    titled, plain = freezeframe.load("run").encode_text(["A Dog", "a dog"])
+    assert torch.equal(titled, plain) == lower_case
+
+
+def test_a_version_1_siglip_that_kept_capitals_is_mended(tmp_path, clips, capsys):
+    pretrained.save("siglip", tmp_path / "siglip")
+    pretrained.use_cased_tokenizer(tmp_path / "siglip")
+    freezeframe.train({**tiny.config(clips, "run"), "model": {"init": "siglip"}}, {"train.max_steps": 1})
+    expected = freezeframe.load("run").encode_text("a dog")
+    description = tmp_path / "run/model/model.json"
+    description.write_text(json.dumps({**json.loads(description.read_text()), "format_version": 1}))
+    assert_same(freezeframe.load("run").encode_text("A Dog"), expected)
+    assert "saved without SigLIP's lower-casing" in capsys.readouterr().err
+
+
+@pytest.mark.hub
+def test_siglip_2_reads_titles_as_plain_text():
+    source = Repository("google/siglip2-base-patch16-224")
+    tokenizer = Tokenizer(*source.tokenizer(), 64)
+    as_published = tokenizers.Tokenizer.from_file(str(source.file("tokenizer.json")))
+    as_published.no_padding()
+    assert tokenizer.encode("A Dog Runs Into The Waves") == as_published.encode("a dog runs into the waves").ids
+
+
+@pytest.mark.parametrize("kind", ["clip", "siglip", "vit"])
+def test_the_image_processor_is_read_wherever_transformers_saved_it(tmp_path, capsys, kind):
+    def pixels():
+        return build(**({**tiny.MODEL, "video": kind} if kind == "vit" else {"init": kind})).architecture.pixels
+
+    pretrained.save(kind, tmp_path / kind)
+    own = {"image_mean": [0.1, 0.2, 0.3], "image_std": 0.4, "resample": 2, "do_center_crop": True, "size": 20}
+    (tmp_path / kind / "preprocessor_config.json").write_text(json.dumps(own))
+    expected = pixels()
+    assert (expected.mean, expected.std, expected.interpolation) == ((0.1, 0.2, 0.3), (0.4,) * 3, "bilinear")
+    (tmp_path / kind / "preprocessor_config.json").unlink()
+    assert pixels() != expected and "no image processor settings" in capsys.readouterr().err
+    (tmp_path / kind / "processor_config.json").write_text(json.dumps({"image_processor": own}))
+    assert pixels() == expected
+
+
+def test_patches_need_not_fill_the_picture(tmp_path):
+    theirs = pretrained.save("siglip", tmp_path, vision_config={**pretrained.STACK, "image_size": 21, "patch_size": 8})
+    frame = np.random.default_rng(0).integers(256, size=(21, 21, 3), dtype=np.uint8)
+    Image.fromarray(frame).save("a.png")
+    pixels = torch.from_numpy(frame).permute(2, 0, 1)[None] / 127.5 - 1
+    expected = unit(features(theirs.get_image_features(pixel_values=pixels)))
+    assert_same(freezeframe.load(tmp_path).encode_video("a.png"), expected, atol=1e-4)
+
+
+def test_an_unsupported_family_is_named_as_that(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "xclip"}))
+    with pytest.raises(ModelError, match="'xclip' model, and freezeframe loads only 'siglip' and 'clip'"):
+        build(init=str(tmp_path))

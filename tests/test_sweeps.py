@@ -90,7 +90,7 @@ def test_a_store_of_vectors_sweeps_frames_but_not_sizes(clips, siglip):
     stored, raw = (freezeframe.evaluate(siglip, data, {"eval.frames": [1, 3]})["sweep"] for data in ("store", clips))
     assert [row["t2v"] for row in stored] == [row["t2v"] for row in raw]
     assert ["stored" in rows[0]["timed"] for rows in (stored, raw)] == [True, False]
-    with pytest.raises(DataError, match=r"holds no frames.*cannot stand for 8"):
+    with pytest.raises(DataError, match=r"holds no frames.*image_size 16, not 8"):
         freezeframe.evaluate(siglip, "store", {"eval.frames": 3, "eval.sizes": [8, 16]})
 
 

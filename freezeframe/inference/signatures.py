@@ -98,8 +98,6 @@ class Signatures:
         )
         if wanted and not store.signatures[table][parts]:
             return f"no {parts} for the reranker (preprocess.extractors.{table}.{parts})"
-        if table == "vision" and (size := store.signatures[table]["image_size"]) != architecture.video.size:
-            return f"its vectors are of {size} pixels, and cannot stand for {architecture.video.size}"
         found = differences(store.signatures[table], self.text if table == "text" else self.vision)
         return found and f"its vectors were made with {found}"
 

@@ -25,7 +25,7 @@ class Sweep:
             sorted({*listed, usual} if with_own or not listed else set(listed))
             for listed, usual in ((settings.swept_frames, own.frames), (settings.sizes, spec.size))
         )
-        if odd := [size for size in sizes if size % spec.patch]:
+        if odd := [size for size in sizes if size % spec.patch and size != spec.size]:
             raise ConfigError(f"eval.sizes has {odd[0]}, which is not a multiple of the patch size, {spec.patch}.")
         by_tables = {(spec.frames, spec.size): own}
         self.viewers = []

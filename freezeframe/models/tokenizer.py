@@ -34,6 +34,10 @@ class Tokenizer:
     def vocabulary(self) -> int:
         return self._backend.get_vocab_size()
 
+    @property
+    def is_cased(self) -> bool:
+        return _is_cased(self._backend)
+
     def encode(self, text: str) -> list[int]:
         # One at a time: the batch call starts a thread pool, which forked loader workers would inherit.
         return self._backend.encode(_SURROGATES.sub("\ufffd", text)).ids
@@ -43,6 +47,22 @@ class Tokenizer:
         length = self.max_tokens if fixed or self.always_pad else max(map(len, rows))
         tokens = torch.tensor([[*row, *[self.pad_id] * (length - len(row))] for row in rows], dtype=torch.int32)
         return tokens, (torch.arange(length) < torch.tensor([len(row) for row in rows])[:, None]).int()
+
+
+def _is_cased(backend: tokenizers.Tokenizer) -> bool:
+    return backend.normalizer is None or "A" in backend.normalizer.normalize_str("A")
+
+
+def lower_cased(definition: str) -> str:
+    """The definition of a tokenizer that lower-cases text first, unless this one already does."""
+    backend = tokenizers.Tokenizer.from_str(definition)
+    if not _is_cased(backend):
+        return definition
+    steps = [normalizers.Lowercase()]
+    if backend.normalizer is not None:
+        steps.append(backend.normalizer)
+    backend.normalizer = normalizers.Sequence(steps)
+    return backend.to_str()
 
 
 def word_tokenizer(captions: Iterable[str]) -> str:

@@ -83,7 +83,7 @@ def _load(path: Path) -> Checkpoint:
         if not (path / name).is_file() or checksum(path / name) != expected:
             raise StorageError(f"{path / name} is missing or damaged.")
     progress, identity, new = Progress(**state["progress"]), state["identity"], state["new_parameters"]
-    draft, tokenizer = read_model(path)
+    draft, tokenizer = read_model(path, verify=False)
     model = Model(assemble(draft)[0], tokenizer, frozenset(new), tuple(draft.speech_files))
     return Checkpoint(model, read_tensors(path / "optimizer.safetensors"), progress, identity, state["settings"])
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import json
+import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Mapping
 
+import torch
 from torch import Tensor
 
 from freezeframe import __version__
-from freezeframe.core.console import warn
+from freezeframe.core.console import warn, warn_once
 from freezeframe.core.errors import ModelError, first_line
 from freezeframe.core.files import checksum, replacing, settled
 from freezeframe.core.versions import read_versioned
@@ -17,9 +20,9 @@ from freezeframe.models.architecture import Architecture
 from freezeframe.models.assembly import Draft
 from freezeframe.models.dual_encoder import Model
 from freezeframe.models.formats.tensors import read_tensors, write_tensors
-from freezeframe.models.tokenizer import Tokenizer
+from freezeframe.models.tokenizer import Tokenizer, lower_cased
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # Beside those, it may have frozen weights in a file of their own, a speech model, and a query bank.
 FROZEN, SPEECH, _BANK = "frozen.safetensors", "speech", "bank.safetensors"
 
@@ -53,7 +56,8 @@ def write_model(
     return checksums
 
 
-def read_model(folder: Path) -> tuple[Draft, Tokenizer]:
+def read_model(folder: Path, verify: bool = True) -> tuple[Draft, Tokenizer]:
+    """`verify` compares the files with their checksums, which a caller may have done already."""
     description = read_versioned(folder / "model.json", FORMAT_VERSION)
     weights = read_tensors(folder / "model.safetensors")
     if (folder / FROZEN).is_file():
@@ -68,16 +72,47 @@ def read_model(folder: Path) -> tuple[Draft, Tokenizer]:
     speech = sorted((folder / SPEECH).glob("*"))
     if architecture.sound and not speech:
         raise ModelError(f"The model in {folder} is damaged: its {SPEECH} folder is missing.")
-    for path in (folder / "model.safetensors", folder / "tokenizer.json", folder / FROZEN, *speech):
-        expected = checksums.get(path.relative_to(folder).as_posix())
+    if verify:
+        _verify(folder, checksums)
+    if description["format_version"] == 1 and architecture.text.family == "siglip" and tokenizer.is_cased:
+        warn_once(
+            f"{folder} was saved without SigLIP's lower-casing of text, which is now applied. If its training "
+            "captions had capital letters, its weights and query bank learned from garbled text: train it again."
+        )
+        tokenizer = Tokenizer(lower_cased(definition), **description["tokenizer"])
+    return Draft(str(folder), architecture, weights, speech_files=speech, bank=_read_bank(folder)), tokenizer
+
+
+def _verify(folder: Path, checksums: Mapping[str, int]) -> None:
+    for name, expected in checksums.items():
+        path = folder / name
         # Not an error, since people do average or prune weights in place.
-        if expected is not None and path.is_file() and checksum(path) != expected:
+        if path.is_file() and checksum(path) != expected:
             warn(f"{path} is not as it was saved. Unless you changed it, it is damaged and its results are wrong.")
-    bank = read_tensors(folder / _BANK).get("captions") if (folder / _BANK).is_file() else None
-    return Draft(str(folder), architecture, weights, speech_files=speech, bank=bank), tokenizer
 
 
 def write_bank(folder: Path, captions: Tensor) -> None:
-    """Adds a query bank (N, E) to a finished model folder."""
+    """Adds a query bank (N, E) to a finished model folder.
+
+    The file holds its own checksum, so that no kill can come between the two.
+    """
     with replacing(folder / _BANK) as draft:
-        write_tensors(draft, {"captions": captions})
+        write_tensors(draft, {"captions": captions, "checksum": _bank_checksum(captions)})
+
+
+def _bank_checksum(captions: Tensor) -> Tensor:
+    return torch.tensor(zlib.crc32(captions.contiguous().numpy().tobytes()))
+
+
+def _read_bank(folder: Path) -> Tensor | None:
+    """A model works without its bank, so a damaged one is only left out."""
+    path = folder / _BANK
+    if not path.is_file():
+        return None
+    with suppress(ModelError, KeyError):
+        tensors = read_tensors(path)
+        # Version 1 wrote no checksum.
+        if len(tensors) == 1 or tensors["checksum"] == _bank_checksum(tensors["captions"]):
+            return tensors["captions"]
+    warn(f"{path} is damaged, so the model has no query bank. Resume its run to make another, or set eval.bank.")
+    return None

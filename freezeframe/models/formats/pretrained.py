@@ -123,16 +123,19 @@ def import_vit(source: Repository) -> tuple[VideoSpec, Pixels, dict[str, Tensor]
         frames=DEFAULT_FRAMES,
         heads=config.get("num_attention_heads", 12),
         activation=_activation(config.get("hidden_act", "gelu"), source.name),
-        **frame_sizes(names),
+        **frame_sizes(names, config.get("image_size")),
         **stack_sizes(names, "video", depth),
     )
-    statistics = _statistics(source.json("preprocessor_config.json", required=False), "vit")
+    statistics = _statistics(source.image_processor(), "vit")
     return spec, Pixels.frozen_in_time(spec.size).model_copy(update=statistics), names.renamed
 
 
-def frame_sizes(names: Renamer) -> dict[str, Any]:
+def frame_sizes(names: Renamer, stated_size: object = None) -> dict[str, Any]:
     patch = names.renamed["video.embed.patches.weight"].shape[-1]
-    return {"patch": patch, "size": patch * math.isqrt(len(names.renamed["video.embed.position_table"]))}
+    grid = math.isqrt(len(names.renamed["video.embed.position_table"]))
+    # Patches need not fill the picture: so400m resizes to 384 pixels, and its 27 patches of 14 cover 378 of them.
+    fits = isinstance(stated_size, int) and stated_size // patch == grid
+    return {"patch": patch, "size": stated_size if fits else patch * grid}
 
 
 def import_image_text(source: Repository) -> Draft:
@@ -141,8 +144,8 @@ def import_image_text(source: Repository) -> Draft:
     family = config.get("model_type")
     if family not in ("clip", "siglip"):
         raise ModelError(
-            f"{source.name} is a '{family}' model, which does not pair text with pictures. Use a SigLIP or "
-            "CLIP model; a ViT goes in model.video and a BERT in model.text."
+            f"{source.name} is a '{family}' model, and freezeframe loads only 'siglip' and 'clip' as a whole "
+            "model. A ViT goes in model.video and a BERT in model.text."
         )
     names = Renamer(source.name, source.tensors())
     stacks = {}
@@ -166,7 +169,8 @@ def import_image_text(source: Repository) -> Draft:
     names.layer("text.head.norm", "text_model.final_layer_norm")
     names.layer("video.head.norm", "vision_model.post_layernorm")
     (_rename_clip_ends if family == "clip" else _rename_siglip_ends)(names)
-    video = VideoSpec(frames=DEFAULT_FRAMES, **frame_sizes(names), **stacks["video"])
+    stated_size = (config.get("vision_config") or {}).get("image_size")
+    video = VideoSpec(frames=DEFAULT_FRAMES, **frame_sizes(names, stated_size), **stacks["video"])
     architecture = Architecture(
         text=TextSpec(
             vocabulary=len(names.renamed["text.embed.words"]),
@@ -174,7 +178,7 @@ def import_image_text(source: Repository) -> Draft:
             **stacks["text"],
         ),
         video=video,
-        pixels=_pixels(source.json("preprocessor_config.json", required=False), video),
+        pixels=_pixels(source.image_processor(), video),
         embed_dim=len(names.renamed["text.head.projection.weight"]),
     )
     return Draft(source.name, architecture, names.renamed, may_be_new=["logit_bias"])
@@ -209,7 +213,10 @@ def _require_depth(source: Repository, found: int, stated: int | None) -> None:
 def _statistics(processor: Mapping[str, Any], family: str) -> dict[str, Any]:
     clip = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
     mean, std = clip if family == "clip" else ((0.5,) * 3, (0.5,) * 3)
-    return {"mean": tuple(processor.get("image_mean", mean)), "std": tuple(processor.get("image_std", std))}
+    if not processor.get("do_normalize", True):
+        return {"mean": (0.0,) * 3, "std": (1.0,) * 3}
+    stated = {"mean": processor.get("image_mean") or mean, "std": processor.get("image_std") or std}
+    return {name: (value,) * 3 if isinstance(value, (int, float)) else tuple(value) for name, value in stated.items()}
 
 
 def _pixels(processor: Mapping[str, Any], video: VideoSpec) -> Pixels:

@@ -10,10 +10,11 @@ from typing import Any
 import tokenizers
 from torch import Tensor
 
+from freezeframe.core.console import warn_once
 from freezeframe.core.errors import ModelError, first_line
 from freezeframe.core.files import expand
 from freezeframe.models.formats.tensors import read_tensors
-from freezeframe.models.tokenizer import siglip_tokenizer
+from freezeframe.models.tokenizer import lower_cased, siglip_tokenizer
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_SUFFIXES = (".pt", ".pth", ".tar", ".ckpt", ".bin", ".safetensors")
@@ -62,6 +63,17 @@ class Repository:
         except (ValueError, TypeError, RecursionError) as error:
             raise ModelError(f"{path} is damaged ({first_line(error)}).") from None
 
+    def image_processor(self) -> dict[str, Any]:
+        """How the model's pictures are prepared. transformers 5 saves that inside the settings of the processor."""
+        nested = self.json("processor_config.json", required=False).get("image_processor")
+        settings = nested or self.json("preprocessor_config.json", required=False)
+        if not settings:
+            warn_once(
+                f"{self.name} has no image processor settings (preprocessor_config.json or processor_config.json), "
+                "so the usual mean, crop and interpolation of its kind are taken. Save its processor beside it."
+            )
+        return settings
+
     def tensors(self) -> dict[str, Tensor]:
         for name in ("model.safetensors", "pytorch_model.bin"):
             whole = self.file(name)
@@ -87,6 +99,8 @@ class Repository:
             backend = tokenizers.Tokenizer.from_str(definition)
         except Exception as error:  # The library raises a bare Exception.
             raise ModelError(f"The tokenizer of {self.name} is damaged ({first_line(error)}).") from None
+        if config.get("do_lower_case"):  # SigLIP 2 says so here only, and has never seen a capital letter.
+            definition = lower_cased(definition)
         return definition, backend.token_to_id(pad["content"] if isinstance(pad, dict) else pad) or 0
 
     def _converted_tokenizer(self) -> str:

@@ -68,8 +68,9 @@ def _hands_over(path: Path, head: bytes) -> bool:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    plain = {name: value.detach().cpu().contiguous() for name, value in tensors.items()}
     try:
-        safetensors.torch.save_file({k: v.detach().cpu().contiguous() for k, v in tensors.items()}, str(path))
+        safetensors.torch.save_file(plain, str(path))
     except safetensors.SafetensorError as error:  # It wraps the system's errors, a full disk among them.
         raise StorageError(f"Cannot write {path}: {first_line(error)}") from None
     # Newer versions write through a private temporary file, which colleagues could not read.
