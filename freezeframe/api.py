@@ -10,10 +10,11 @@ from freezeframe.backends.base import Backend
 from freezeframe.backends.choosing import choose_backend, choose_torch
 from freezeframe.config.loading import ConfigLike, Overrides, load_config
 from freezeframe.config.run_config import RunConfig
-from freezeframe.core.console import quiet, say, warn
+from freezeframe.core.console import quiet, say
 from freezeframe.core.errors import ConfigError
 from freezeframe.core.files import expand
 from freezeframe.datasets.record import trained_on
+from freezeframe.datasets.registry import warn_unread_options
 from freezeframe.datasets.settings import Source
 from freezeframe.datasets.splits import open_for_scoring
 from freezeframe.evaluation.export import export as export_parquet
@@ -22,7 +23,6 @@ from freezeframe.evaluation.report import write_report
 from freezeframe.evaluation.scoring import score
 from freezeframe.inference.embedder import Embedder
 from freezeframe.inference.loaded import LoadedModel
-from freezeframe.inference.settings import EmbedSettings
 from freezeframe.models.building import build_model
 from freezeframe.models.fingerprint import fingerprint
 from freezeframe.search.index import Index
@@ -30,7 +30,7 @@ from freezeframe.search.indexing import Indexing
 from freezeframe.search.library import find_library
 from freezeframe.training.run import run_training
 from freezeframe.training.run_folder import is_run_config
-from freezeframe.training.stores import fill_stores
+from freezeframe.training.stores import preprocess
 
 
 def train(
@@ -43,14 +43,14 @@ def train(
     """
     if resume and overwrite:
         raise ConfigError("Pass either --resume or --overwrite, not both.")
-    return run_training(load_config(config, overrides), resume, overwrite)
+    return run_training(load_config(config, overrides, "train"), resume, overwrite)
 
 
 def make_stores(config: ConfigLike, out: str | os.PathLike[str], overrides: Overrides = ()) -> dict[str, Any]:
     """Fills stores for the config's data under `out`, and returns what was kept, read, written and rejected."""
-    job = load_config(config, overrides)
+    job = load_config(config, overrides, "preprocess")
     team = choose_torch(job, together=True).team
-    report = fill_stores(job, expand(out), team)
+    report = preprocess(job, expand(out), team)
     return report if team.is_writer else {}
 
 
@@ -74,11 +74,13 @@ def evaluate(
     config = _inference_config(overrides, "eval")
     if export is not None:
         require_replaceable(expand(export))
-    catalogue = open_for_scoring(config.data.complete(Source(path=os.fspath(data))), config.seed)
+    source = Source(path=os.fspath(data))
+    warn_unread_options(config.data, [source])
+    catalogue = open_for_scoring(config.data.complete(source), config.seed)
     embedder = _embedder(model, config, together=True)
     writer = embedder.backend.team.is_writer
     about: dict[str, Any] = {"model": os.fspath(model), "model_fingerprint": fingerprint(embedder.model.network)}
-    for run in (expand(model), expand(model).parent):
+    for run in (expand(model), *list(expand(model).parents)[:2]):  # A run, its model, or one of its checkpoints.
         if is_run_config(run / "config.yaml") and (seen := trained_on(run, catalogue)) is not None:
             about["videos_trained_on"] = seen
     with closing(embedder), quiet(not writer):
@@ -128,7 +130,7 @@ def open_index(
 
 
 def _inference_config(overrides: Overrides, command: str) -> RunConfig:
-    config = load_config(None, overrides)
+    config = load_config(None, overrides, command)
     idle = sorted(config.model_fields_set & {"train", "loss", "log", "output", "preprocess"})
     idle += [
         f"data.{name}" for name in ("train", "val", "test", "holdout", "store") if name in config.data.model_fields_set
@@ -140,12 +142,6 @@ def _inference_config(overrides: Overrides, command: str) -> RunConfig:
     ]
     if idle:
         raise ConfigError(f"'{idle[0]}' is for training only. Embedding reads the eval, model and data settings.")
-    unread = [f"index.{name}" for name in config.index.model_fields_set if command != "index"]
-    unread += [
-        f"eval.{name}" for name in config.eval.model_fields_set - EmbedSettings.model_fields.keys() if command != "eval"
-    ]
-    if unread:
-        warn(f"{command} does not read {' or '.join(sorted(unread))}.")
     if config.eval.is_sweep and command != "eval":
         raise ConfigError("A sweep is for scoring. Here, give one eval.frames, and model.image_size for another size.")
     return config

@@ -120,3 +120,5 @@ def test_fusion_tells_clips_apart_by_sound(tmp_path, siglip, speech, real):
             "finetune-cached", {**settings, "model.init": "run", "model.audio": None, "data.store": None, "output": "b"}
         )
     assert not Path("b").exists()
+    again = {**settings, "model.init": "run", "model.audio": None, "train.max_steps": 1, "output": "b"}
+    assert freezeframe.train("finetune-cached", again)["t2v"]["R1"] >= 80, "it goes on from the model's own audio"

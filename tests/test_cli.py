@@ -84,6 +84,33 @@ def test_a_mistake_is_one_message(run, arguments, message):
     assert status == 1 and not out and message in error and error.count("\n") == 1
 
 
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (
+            "index MODEL FOLDER --out i eval.offsets=4 data.subsample=0.5",
+            "index does not read data.subsample or eval.off",
+        ),
+        (
+            "eval MODEL TABLE data.memory_frames=2 data.augment.flip=false",
+            "read data.augment.flip or data.memory_frames",
+        ),
+        ("eval MODEL TABLE data.cut=miech", "a table data set does not read data.cut"),
+        ("eval MODEL TABLE eval.rescore_temperature=0.1", "read eval.rescore_temperature without eval.rescore"),
+        ("check TABLE model.num_frames=2", "check does not read model.num_frames"),
+        ("bench tiny.yaml --steps 1 train.epochs=3", "bench does not read train.epochs"),
+        ("preprocess tiny.yaml --out s data.holdout=2", "preprocess does not read data.holdout"),
+        ("train tiny.yaml index.window=2", "train does not read index.window"),
+        ("train tiny.yaml data.store=s data.memory_frames=2", "train does not read data.memory_frames"),
+        ("train tiny.yaml data.train.size=4", "which does not read size"),
+    ],
+)
+def test_a_setting_that_is_not_read_is_named(run, config, clips, trained, arguments, message):
+    given = {"MODEL": trained, "TABLE": clips, "FOLDER": clips.parent}
+    status, _, error = run(*(given.get(word, word) for word in arguments.split()))
+    assert status == 0 and message in error and error.count("does not read") == 1
+
+
 def test_help_and_check_import_no_more_than_they_need(clips):
     def imports(*arguments):
         command = [sys.executable, "-X", "importtime", str(ROOT / "run_inference.py"), *arguments]

@@ -161,7 +161,7 @@ def test_subsampling_follows_the_seed(clips):
 def test_a_hold_out_takes_whole_videos(clips):
     splits = open_splits(DataSettings(train=str(clips), holdout=0.25), seed=0)
     assert (len(splits.train), len(splits.val), len(splits.val.captions)) == (18, 6, 12)
-    assert not splits.val.also_in(splits.train).any()
+    assert set(splits.val.paths.to_pylist()).isdisjoint(splits.train.paths.to_pylist())
     assert pairs(splits.val) != pairs(open_splits(DataSettings(train=str(clips), holdout=0.25), seed=1).val)
 
 

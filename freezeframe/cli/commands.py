@@ -108,10 +108,12 @@ def check(
     from freezeframe.cli import output
     from freezeframe.config.loading import load_config
     from freezeframe.datasets import checking
+    from freezeframe.datasets.registry import warn_unread_options
     from freezeframe.datasets.settings import Source
 
     output.require_writable(json_file, inputs=[data])
-    config = load_config(None, _with_videos(overrides, videos))
+    config = load_config(None, _with_videos(overrides, videos), "check")
+    warn_unread_options(config.data, [Source(path=data)])
     catalogue = checking.open_whole(config.data.complete(Source(path=data)), config.seed)
     if list_rows:
         rows = [
@@ -159,7 +161,7 @@ def bench(
     from freezeframe.training import bench as benchmark
 
     output.require_writable(json_file, inputs=[config])
-    output.emit(benchmark.bench(load_config(config, overrides or []), steps), json_file, output.describe_bench)
+    output.emit(benchmark.bench(load_config(config, overrides or [], "bench"), steps), json_file, output.describe_bench)
 
 
 @app.command(epilog="Example: freezeframe plan pod16-webvid-4f train.batch_size=12")
@@ -174,7 +176,7 @@ def plan(config: str = CONFIG, overrides: Optional[List[str]] = OVERRIDES, json_
     from freezeframe.training import plan as planning
 
     output.require_writable(json_file, inputs=[config])
-    result = planning.plan(load_config(config, overrides or []))
+    result = planning.plan(load_config(config, overrides or [], "plan"))
     output.emit(result, json_file, output.describe_plan)
     if result["overflow"]:
         raise ConfigError(result["overflow"])

@@ -12,6 +12,7 @@ from freezeframe.compat.configs import is_foreign, translate
 from freezeframe.config.messages import explain
 from freezeframe.config.run_config import RunConfig
 from freezeframe.config.shipped import recipes
+from freezeframe.config.unread import warn_unread
 from freezeframe.config.yaml_text import parse_yaml, require_modest
 from freezeframe.core import limits
 from freezeframe.core.console import say
@@ -27,8 +28,11 @@ Overrides = Union[Iterable[str], Mapping[str, Any]]
 _REPLACED = ("train", "val", "test")
 
 
-def load_config(config: ConfigLike = None, overrides: Overrides = ()) -> RunConfig:
-    """Later wins: defaults, what the config `extends`, the config, the overrides."""
+def load_config(config: ConfigLike = None, overrides: Overrides = (), command: str | None = None) -> RunConfig:
+    """Later wins: defaults, what the config `extends`, the config, the overrides.
+
+    Overrides that `command` does not read get a warning.
+    """
     if config is None or isinstance(config, Mapping):
         require_modest(config, "The config")
         values = _with_parents(dict(config or {}), Path(), ())
@@ -47,6 +51,8 @@ def load_config(config: ConfigLike = None, overrides: Overrides = ()) -> RunConf
     for key, _ in pairs:
         if checked.model.init and f"{key}.".startswith(("model.video.", "model.text.", "model.embed_dim.")):
             raise ConfigError(f"{key} has no effect, because the whole model comes from {checked.model.init}.")
+    if command is not None:
+        warn_unread(command, checked, pairs)
     return checked
 
 

@@ -14,8 +14,12 @@ import pyarrow.compute as pc
 
 from freezeframe.core import limits
 from freezeframe.core.errors import DataError
-from freezeframe.datasets.texts import numbered, strings, texts_of
+from freezeframe.core.names import distinct_names, unescape_name
+from freezeframe.datasets.texts import file_names, numbered, strings, texts_of
 from freezeframe.media.pictures import PICTURE_SUFFIXES
+
+# The rules by which videos are held out and subsampled. A run keeps those that it began with.
+SPLIT_VERSION = 2
 
 
 class FrameSource(Protocol):
@@ -28,7 +32,7 @@ class Catalogue:
     """V videos and C captions. Captions name their video, so neither side depends on the other's order."""
 
     name: str
-    paths: pa.Array  # (V,) distinct
+    paths: pa.Array  # (V,) distinct, as `escape_name` gives them
     captions: pa.Array  # (C,)
     video_of_caption: np.ndarray  # (C,) into `paths`
     # Sets that are not files bring their own frames; source 0 is the file system.
@@ -72,7 +76,7 @@ class Catalogue:
         return len(self.paths)
 
     def path(self, video: int) -> str:
-        return self.paths[int(video)].as_py()
+        return unescape_name(self.paths[int(video)].as_py())
 
     def caption(self, row: int) -> str:
         return self.captions[int(row)].as_py()
@@ -107,29 +111,37 @@ class Catalogue:
             source_of_video=self.source_of_video[keep],
         )
 
-    def draw(self, count: int, purpose: str, seed: int) -> np.ndarray:
+    def reading_from(self, source: FrameSource) -> Catalogue:
+        """The same videos and captions, with all frames from `source`."""
+        return replace(self, sources=(source,), source_of_video=np.zeros(len(self), np.int16))
+
+    def draw(self, count: int, purpose: str, seed: int, version: int = SPLIT_VERSION) -> np.ndarray:
         """(V,) bool, true for a seeded choice of `count` videos.
 
         Each video's name decides its lot, so sorting a table or adding to it hardly changes the choice.
         """
-        lots = np.fromiter(_digests(texts_of(self._names()), f"{purpose} {seed}"), np.uint64, len(self))
+        names = self._uniform_names() if version == 1 else self.names()
+        lots = np.fromiter(_digests(texts_of(names), f"{purpose} {seed}"), np.uint64, len(self))
         chosen = np.zeros(len(self), bool)
         chosen[np.argsort(lots, kind="stable")[:count]] = True
         return chosen
 
-    def also_in(self, other: Catalogue) -> np.ndarray:
-        """(V,) bool, true for the videos that `other` has too."""
-        return pc.is_in(self.paths, value_set=other.paths).to_numpy(zero_copy_only=False)
-
     def fingerprint(self, ordered: bool = True) -> str:
         """Changes with any file name, caption or pairing, but not when the folder moves."""
-        pairs = zip(texts_of(self._names().take(self.video_of_caption)), texts_of(self.captions))
+        pairs = zip(texts_of(self._uniform_names().take(self.video_of_caption)), texts_of(self.captions))
         rows = np.fromiter(_digests(map("\0".join, pairs)), "<u8", len(self.captions))
         return hashlib.sha256((rows if ordered else np.sort(rows)).tobytes()).hexdigest()[:16]
 
-    def _names(self) -> pa.Array:
-        """(V,) file names, with as much of their paths as tells them apart."""
-        names = pc.replace_substring_regex(self.paths, "^.*/", "")
+    def names(self) -> pa.Array:
+        """(V,) file names, each after as many of its folders as tell it from its namesakes."""
+        names = file_names(self.paths)
+        if len(numbered(names)[0]) == len(self):
+            return names
+        return strings(distinct_names(self.paths.to_pylist()))
+
+    def _uniform_names(self) -> pa.Array:
+        """(V,) file names; or if any two are the same, all paths below the folder that they share."""
+        names = file_names(self.paths)
         if len(numbered(names)[0]) == len(self):
             return names
         shared = os.path.commonprefix(list(pc.min_max(self.paths).as_py().values()))  # noqa: RUF071

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from freezeframe.core.errors import DataError
 from freezeframe.core.files import expand
+from freezeframe.core.names import escape_name, unescape_name
 from freezeframe.datasets.settings import Source
 from freezeframe.datasets.texts import collected, texts_of
 from freezeframe.media.pictures import PICTURE_SUFFIXES
@@ -36,7 +37,8 @@ def locate(names: pa.Array, folders: Sequence[Path]) -> pa.Array:
 
     A name that matches nothing gets its path in the first folder, and is reported when it is read.
     """
-    return collected(map(_Finder([str(folder.resolve()) for folder in folders]).find, texts_of(names)))
+    finder = _Finder([str(folder.resolve()) for folder in folders])
+    return collected(escape_name(finder.find(unescape_name(name))) for name in texts_of(names))
 
 
 def _composed(name: str) -> str:

@@ -5,35 +5,42 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
-from typing import Callable, Optional, Sequence
+from typing import Callable, Iterable, Optional, Sequence
 
+from freezeframe.core.console import warn
 from freezeframe.core.errors import DataError, did_you_mean
 from freezeframe.core.files import expand
 from freezeframe.core.plugins import load_plugins
-from freezeframe.datasets.catalogue import Catalogue
-from freezeframe.datasets.settings import Source, Split
+from freezeframe.datasets.catalogue import SPLIT_VERSION, Catalogue
+from freezeframe.datasets.settings import DataSettings, Source, SourceOptions, Split
 
 Opener = Callable[[Source, Split], Optional[Catalogue]]
 PLUGIN_GROUP = "freezeframe.datasets"
+_READ_BY_ALL = {"kind", "split", "subsample"}
 
 
 @dataclass(frozen=True)
 class _Kind:
     open: Opener
     detect: Callable[[Path], bool] | None
+    options: frozenset[str]
 
 
 _kinds: dict[str, _Kind] = {}
 
 
-def register_dataset(name: str, detect: Callable[[Path], bool] | None = None) -> Callable[[Opener], Opener]:
+def register_dataset(
+    name: str, detect: Callable[[Path], bool] | None = None, options: Iterable[str] | None = None
+) -> Callable[[Opener], Opener]:
     """Registers a function from (source, split) to a Catalogue, or to None if there is no such split.
 
     `detect` says whether a folder holds this data set. Without it, the name itself serves as the path.
+    `options` are the fields of the source that the function reads, by default all. Setting another gets a warning.
     """
+    read = frozenset(SourceOptions.model_fields if options is None else {*options, *_READ_BY_ALL})
 
     def register(opener: Opener) -> Opener:
-        _kinds[name] = _Kind(opener, detect)
+        _kinds[name] = _Kind(opener, detect, read)
         return opener
 
     return register
@@ -80,22 +87,36 @@ def kind_of(source: Source) -> str:
     )
 
 
-def open_split(source: Source, split: Split, seed: int = 0) -> Catalogue | None:
+def warn_unread_options(data: DataSettings, sources: Sequence[Source]) -> None:
+    """Names the options, of one data set or of all, that no kind of data set at hand reads."""
+    kind_names = [kind_of(data.complete(source)) for source in sources]
+    for option in SourceOptions.model_fields:
+        readers = [option in _kinds[name].options for name in kind_names]
+        if getattr(data, option) is not None and not any(readers):
+            warn(f"a {kind_names[0]} data set does not read data.{option}.")
+        for source, name, reads in zip(sources, kind_names, readers):
+            if getattr(source, option) is not None and not reads:
+                warn(f"{source.path} is a {name} data set, which does not read {option}.")
+
+
+def open_split(source: Source, split: Split, seed: int = 0, version: int = SPLIT_VERSION) -> Catalogue | None:
     """One split of a data set, subsampled if the source says so; None if it has no such split."""
     catalogue = kinds()[kind_of(source)].open(source, split)
     if catalogue is None or source.subsample in (None, 1):
         return catalogue
     assert source.subsample is not None
     count = source.subsample * len(catalogue) if source.subsample < 1 else source.subsample
-    part = catalogue.select(catalogue.draw(max(1, round(count)), "subsample", seed))
+    part = catalogue.select(catalogue.draw(max(1, round(count)), "subsample", seed, version))
     return replace(part, name=f"{catalogue.name}, {len(part)} of {len(catalogue)} videos")
 
 
-def open_first(source: Source, splits: Sequence[Split], seed: int = 0) -> tuple[Catalogue, Split]:
+def open_first(
+    source: Source, splits: Sequence[Split], seed: int = 0, version: int = SPLIT_VERSION
+) -> tuple[Catalogue, Split]:
     """The first of `splits` that the data set has, unless the source names its own."""
     wanted = [source.split] if source.split else splits
     for split in wanted:
-        catalogue = open_split(source, split, seed)
+        catalogue = open_split(source, split, seed, version)
         if catalogue is not None:
             if len(catalogue) == 0:
                 raise DataError(f"{catalogue.name} has no captions.")

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Callable, Iterator
 
 import numpy as np
 
 from freezeframe.core.console import say, warn
 from freezeframe.core.errors import DataError
-from freezeframe.datasets.catalogue import Catalogue
-from freezeframe.datasets.registry import open_first, open_split
+from freezeframe.datasets.catalogue import SPLIT_VERSION, Catalogue
+from freezeframe.datasets.registry import open_first, open_split, warn_unread_options
 from freezeframe.datasets.settings import DataSettings, Source, Split
+from freezeframe.datasets.stored import Store
 
 _FEW_VIDEOS = 20
 
@@ -22,51 +24,117 @@ class Splits:
     val: Catalogue | None
     test: Catalogue | None
 
+    def items(self) -> Iterator[tuple[Split, Catalogue]]:
+        """The splits that there are, by name."""
+        yield "train", self.train
+        if self.val:
+            yield "val", self.val
+        if self.test:
+            yield "test", self.test
 
-def open_for_scoring(source: Source, seed: int) -> Catalogue:
+
+@dataclass(frozen=True)
+class TrainingSet:
+    """One entry of `data.train`, with its own validation split if it has one."""
+
+    train: Catalogue
+    val: Catalogue | None
+
+
+@dataclass(frozen=True)
+class DataSets:
+    """A config's data before any video is held out, which is how stores hold it."""
+
+    training: list[TrainingSet]
+    val: Catalogue | None  # That of `data.val`, which takes the place of the sets' own and of any hold-out.
+    test: Catalogue | None
+
+    def whole(self) -> Splits:
+        val = self.val or _joined([one.val for one in self.training])
+        return Splits(Catalogue.join([one.train for one in self.training]), val, self.test)
+
+    def split(self, holdout: float, seed: int, version: int = SPLIT_VERSION) -> Splits:
+        """With a part held out of each training set that has nothing to validate it."""
+        divided = [
+            one if self.val or one.val else _hold_out(one.train, holdout, seed, version) for one in self.training
+        ]
+        splits = replace(self, training=divided).whole()
+        if splits.val is not None and len(splits.val) < _FEW_VIDEOS:
+            warn(
+                f"only {len(splits.val)} videos validate, so luck will choose the best model. "
+                "Raise data.holdout, or set it to 0."
+            )
+        return splits
+
+    def merged(self) -> DataSets:
+        """All training sets as one."""
+        whole = self.whole()
+        return DataSets([TrainingSet(whole.train, None)], whole.val, whole.test)
+
+    def map(self, change: Callable[[Split, Catalogue], Catalogue]) -> DataSets:
+        training = [
+            TrainingSet(change("train", one.train), one.val and change("val", one.val)) for one in self.training
+        ]
+        return DataSets(training, self.val and change("val", self.val), self.test and change("test", self.test))
+
+    def set_of_caption(self, split: Split) -> np.ndarray | None:
+        """(C,): which training set each caption of `whole`'s split comes from; None if that makes no difference."""
+        if len(self.training) == 1 or self.val or split == "test":
+            return None
+        parts = [one.train if split == "train" else one.val for one in self.training]
+        return np.repeat(np.arange(len(parts)), [len(part.captions) if part else 0 for part in parts])
+
+
+def open_for_scoring(source: Source, seed: int, version: int = SPLIT_VERSION) -> Catalogue:
     """A data set's test split, or the nearest thing to one that it has."""
-    return open_first(source, ["test", "val", "train"], seed)[0]
+    return open_first(source, ["test", "val", "train"], seed, version)[0]
 
 
 def open_splits(data: DataSettings, seed: int) -> Splits:
+    return open_data_sets(data, seed).split(data.holdout, seed)
+
+
+def open_data_sets(data: DataSettings, seed: int, version: int = SPLIT_VERSION) -> DataSets:
     """A data set's test list never chooses the best model; a part of the training videos does instead."""
     if not data.train:
         raise DataError("There is nothing to train on. Set data.train to a caption table or a data set.")
+    warn_unread_options(data, [*data.train, *filter(None, (data.val, data.test))])
     sources = [data.complete(source) for source in data.train]
-    parts = [open_first(source, ["train"], seed)[0] for source in sources]
+    parts = [open_first(source, ["train"], seed, version)[0] for source in sources]
     val = test = None
     if data.test is not None:
-        test = open_for_scoring(data.complete(data.test, subsample=False), seed)
+        test = open_for_scoring(data.complete(data.test, subsample=False), seed, version)
     if data.val is not None:
-        source = data.complete(data.val, subsample=False)
-        val, split = open_first(source, ["val", "test", "train"], seed)
+        val, split = open_first(data.complete(data.val, subsample=False), ["val", "test", "train"], seed, version)
         if split == "test":
             say(f"{val.name} is a test list, so it is scored at the end and does not choose the best model.")
             val, test = None, test or val
-    if val is None:
-        own = [_own_split(source, "val") for source in sources]
-        divided = [(part, found) if found else _hold_out(part, data.holdout, seed) for part, found in zip(parts, own)]
-        parts, val = [part for part, _ in divided], _joined([held for _, held in divided])
+    training = []
+    for source, part in zip(sources, parts):
+        one = TrainingSet(part, None if val else _own_split(source, "val"))
+        training += [one] if version == 1 or val or source.subsample else _as_before_storing(one)
     if test is None:
         test = _joined([_own_split(source, "test") for source in sources])
-    splits = Splits(Catalogue.join(parts), val, test)
-    for catalogue in filter(None, (splits.train, val, test)):
+    sets = DataSets(training, val, test)
+    for _, catalogue in sets.whole().items():
         _require_files(catalogue)
-    if val is not None and len(val) < _FEW_VIDEOS:
-        warn(
-            f"only {len(val)} videos validate, so luck will choose the best model. Raise data.holdout, or set it to 0."
-        )
-    for catalogue in filter(None, (val, test)):
-        seen = catalogue.also_in(splits.train).sum()
-        if seen:
-            warn(f"{seen} of the {len(catalogue)} videos of {catalogue.name} are also trained on.")
-    return splits
+    return sets
+
+
+def _as_before_storing(stored: TrainingSet) -> list[TrainingSet]:
+    """A store that was made of several training sets is split as they would have been."""
+    store = stored.train.sources[0]
+    if not isinstance(store, Store) or not (parts := store.training_sets()):
+        return [stored]
+    val_store = stored.val.sources[0] if stored.val else None
+    own_vals = val_store.training_sets() if isinstance(val_store, Store) else {}
+    return [TrainingSet(part, own_vals.get(number)) for number, part in parts.items()]
 
 
 def _own_split(source: Source, split: Split) -> Catalogue | None:
     if source.split is not None:
         return None
-    return open_split(source.model_copy(update={"subsample": None, "size": None}), split)
+    return open_split(source.model_copy(update={"subsample": None, "size": None}), split) or None
 
 
 def _joined(parts: list[Catalogue | None]) -> Catalogue | None:
@@ -74,22 +142,18 @@ def _joined(parts: list[Catalogue | None]) -> Catalogue | None:
     return Catalogue.join(found) if found else None
 
 
-def held_out_count(videos: int, amount: float) -> int:
-    # Among fewer than two videos, every query finds the right one.
-    return max(2, round(amount * videos if amount < 1 else amount)) if amount else 0
-
-
-def _hold_out(catalogue: Catalogue, amount: float, seed: int) -> tuple[Catalogue, Catalogue | None]:
+def _hold_out(catalogue: Catalogue, amount: float, seed: int, version: int) -> TrainingSet:
     if amount == 0:
-        return catalogue, None
-    count = held_out_count(len(catalogue), amount)
+        return TrainingSet(catalogue, None)
+    # Among fewer than two videos, every query finds the right one.
+    count = max(2, round(amount * len(catalogue) if amount < 1 else amount))
     if count >= len(catalogue):
         raise DataError(
             f"{catalogue.name} has {len(catalogue)} video(s), too few to hold out {count} for validation. "
             "Add videos, set data.val, or lower data.holdout (0 skips validation)."
         )
-    held = catalogue.draw(count, "holdout", seed)
-    return catalogue.select(~held), replace(catalogue.select(held), name=f"{catalogue.name} (held out)")
+    held = catalogue.draw(count, "holdout", seed, version)
+    return TrainingSet(catalogue.select(~held), replace(catalogue.select(held), name=f"{catalogue.name} (held out)"))
 
 
 def _require_files(catalogue: Catalogue) -> None:

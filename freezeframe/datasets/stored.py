@@ -7,19 +7,32 @@ from pathlib import Path
 from typing import Any, Sequence
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from freezeframe.core.errors import MediaError, StorageError
+from freezeframe.core.errors import MediaError, StorageError, first_line
+from freezeframe.core.names import escape_name
 from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.media.pictures import decode_jpegs
 from freezeframe.media.reading import Reader
 from freezeframe.media.sampling import segments_of
 from freezeframe.store.cells import Row, size_of
 from freezeframe.store.manifest import Manifest
+from freezeframe.store.parquet import read_parquet
 from freezeframe.store.shards import ShardReader
 
 CAPTIONS = "captions.parquet"
 # Vectors are so small that finding one takes longer than training on it.
 _KEPT_BYTES = 128 << 20
+
+
+def read_captions(folder: Path) -> pa.Table:
+    try:
+        table = read_parquet(folder / CAPTIONS)
+        table.select(["video", "caption"]).validate(full=True)
+    except (OSError, KeyError, pa.ArrowException) as error:
+        raise StorageError(f"{folder / CAPTIONS} is missing or damaged ({first_line(error)}).") from None
+    return table
 
 
 class Store:
@@ -32,11 +45,26 @@ class Store:
         self._kept: dict[tuple[str, str, str], Row] = {}
         self._kept_bytes = 0
 
+    def catalogue(self) -> Catalogue:
+        """The videos and captions of the data that last filled the store."""
+        return self._catalogue_of(read_captions(self.folder))
+
+    def training_sets(self) -> dict[int, Catalogue]:
+        """The same by their place in `data.train`, if that listed several sets."""
+        table = read_captions(self.folder)
+        if "data_set" not in table.column_names:
+            return {}
+        numbers = pc.unique(table["data_set"]).to_pylist()
+        return {number: self._catalogue_of(table.filter(pc.equal(table["data_set"], number))) for number in numbers}
+
+    def _catalogue_of(self, table: pa.Table) -> Catalogue:
+        return Catalogue.from_rows(f"{self.manifest.data} (stored)", table["video"], table["caption"], self)
+
     def row(self, table: str, key: str, columns: Sequence[str]) -> Row:
         """Raises MediaError for what was rejected when the store was filled."""
         if key in self.manifest.rejected.get(table, {}):
             raise MediaError(key, self.manifest.rejected[table][key])
-        row = self._tables[table].read(key, columns)
+        row = self._tables[table].read(escape_name(key), columns)
         if row is None:
             raise StorageError(f"{self.folder / table} has no row for {key!r}. Run `freezeframe preprocess` again.")
         return row

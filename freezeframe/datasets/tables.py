@@ -17,6 +17,7 @@ from freezeframe.core.user_text import encoding_of, json_values
 from freezeframe.datasets import rows, workbooks
 from freezeframe.datasets.columns import Column, match, missing
 from freezeframe.datasets.texts import CHUNK, TextBuffer, strings
+from freezeframe.store.parquet import open_parquet
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
 Table = Dict[str, pa.Array]
@@ -106,10 +107,8 @@ def _with_file_names(records: list[Any], images: Any) -> list[Any]:
 
 
 def _from_parquet(path: Path, columns: Sequence[Column]) -> Table:
-    import pyarrow.parquet as pq
-
     try:
-        file = pq.ParquetFile(path)
+        file = open_parquet(path)
         header = file.schema_arrow.names
         places = match(header, columns, path)
         if places is None:

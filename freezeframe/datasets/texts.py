@@ -7,6 +7,7 @@ from typing import Any, Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from freezeframe.core.errors import DataError
 
@@ -28,6 +29,10 @@ def strings(values: Any) -> pa.Array:
 def texts_of(column: pa.Array) -> Iterator[str]:
     for start in range(0, len(column), CHUNK):
         yield from column[start : start + CHUNK].to_numpy(zero_copy_only=False)
+
+
+def file_names(paths: pa.Array) -> pa.Array:
+    return pc.replace_substring_regex(paths, "^.*/", "")
 
 
 class TextBuffer:

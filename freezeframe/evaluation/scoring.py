@@ -139,9 +139,14 @@ def score(
     return replace(evaluation, results=results)
 
 
+def open_bank(table: str) -> Catalogue:
+    """The captions that `eval.bank` names."""
+    return open_first(Source(path=table), ["train"])[0]
+
+
 def _bank(embedder: Embedder, settings: EvalSettings) -> Tensor:
     if settings.bank is not None:
-        return embedder.encode_bank(open_first(Source(path=settings.bank), ["train"])[0], _MOST_IN_A_BANK)
+        return embedder.encode_bank(open_bank(settings.bank), _MOST_IN_A_BANK)
     if embedder.bank is None:
         raise ConfigError("This model has no query bank. Set eval.bank to a table of captions, not the test's own.")
     return embedder.bank

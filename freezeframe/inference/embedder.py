@@ -16,6 +16,7 @@ from freezeframe.backends.torch_backend import TorchEncoder
 from freezeframe.core.console import Bar
 from freezeframe.core.errors import ConfigError, DataError, MediaError
 from freezeframe.core.files import expand
+from freezeframe.core.names import escape_name
 from freezeframe.core.seeding import rng_for
 from freezeframe.datasets.catalogue import Catalogue, require_caption
 from freezeframe.datasets.loader import worker_count
@@ -96,7 +97,7 @@ class Embedder:
         for number, path in enumerate(listed):
             if not isinstance(path, (str, os.PathLike)):
                 raise DataError(f"Video {number} is a {type(path).__name__}, not a file's path.")
-        names = [str(expand(path)) for path in listed]
+        names = [escape_name(str(expand(path))) for path in listed]
         catalogue = Catalogue.from_rows("the given files", names, [""] * len(names))
 
         def refuse(video: int, error: MediaError) -> None:

@@ -16,19 +16,20 @@ import pyarrow.parquet as pq
 from freezeframe.backends.team import Team
 from freezeframe.core.console import Bar, warn
 from freezeframe.core.errors import MediaError, ModelError, StorageError
-from freezeframe.core.files import remove_drafts, replacing, stamp_of
+from freezeframe.core.files import remove_drafts, stamp_of
 from freezeframe.core.locks import locked
 from freezeframe.core.signals import deferred_signals
 from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.faults import Skipped
 from freezeframe.datasets.loader import load_batches
 from freezeframe.datasets.settings import DataSettings
-from freezeframe.datasets.stored import CAPTIONS
+from freezeframe.datasets.stored import CAPTIONS, Store
 from freezeframe.datasets.texts import texts_of
 from freezeframe.media.reading import Reader
 from freezeframe.preprocess.extractor import Clip, Extractor
 from freezeframe.store import shards
 from freezeframe.store.manifest import Manifest, differences, is_store
+from freezeframe.store.parquet import write_parquet
 
 
 @dataclass(frozen=True)
@@ -52,17 +53,24 @@ class _Items:
         return samples
 
 
+@dataclass(frozen=True)
+class FilledStore:
+    store: Store
+    tables: dict[str, dict[str, Any]]
+
+
 @dataclass
 class Filling:
     folder: Path
     catalogue: Catalogue
+    set_of_caption: np.ndarray | None
     extractors: Mapping[str, Extractor]
     team: Team
     workers: int
     batch_size: int
     data: DataSettings
 
-    def run(self, is_cache: bool) -> dict[str, dict[str, Any]]:
+    def run(self, is_cache: bool) -> FilledStore:
         """For each extractor: how many were `kept` from before, `read` now, and of those `written` and `rejected`."""
         writer = self.team.is_writer
         with locked(self.folder) if writer else nullcontext():
@@ -76,7 +84,9 @@ class Filling:
             if writer:
                 self._finish(manifest, reports)
             self.team.gather(None)
-        return reports
+            store = Store(self.folder)  # Before another run can take the lock, and change what it lists.
+            self.team.gather(None)
+        return FilledStore(store, reports)
 
     def _opened(self) -> Manifest:
         if not is_store(self.folder) and any(self.folder.glob("[!.]*")):
@@ -193,9 +203,10 @@ class Filling:
                 raise StorageError(
                     f"Some processes wrote to another {self.folder}. All machines must share that folder."
                 )
-        with replacing(self.folder / CAPTIONS) as draft:
-            videos = catalogue.paths.take(catalogue.video_of_caption)
-            pq.write_table(pa.table({"video": videos, "caption": catalogue.captions}), draft)
+        columns = {"video": catalogue.paths.take(catalogue.video_of_caption), "caption": catalogue.captions}
+        if self.set_of_caption is not None:
+            columns["data_set"] = self.set_of_caption
+        write_parquet(self.folder / CAPTIONS, pa.table(columns))
         manifest.rejected = {
             name: {r["path"]: r["reason"] for r in report["rejected"]} for name, report in reports.items()
         }

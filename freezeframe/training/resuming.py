@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any, Mapping
 
 from freezeframe.core.console import say, warn
 from freezeframe.core.errors import ConfigError, TrainingError
+from freezeframe.datasets.catalogue import SPLIT_VERSION
 from freezeframe.models.formats.folder import find_model
 from freezeframe.training.checkpoints import Checkpoint, load_newest
-from freezeframe.training.run_folder import RunFolder
+from freezeframe.training.run_folder import PATH_SETTINGS, RunFolder
 from freezeframe.training.settings import Job
 
 # These change where, how fast or for how long a run goes, but not what its steps are.
@@ -24,6 +26,7 @@ _FREE_ON_RESUME = (
     *("data.train", "data.val", "data.test", "data.videos", "data.metadata"),
     *("data.workers", "data.deadline", "data.strict", "data.max_skipped"),
 )
+SPLIT_RULES = "version of the split rules"  # A key of a checkpoint's identity.
 
 
 def fixed_settings(job: Job) -> dict[str, Any]:
@@ -32,33 +35,49 @@ def fixed_settings(job: Job) -> dict[str, Any]:
     return {key: value for key, value in _flat(job.model_dump(mode="json")).items() if not f"{key}.".startswith(free)}
 
 
-def resumable(job: Job, folder: RunFolder, identity: Mapping[str, Any]) -> Checkpoint | None:
+def checkpoint_to_resume(job: Job, folder: RunFolder) -> Checkpoint | None:
+    """The run's newest, if its settings are still those of `job`."""
     saved = load_newest(folder.checkpoints)
     if saved is None:
         say(f"{folder.path} has no checkpoint yet, so the run starts from its beginning.")
         return None
-    way_out = f"set model.init={folder.path} and another output."
     changes = [
         f"{key} was {saved.settings[key]} and is now {value}"
         for key, value in fixed_settings(job).items()
         # A key that is absent came with a later release, and its default keeps the old behaviour.
-        if saved.settings.get(key, value) != value
+        if _essence(key, saved.settings.get(key, value)) != _essence(key, value)
     ]
     if changes:
         raise ConfigError(
-            f"Cannot resume {folder.path} with other settings: {'; '.join(changes)}. Put those back, or {way_out}"
+            f"Cannot resume {folder.path} with other settings: {'; '.join(changes)}. "
+            f"Put those back, or set model.init={folder.path} and another output."
         )
-    for name, value in identity.items():
-        if saved.identity.get(name, value) != value:
-            raise TrainingError(
-                f"Cannot resume {folder.path}: its {name} changed since the checkpoint. Put that back, or {way_out}"
-            )
     progress = saved.progress
     if progress.best_step is not None and find_model(folder.model) is None:
         warn(f"{folder.model} is gone, so the best model is chosen from step {progress.step} on.")
         progress.best_step = progress.best_score = progress.validated_at = None
-    say(f"Resuming after step {progress.step}.")
     return saved
+
+
+def split_version(saved: Checkpoint | None) -> int:
+    """The rules by which the run's videos were held out and subsampled."""
+    return SPLIT_VERSION if saved is None else saved.identity.get(SPLIT_RULES, 1)
+
+
+def require_same_identity(saved: Checkpoint, identity: Mapping[str, Any], folder: RunFolder) -> None:
+    for name, value in identity.items():
+        if saved.identity.get(name, value) != value:
+            raise TrainingError(
+                f"Cannot resume {folder.path}: its {name} changed since the checkpoint. "
+                f"Put that back, or set model.init={folder.path} and another output."
+            )
+
+
+def _essence(key: str, value: Any) -> Any:
+    """What must stay of a setting. Files may move, and a path may be spelled from another folder."""
+    if key == "data.store":
+        return value is not None
+    return Path(value).name if key in PATH_SETTINGS and isinstance(value, str) else value
 
 
 def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

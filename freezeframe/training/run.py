@@ -16,10 +16,12 @@ from freezeframe.core.console import quiet, say, warn
 from freezeframe.core.errors import ConfigError
 from freezeframe.core.files import write_json
 from freezeframe.core.optional import require
-from freezeframe.datasets.record import write_record
-from freezeframe.datasets.splits import Splits, open_splits
+from freezeframe.datasets.record import trained_on, write_record
+from freezeframe.datasets.settings import Augment
+from freezeframe.datasets.splits import Splits
+from freezeframe.datasets.stored_clips import StoredParts
 from freezeframe.evaluation.report import write_report
-from freezeframe.evaluation.scoring import score
+from freezeframe.evaluation.scoring import open_bank, score, shortlist_length
 from freezeframe.inference.embedder import Embedder
 from freezeframe.models.fingerprint import fingerprint
 from freezeframe.models.formats.folder import read_model, write_bank
@@ -28,12 +30,12 @@ from freezeframe.training.compiling import compile_programs
 from freezeframe.training.logs import MetricLog, read_history
 from freezeframe.training.loop import Loop
 from freezeframe.training.progress import Progress
-from freezeframe.training.resuming import resumable
+from freezeframe.training.resuming import SPLIT_RULES, checkpoint_to_resume, require_same_identity, split_version
 from freezeframe.training.run_folder import RunFolder
 from freezeframe.training.saving import ModelSaver
 from freezeframe.training.schedule import Schedule
 from freezeframe.training.settings import Job
-from freezeframe.training.stores import through_stores
+from freezeframe.training.stores import open_run_splits
 
 
 def run_training(job: Job, resume: bool = False, overwrite: bool = False) -> dict[str, Any]:
@@ -59,7 +61,7 @@ def run_training(job: Job, resume: bool = False, overwrite: bool = False) -> dic
         resume = team.pooled(resume)[0]
         if resume and not team.is_writer:
             folder.require_writers_own()
-        return _run(job, folder, backend, resume)
+        return _run(folder.with_own_store(job) if resume else job, folder, backend, resume)
 
 
 def _require_possible(job: Job, backend: Backend) -> None:
@@ -75,27 +77,34 @@ def _require_possible(job: Job, backend: Backend) -> None:
 def _run(job: Job, folder: RunFolder, backend: Backend, resume: bool) -> dict[str, Any]:
     arithmetic = backend.arithmetic(job.train)
     deadline = time.monotonic() + 60 * (job.train.max_minutes or math.inf)
-    splits = open_splits(through_stores(job, backend.team, partial(Schedule.of, job.train, arithmetic)), job.seed)
+    if job.eval.bank is not None:
+        open_bank(job.eval.bank)  # It is not needed until the end, when a mistake would cost far more.
+    saved = checkpoint_to_resume(job, folder) if resume else None
+    version = split_version(saved)
+    splits = open_run_splits(job, backend.team, version, partial(Schedule.of, job.train, arithmetic))
     schedule = Schedule.of(job.train, arithmetic, len(splits.train))
     identity = {
         "training data": splits.train.fingerprint(),
         "validation data": splits.val.fingerprint() if splits.val else None,
         "kind of optimizer (torch or PopTorch)": backend.optimizer_format,
         "number of rows in a step and in a call": [arithmetic.rows_per_step, arithmetic.rows_per_call],
+        SPLIT_RULES: version,
     }
-    saved = resumable(job, folder, identity) if resume else None
+    if saved:
+        require_same_identity(saved, identity, folder)
+        say(f"Resuming after step {saved.progress.step}.")
     model = saved.model if saved else preparation.new_model(job, splits.train)
     progress = saved.progress if saved else Progress()
     objective, shape = preparation.objective_for(model, job), preparation.training_shape(model, job)
     backend.require_room(model.network, job.train, shape)
     embedder = Embedder(model, backend, job.eval, job.data, job.model.grow_frames, training=True)
-    embedder.shortlist(job.eval.rerank, "eval.rerank")
+    shortlist_length(embedder, job.eval)  # Refuses a shortlist that cannot be reranked.
     pixels = job.train.mixup is not None and job.train.mixup.mixes_pixels
     stored = embedder.signatures.usable(splits.train, shape.frames, pixels)
     if model.architecture.sound and not stored.sound:
-        raise ConfigError("A model that hears trains from a store of its audio features. Set data.store=auto.")
-    if stored.video and job.train.drop_patches:
-        warn("train.drop_patches has no effect on stored vectors.")
+        fix = "Take audio out of preprocess.extractors." if job.data.store else "Set data.store=auto."
+        raise ConfigError(f"A model that hears trains from a store of its own audio features. {fix}")
+    _warn_unread(job, splits, stored)
     for scored in filter(None, (splits.val, splits.test)):
         for viewer in embedder.sweep.viewers:
             viewer.stored_parts(scored)  # Refuses a store that will not do.
@@ -123,12 +132,28 @@ def _run(job: Job, folder: RunFolder, backend: Backend, resume: bool) -> dict[st
                 # Only now, with every setting known to work, is anything in the folder replaced.
                 folder.begin(job, progress.step == 0, torchrun.launch())
                 write_record(folder.path, splits)
+                _warn_of_leaks(folder, splits)
                 log = stack.enter_context(closing(MetricLog(folder.metrics, job, progress.step)))
                 saver = stack.enter_context(closing(ModelSaver(model, folder.checkpoints / ".unchanging")))
             Loop(
                 job, folder, splits, schedule, backend, model, learner, embedder, clips, log, saver, progress, identity
             ).run(deadline)
         return _conclude(job, folder, splits, embedder, progress, training)
+
+
+def _warn_unread(job: Job, splits: Splits, stored: StoredParts) -> None:
+    if stored.video and job.train.drop_patches:
+        warn("train.drop_patches has no effect on stored vectors.")
+    if stored.video and job.data.augment != Augment():
+        warn("train does not read data.augment, because stored vectors cannot be cropped or mirrored.")
+    if job.data.memory_frames and None not in splits.train.sources:
+        warn("train does not read data.memory_frames, because it decodes no files for its training clips.")
+
+
+def _warn_of_leaks(folder: RunFolder, splits: Splits) -> None:
+    for catalogue in filter(None, (splits.val, splits.test)):
+        if seen := trained_on(folder.path, catalogue):
+            warn(f"{seen} of the {len(catalogue)} videos of {catalogue.name} are also trained on.")
 
 
 def _conclude(
@@ -150,7 +175,7 @@ def _conclude(
             "model": str(folder.model),
             "model_fingerprint": fingerprint(network),
             "chose_the_model": splits.test is None,
-            "videos_trained_on": int(catalogue.also_in(splits.train).sum()),
+            "videos_trained_on": trained_on(folder.path, catalogue) if writer else None,
         }
         evaluation = score(embedder, catalogue, job.eval, about)
     if not writer:

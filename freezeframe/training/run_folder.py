@@ -6,7 +6,7 @@ import shutil
 import time
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Iterator
+from typing import Any, Iterator
 
 import yaml
 
@@ -14,6 +14,7 @@ from freezeframe.core.errors import TrainingError
 from freezeframe.core.files import expand, remove_drafts, settled, write_text
 from freezeframe.core.locks import is_locked, locked
 from freezeframe.datasets.registry import built_in_names
+from freezeframe.store.manifest import SPLITS
 from freezeframe.training.settings import Job
 
 _SECONDS_FOR_THE_WRITER = 120.0
@@ -35,6 +36,11 @@ _TRACES = (
     "model/model.json",
     ".model.previous",
     "splits.parquet",
+)
+# The settings, beside those of data sets, that may name a local file or folder.
+PATH_SETTINGS = (
+    *("model.init", "model.video", "model.text", "model.tokenizer", "model.audio.model"),
+    *("preprocess.extractors.audio.model", "eval.bank", "data.store", "ipu.executable_cache"),
 )
 
 
@@ -66,6 +72,17 @@ class RunFolder:
             finally:
                 if is_new and [path.name for path in self.path.glob("*")] == [".lock"]:
                     shutil.rmtree(self.path, ignore_errors=True)
+
+    def with_own_store(self, job: Job) -> Job:
+        """Version 1 recorded `data.store` as it was typed, relative to a folder that most likely holds the run."""
+        store = job.data.store
+        if store is None or store == "auto" or expand(store).exists():
+            return job
+        for folder in self.path.absolute().parents:
+            if (folder / expand(store) / SPLITS).is_file():
+                data = job.data.model_copy(update={"store": str(folder / expand(store))})
+                return job.model_copy(update={"data": data})
+        return job
 
     def was_begun_by(self, launch: str | None) -> bool:
         return launch is not None and self._launch.is_file() and self._launch.read_text() == launch
@@ -124,11 +141,24 @@ class RunFolder:
         remove_drafts(self.path)
         remove_drafts(self.checkpoints)
         settings = job.model_dump(mode="json", exclude={"output"})  # That is wherever the run now lies.
-        data = settings["data"]
-        for holder in filter(None, [data, *data["train"], data["val"], data["test"]]):
-            for key in ("path", "videos", "metadata"):
-                if holder.get(key) and holder[key] not in built_in_names() and expand(holder[key]).exists():
-                    holder[key] = str(expand(holder[key]).absolute())  # So that it resumes from any folder.
+        _make_paths_absolute(settings)
         write_text(self.config, _HEADER + yaml.safe_dump(settings, sort_keys=False))
         if launch is not None:
             write_text(self._launch, launch)
+
+
+def _make_paths_absolute(settings: dict[str, Any]) -> None:
+    """So that the run resumes from any folder. Names of hub models and of built-in data sets stay as they are."""
+    data = settings["data"]
+    sources = filter(None, [data, *data["train"], data["val"], data["test"]])
+    places = [(source, key) for source in sources for key in ("path", "videos", "metadata")]
+    for setting in PATH_SETTINGS:
+        *sections, key = setting.split(".")
+        holder = settings
+        for section in sections:
+            holder = holder.get(section) or {}
+        places.append((holder, key))
+    for holder, key in places:
+        value = holder.get(key)
+        if isinstance(value, str) and value not in ("auto", *built_in_names()) and expand(value).exists():
+            holder[key] = str(expand(value).absolute())

@@ -108,7 +108,7 @@ def _layouts_in(folder: Path) -> list[_Layout]:
     return [layout for layout in _LAYOUTS if any(folder.glob(layout.sign))]
 
 
-@register_dataset("msrvtt", detect=lambda folder: bool(_layouts_in(folder)))
+@register_dataset("msrvtt", detect=lambda folder: bool(_layouts_in(folder)), options=["videos", "metadata", "cut"])
 def open_msrvtt(source: Source, split: Split) -> Catalogue | None:
     root = expand(source.path)
     folder = option_folder(source, "metadata") or root

@@ -106,12 +106,12 @@ def _open(name: str, split: Split, count: int, clip: Maker) -> Catalogue:
     return catalogue_of(f"{name} ({split})", read_table(folder / "captions.csv", [VIDEO, CAPTION]), [folder])
 
 
-@register_dataset("shapes")
+@register_dataset("shapes", options=["size"])
 def open_shapes(source: Source, split: Split) -> Catalogue:
     return _open("shapes", split, source.size or _CLIPS[split], _shapes_clip)
 
 
-@register_dataset("montage")
+@register_dataset("montage", options=["size"])
 def open_montage(source: Source, split: Split) -> Catalogue:
     """Each caption describes only a part of its clip."""
     return _open(

@@ -6,11 +6,9 @@ from pathlib import Path
 
 from freezeframe.core.files import expand
 from freezeframe.datasets.catalogue import Catalogue
-from freezeframe.datasets.columns import CAPTION, VIDEO
 from freezeframe.datasets.registry import register_dataset
 from freezeframe.datasets.settings import Source, Split
-from freezeframe.datasets.stored import CAPTIONS, Store
-from freezeframe.datasets.tables import read_table
+from freezeframe.datasets.stored import Store
 from freezeframe.store.manifest import SPLITS, is_store, read_splits
 
 
@@ -18,12 +16,10 @@ def _holds_stores(folder: Path) -> bool:
     return is_store(folder) or (folder / SPLITS).is_file()
 
 
-@register_dataset("store", detect=_holds_stores)
+@register_dataset("store", detect=_holds_stores, options=[])
 def open_store(source: Source, split: Split) -> Catalogue | None:
     root = expand(source.path)
     folder = root if is_store(root) and split == "train" else root / split
     if folder != root and split not in read_splits(root):
         return None
-    store = Store(folder)
-    table = read_table(folder / CAPTIONS, [VIDEO, CAPTION])
-    return Catalogue.from_rows(f"{store.manifest.data} (stored)", table["video"], table["caption"], store)
+    return Store(folder).catalogue()

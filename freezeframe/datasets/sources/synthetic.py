@@ -37,7 +37,7 @@ class NoiseFrames:
         return self._noise[start : start + length].reshape(len(positions), side, side, 3)
 
 
-@register_dataset("synthetic")
+@register_dataset("synthetic", options=["size"])
 def open_synthetic(source: Source, split: Split) -> Catalogue | None:
     if split not in _ROWS:
         return None

@@ -44,7 +44,11 @@ def _tables_in(folder: Path) -> list[Path]:
     return [path for path in folder.glob("[!.~]*") if path.suffix.lower() in set(TABLE_SUFFIXES) - {".txt"}]
 
 
-@register_dataset("table", detect=lambda folder: len(_tables_in(folder)) == 1)
+@register_dataset(
+    "table",
+    detect=lambda folder: len(_tables_in(folder)) == 1,
+    options=["videos", "metadata", "video_column", "caption_column", "encoding", "sheet"],
+)
 def open_table(source: Source, split: Split) -> Catalogue | None:
     """A table without a `split` column is all one split, `train`, whatever role it is given."""
     path = expand(source.path)

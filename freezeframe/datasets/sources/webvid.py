@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from freezeframe.core.errors import DataError, did_you_mean
 from freezeframe.core.files import expand
+from freezeframe.core.names import escape_name
 from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.columns import CAPTION, VIDEO, Column
 from freezeframe.datasets.locating import option_folder
@@ -29,7 +30,9 @@ def _tables_in(folder: Path) -> dict[tuple[str, str], Path]:
     return {(name[1], _SPLITS[name[2]]): path for path in paths if (name := _NAME.fullmatch(path.name))}
 
 
-@register_dataset("webvid", detect=lambda folder: bool(_tables_in(folder)))
+@register_dataset(
+    "webvid", detect=lambda folder: bool(_tables_in(folder)), options=["videos", "metadata", "cut", "encoding"]
+)
 def open_webvid(source: Source, split: Split) -> Catalogue | None:
     root = expand(source.path)
     folder = option_folder(source, "metadata") or root
@@ -47,7 +50,7 @@ def open_webvid(source: Source, split: Split) -> Catalogue | None:
     name = f"WebVid {cut} ({split})"
     columns = [VIDEO.named("videoid"), CAPTION.named("name"), Column.called("page_dir")]
     table = complete_rows(name, read_table(tables[cut, split], columns, source.encoding))
-    videos = (option_folder(source, "videos") or root / "videos").resolve()
+    videos = escape_name(str((option_folder(source, "videos") or root / "videos").resolve()))
     start, slash, suffix, nothing = (pa.scalar(s, pa.large_string()) for s in (f"{videos}/", "/", ".mp4", ""))
     paths = pc.binary_join_element_wise(start, table["page_dir"], slash, table["video"], suffix, nothing)
     return Catalogue.from_rows(name, paths, table["caption"])

@@ -32,6 +32,12 @@ def find_model(path: Path) -> Path | None:
     return next((f for f in (settled(path), settled(path / "model")) if (f / "model.json").is_file()), None)
 
 
+def has_audio(path: Path) -> bool:
+    """Whether `path` is a run or a model folder whose model fuses audio features."""
+    folder = find_model(path)
+    return folder is not None and (folder / SPEECH).is_dir()
+
+
 def write_model(
     folder: Path, model: Model, weights: Mapping[str, Tensor], notes: Mapping[str, Any], others: Mapping[str, int]
 ) -> dict[str, int]:

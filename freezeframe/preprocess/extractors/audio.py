@@ -43,10 +43,20 @@ class Audio(Extractor):
         return self._found[0].model_dump()
 
     def loader(self) -> Callable[[Clip], np.ndarray]:
-        return partial(_sound, self.config.max_seconds)
+        return partial(_sound, self._found[0].max_seconds)
 
     def extract(self, items: Sequence[Any]) -> list[Row]:
         """From float32 (n,) samples at 16 kHz."""
         with torch.no_grad():
             found = [self._model(torch.from_numpy(sound).to(self.context.backend.device)).cpu() for sound in items]
         return [{"features": one.numpy(), "mean": pooled(one).numpy(), "present": len(one) > 0} for one in found]
+
+
+class ModelAudio(Audio):
+    """The features that `model.init` was trained on, from the speech model that its folder holds."""
+
+    @cached_property
+    def _found(self) -> tuple[SoundSpec, list[Path]]:
+        model = self.context.model
+        assert model.architecture.sound is not None
+        return model.architecture.sound, list(model.speech_files)

@@ -1,0 +1,162 @@
+"""Which videos and captions a run gets, whatever stores, other runs or renamed folders come between."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import freezeframe
+from freezeframe.core.names import distinct_names
+from freezeframe.core.versions import sealed
+from freezeframe.datasets import Catalogue, record
+from freezeframe.preprocess.filling import Filling
+from tests import tiny, videos
+from tests.tiny import assert_same, last_weights, train
+
+RUN = Path("run")
+SMALL_STORE = {"preprocess.extractors.frames": {"count": 2, "short_side": 16}}
+
+
+@pytest.fixture
+def table(clips, tmp_path):
+    return shutil.copytree(clips.parent, tmp_path / "clips") / "captions.csv"
+
+
+def recorded(run):
+    rows = pq.read_table(Path(run, "splits.parquet")).to_pylist()
+    return [(Path(row["video"]).name, row["caption"], row["split"]) for row in rows]
+
+
+def two_sets(table, with_val):
+    """Two tables over the clips. With `with_val`, the first has a validation split of its own."""
+    rows = [(f"clip{n:02d}.mp4", f"clip n{n}", "val" if with_val and n < 3 else "train") for n in range(24)]
+    header = ("video", "caption", "split")
+    parts = {"x.csv": rows[:12], "y.csv": rows[12:]}
+    return [str(videos.write_table(table.with_name(name), part, header)) for name, part in parts.items()]
+
+
+@pytest.mark.parametrize("with_val", [True, False])
+def test_a_store_never_changes_a_split(table, with_val):
+    settings = {"data.train": two_sets(table, with_val), "data.holdout": 2, "train.max_steps": 1}
+    train(table, "files", settings)
+    train(table, "stored", {**settings, **SMALL_STORE, "data.store": "store"})
+    train(table, "from-store", {**settings, "data.train": "store"})
+    assert recorded("files") == recorded("stored") == recorded("from-store")
+    assert [split for *_, split in recorded("files")].count("val") == (5 if with_val else 4)
+
+
+def test_a_run_keeps_its_own_captions_when_another_fills_its_store(table, monkeypatch):
+    rows = [(f"clip{n:02d}.mp4", f"clip n{n}", f"Film Nummer {n}") for n in range(24)]
+    videos.write_table(table, rows, ("video", "en", "de"))
+    settings = {**SMALL_STORE, "data.store": "auto", "data.caption_column": "en"}
+    train(table, "alone", settings)
+    real = Filling.run
+
+    def overtaken(*given, **options):
+        filled = real(*given, **options)
+        monkeypatch.setattr(Filling, "run", real)
+        train(table, "other", {**settings, "data.caption_column": "de", "data.subsample": 12})
+        return filled
+
+    monkeypatch.setattr(Filling, "run", overtaken)
+    train(table, RUN, settings)
+    assert recorded(RUN) == recorded("alone") != recorded("other")
+    assert_same(last_weights(RUN), last_weights(Path("alone")))
+
+
+@pytest.mark.parametrize("added", ["/data/extra/7.mp4", "/elsewhere/7.mp4"])
+@pytest.mark.parametrize("purpose", ["holdout", "subsample"])
+def test_a_namesake_hardly_changes_a_draw(added, purpose):
+    def drawn(paths):
+        catalogue = Catalogue.from_rows("t", paths, paths)
+        return set(catalogue.select(catalogue.draw(20, purpose, 0)).paths.to_pylist())
+
+    paths = [f"/data/{number % 3}/{number}.mp4" for number in range(200)]
+    assert len(drawn(paths) - drawn([*paths, added])) <= 2
+
+
+@given(paths=st.lists(st.lists(st.sampled_from("ab"), min_size=1, max_size=4).map("/".join), min_size=1, unique=True))
+def test_distinct_names_tell_all_paths_apart_wherever_they_lie(paths):
+    names = distinct_names([f"/one/{path}" for path in paths])
+    assert len(set(names)) == len(paths) and all(map(str.endswith, paths, names))
+    assert names == distinct_names([f"/quite/another/{path}" for path in paths])
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_run_of_version_1_resumes_on_the_split_that_it_began_with(table, monkeypatch, stored):
+    (table.parent / "more").mkdir()
+    videos.write(table.parent / "more/clip00.mp4", 3)
+    for number in range(1, 24):
+        table.with_name(f"clip{number:02d}.mp4").rename(table.parent / f"more/clip{number:02d}.mp4")
+    table.write_text(table.read_text().replace("\nclip", "\nmore/clip") + "clip00.mp4,a namesake\n")
+    other = videos.write_table(table.with_name("other.csv"), [(f"{n}.mp4", f"number {n}") for n in range(8)])
+    for number in range(8):
+        videos.write(table.with_name(f"{number}.mp4"), number + 4)
+    settings = {"data.train": [str(table), str(other)], **({**SMALL_STORE, "data.store": "store"} if stored else {})}
+    with monkeypatch.context() as patch:
+        patch.setattr("freezeframe.training.resuming.SPLIT_VERSION", 1)
+        train(table, "whole", settings)
+        train(table, RUN, {**settings, "train.max_steps": 2})
+    state_file = RUN / "checkpoints/step-00000002/state.json"
+    state = json.loads(state_file.read_text())
+    del state["identity"]["version of the split rules"]
+    state_file.write_text(json.dumps(sealed({**state, "format_version": 1})))
+    train(table, RUN, settings, resume=True)
+    train(table, "new", {**settings, "train.max_steps": 1})
+    assert recorded(RUN) == recorded("whole") != recorded("new")
+    assert_same(last_weights(RUN), last_weights(Path("whole")))
+
+
+def count_trained_on(table):
+    return freezeframe.evaluate(RUN, table)["protocol"]["videos_trained_on"]
+
+
+@pytest.mark.parametrize("make", [os.symlink, os.link, shutil.copyfile])
+def test_training_videos_are_known_under_other_names(table, capsys, make):
+    Path("test").mkdir()
+    for number in range(24):
+        make(table.with_name(f"clip{number:02d}.mp4"), f"test/{number}.mp4")
+    test = videos.write_table(Path("test/t.csv"), [(f"{number}.mp4", f"other {number}") for number in range(24)])
+    results = train(table, RUN, {"data.test": str(test), "train.max_steps": 1})
+    assert results["protocol"]["videos_trained_on"] == count_trained_on(test) == 20
+    assert "20 of the 24 videos" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("record_has", ["fingerprints", "too many files", "version 1"])
+def test_training_videos_are_known_after_their_folder_is_renamed(table, monkeypatch, record_has):
+    if record_has == "too many files":
+        monkeypatch.setattr(record, "MOST_FINGERPRINTED", 5)
+    train(table, RUN, {"train.max_steps": 1})
+    if record_has == "version 1":
+        pq.write_table(pq.read_table(RUN / "splits.parquet").drop(["fingerprint"]), RUN / "splits.parquet")
+    moved = table.parent.rename("moved")
+    assert count_trained_on(moved / table.name) == 20
+    assert freezeframe.evaluate(RUN / "checkpoints/step-00000001", moved)["protocol"]["videos_trained_on"] == 20
+
+
+def test_other_videos_of_the_same_names_are_not_counted(table):
+    train(table, RUN, {"train.max_steps": 1})
+    Path("other").mkdir()
+    for number in range(24):
+        videos.write(Path(f"other/clip{number:02d}.mp4"), number + 1)
+    assert count_trained_on(shutil.copy(table, "other")) == 0
+
+
+@pytest.mark.parametrize("recorded_as_typed", [False, True])
+def test_a_run_resumes_from_another_folder_into_the_same_store(table, siglip, monkeypatch, tmp_path, recorded_as_typed):
+    shutil.copytree(siglip, "siglip")
+    settings = {"model.init": "siglip", "data.train": "clips/captions.csv", "data.store": "store", "output": "run"}
+    freezeframe.train("finetune-cached", {**settings, "train.batch_size": 4, "train.max_steps": 1})
+    config = RUN / "config.yaml"
+    if recorded_as_typed:  # As version 1 did.
+        config.write_text(config.read_text().replace(str(tmp_path / "store"), "store"))
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    assert freezeframe.train("../run", ["train.max_steps=2"], resume=True)["run"]["steps"] == 2
+    assert not list(Path().iterdir())
+    assert list(tiny.history(tmp_path / RUN, "loss")) == [1, 2]
