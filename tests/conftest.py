@@ -1,3 +1,4 @@
+import errno
 import importlib.util
 import os
 import sys
@@ -63,6 +64,20 @@ def rack(monkeypatch):
     yield importlib.import_module("poptorch._device").Rack
     for name in ours():
         del sys.modules[name]
+
+
+@pytest.fixture
+def close_folder(monkeypatch):
+    """Makes a folder impossible to list. Permissions would not, for root."""
+    real, closed = os.scandir, set()
+
+    def scandir(path="."):
+        if not isinstance(path, int) and Path(path).resolve() in closed:
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
+        return real(path)
+
+    monkeypatch.setattr(os, "scandir", scandir)
+    return lambda folder: closed.add(Path(folder).resolve())
 
 
 @pytest.fixture(scope="session")

@@ -24,11 +24,10 @@ MIDDLES = even_positions(4)[0]
 B_FRAMES = {"g": "50", "bf": "3", "sc_threshold": "0"}
 
 
-@pytest.fixture(params=["held", "sought"])
+@pytest.fixture(params=["held", "sought", "scanned"])
 def any_length(request, monkeypatch):
-    """Short files are held in memory and long ones are sought in; both must give the same."""
-    if request.param == "sought":
-        monkeypatch.setattr(pyav_reader, "HELD_BYTES", 0)
+    """Short files are held in memory, long ones are sought in and odd ones are scanned; all must give the same."""
+    videos.read_as(request.param, monkeypatch)
 
 
 @given(frames=st.integers(1, 64), seed=st.integers(0, 1000))
@@ -279,7 +278,4 @@ def test_real_awkward_files(any_length):
         frames = decode(str(folder / name), MIDDLES)
         turned = facts["rotation"] % 180 != 0
         assert frames.shape[1] == facts["w" if turned else "h"], name
-        assert np.array_equal(frames, [one for (one,) in pyav_reader._by_count(str(folder / name), MIDDLES, [None])]), (
-            name
-        )
         assert np.array_equal(frames, read_frames(folder / name, 4).permute(0, 2, 3, 1).numpy()), name

@@ -16,7 +16,7 @@ import freezeframe
 from freezeframe import make_index, open_index
 from freezeframe.cli import main
 from freezeframe.core.errors import DataError, MediaError, ModelError, StorageError
-from freezeframe.media import pyav_reader
+from freezeframe.media import decoding, pyav_reader
 from freezeframe.media.reading import Reader
 from freezeframe.models.framewise import FrameWiseTower
 from freezeframe.search import approximate, lookup
@@ -53,7 +53,7 @@ def test_windows_cover_a_video_to_its_end(duration, window, share):
 @pytest.mark.parametrize("held", [0, 1 << 30])
 def test_a_files_duration(tmp_path, monkeypatch, name, held):
     monkeypatch.setattr(pyav_reader, "HELD_BYTES", held)
-    assert pyav_reader.read_duration(str(videos.write(tmp_path / name, 73))) == pytest.approx(7.3, abs=0.11)
+    assert decoding.duration(str(videos.write(tmp_path / name, 73))) == pytest.approx(7.3, abs=0.11)
 
 
 @pytest.mark.parametrize("family", ["space-time", "frame-wise"])

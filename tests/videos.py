@@ -7,7 +7,8 @@ from fractions import Fraction
 import av
 import numpy as np
 
-from freezeframe.media import decoding
+from freezeframe.media import decoding, pyav_reader
+from freezeframe.media.packets import UntimedError
 
 BITS = 12
 
@@ -71,18 +72,61 @@ def write_with_sound(path, samples, rate=16000):
     return path
 
 
-def set_rotation(path, clockwise):
-    """Rewrites an MP4's display matrix, as a phone would have set it."""
+def write_with_tones(path, count, first_frame=0, video_starts=0.0, sound_starts=0.0, codecs=("libx264", "aac")):
+    """Numbered frames, ten a second, with a tone of 400 Hz, and 200 more for each ten frames. Times are seconds."""
+    with av.open(str(path), "w") as container:
+        video = container.add_stream(codecs[0], rate=10, options={"g": "15"})
+        video.height, video.width = numbered(0).shape[:2]
+        audio = container.add_stream(codecs[1], rate=48000)
+        lead = round(10 * (video_starts - sound_starts))
+        for step in range(-lead, count):
+            if step >= 0:
+                frame = av.VideoFrame.from_ndarray(numbered(first_frame + step), format="rgb24")
+                frame.pts, frame.time_base = round(10 * video_starts) + step, Fraction(1, 10)
+                container.mux(video.encode(frame))
+            pitch = 400 + 200 * ((first_frame + step) // 10) if step >= 0 else 100
+            wave = (0.5 * np.sin(2 * np.pi * pitch * np.arange(4800) / 48000)).astype(np.float32)
+            sound = av.AudioFrame.from_ndarray(np.stack([wave, wave]), format="fltp", layout="stereo")
+            sound.sample_rate, sound.time_base = 48000, Fraction(1, 48000)
+            sound.pts = 4800 * (round(10 * video_starts) + step)
+            container.mux(audio.encode(sound))
+        container.mux(video.encode(None))
+        container.mux(audio.encode(None))
+    return path
+
+
+def pitches_in(path):
+    """The strongest frequency in the middle of each second of a file's sound, to the nearest 100 Hz."""
+    sound = decoding.decode_sound(str(path), 600)
+    middles = (sound[start + 4000 : start + 12000] for start in range(0, len(sound) - 12000, 16000))
+    return [round(2 * int(np.abs(np.fft.rfft(middle)).argmax()), -2) for middle in middles]
+
+
+def set_rotation(path, clockwise, mirrored=False):
+    """Rewrites an MP4's display matrix, as a phone would have set it. A mirror comes before the turn."""
     data = bytearray(path.read_bytes())
     cos, sin = (round(f(np.radians(clockwise))) << 16 for f in (np.cos, np.sin))
     start = data.index(b"tkhd") + 44
-    data[start : start + 36] = struct.pack(">9i", cos, sin, 0, -sin, cos, 0, 0, 0, 1 << 30)
+    sign = -1 if mirrored else 1
+    data[start : start + 36] = struct.pack(">9i", sign * cos, sign * sin, 0, -sin, cos, 0, 0, 0, 1 << 30)
     path.write_bytes(data)
 
 
 def decode(path, positions, short_side=None):
     """In this process, where a test can patch the reader."""
     return decoding.decode(path, positions, [short_side])[0]
+
+
+def read_as(way, monkeypatch):
+    """Makes `decode` treat every file as a short one, a long one, or one that must be scanned."""
+
+    def untimed(container, stream):
+        raise UntimedError
+
+    monkeypatch.setattr(decoding, "_latest", decoding._LatestVideo())
+    monkeypatch.setattr(pyav_reader, "HELD_BYTES", 0 if way == "sought" else 1 << 40)
+    if way == "scanned":
+        monkeypatch.setattr(pyav_reader, "HeldPackets", untimed)
 
 
 def decode_all(path):

@@ -91,6 +91,15 @@ def stamp_of(path: str | os.PathLike[str]) -> str:
     return f"{status.st_size}:{status.st_mtime_ns}"
 
 
+def file_state(path: str | os.PathLike[str]) -> str:
+    """Like the stamp, but it also changes when another file with the same size and time takes the name."""
+    try:
+        status = Path(path).stat()
+    except (OSError, ValueError):
+        return ""
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{status.st_ino}"
+
+
 def checksum(path: Path) -> int:
     """CRC-32."""
     value = 0

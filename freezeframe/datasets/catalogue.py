@@ -16,7 +16,7 @@ from freezeframe.core import limits
 from freezeframe.core.errors import DataError
 from freezeframe.core.names import distinct_names, unescape_name
 from freezeframe.datasets.texts import file_names, numbered, strings, texts_of
-from freezeframe.media.pictures import PICTURE_SUFFIXES
+from freezeframe.media.suffixes import MAYBE_ANIMATED_SUFFIXES, PICTURE_SUFFIXES, is_animation
 
 # The rules by which videos are held out and subsampled. A run keeps those that it began with.
 SPLIT_VERSION = 2
@@ -96,8 +96,19 @@ class Catalogue:
 
     @cached_property
     def is_picture(self) -> np.ndarray:
-        """(V,) bool."""
-        pattern = "\\.(" + "|".join(suffix[1:] for suffix in PICTURE_SUFFIXES) + ")$"
+        """(V,) bool, true for stills."""
+        return self._has_suffix(PICTURE_SUFFIXES) & ~self.is_animation
+
+    @cached_property
+    def is_animation(self) -> np.ndarray:
+        """(V,) bool. A source that stands in for the files may know them by an `is_animation` of its own."""
+        found = self._has_suffix(MAYBE_ANIMATED_SUFFIXES).copy()
+        for video in np.flatnonzero(found).tolist():
+            found[video] = getattr(self.source(video), "is_animation", is_animation)(self.path(video))
+        return found
+
+    def _has_suffix(self, suffixes: Sequence[str]) -> np.ndarray:
+        pattern = "\\.(" + "|".join(suffix[1:] for suffix in suffixes) + ")$"
         return pc.match_substring_regex(self.paths, pattern, ignore_case=True).to_numpy(zero_copy_only=False)
 
     def select(self, keep: np.ndarray) -> Catalogue:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import unicodedata
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Sequence
@@ -15,13 +16,7 @@ from freezeframe.core.files import expand
 from freezeframe.core.names import escape_name, unescape_name
 from freezeframe.datasets.settings import Source
 from freezeframe.datasets.texts import collected, texts_of
-from freezeframe.media.pictures import PICTURE_SUFFIXES
-
-VIDEO_SUFFIXES = (
-    *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".gif", ".mpg", ".mpeg"),
-    *(".ts", ".mts", ".m2ts", ".flv", ".wmv", ".3gp", ".ogv", ".mxf"),
-)
-MEDIA_SUFFIXES = (*VIDEO_SUFFIXES, *PICTURE_SUFFIXES)
+from freezeframe.media.suffixes import MEDIA_SUFFIXES, PICTURE_SUFFIXES, VIDEO_SUFFIXES
 
 
 def option_folder(source: Source, option: str) -> Path | None:
@@ -46,6 +41,17 @@ def _composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
+def _as_on_disk(folder: str) -> str:
+    """The folder's path with each name composed or decomposed as it is on the disk."""
+    if folder.isascii() or os.path.lexists(folder):
+        return folder
+    parent, name = os.path.split(folder)
+    parent = _as_on_disk(parent)
+    with suppress(OSError, ValueError):
+        name = next((other for other in os.listdir(parent) if _composed(other) == _composed(name)), name)  # noqa: PTH208
+    return os.path.join(parent, name)  # noqa: PTH118
+
+
 class _Finder:
     """Lists each folder once; asking about every file would take minutes on a network drive."""
 
@@ -53,6 +59,7 @@ class _Finder:
         self._roots = roots
         self._listings: dict[str, dict[str, list[str]]] = {}
         self._folder_of = lru_cache(maxsize=None)(self._only_folder)
+        self._on_disk = lru_cache(maxsize=None)(_as_on_disk)
         self._search = lru_cache(maxsize=1 << 16)(self._search_listings)
 
     def find(self, name: str) -> str:
@@ -64,7 +71,7 @@ class _Finder:
         return self._search(name)
 
     def _only_folder(self, start: str) -> str | None:
-        tried = [os.path.normpath(Path(root, os.path.expanduser(start))) for root in self._roots]  # noqa: PTH111
+        tried = [_as_on_disk(os.path.normpath(Path(root, os.path.expanduser(start)))) for root in self._roots]  # noqa: PTH111
         present = {folder for folder in tried if os.path.isdir(folder)} or {tried[0]}  # noqa: PTH112
         return present.pop().rstrip(os.sep) + os.sep if len(present) == 1 else None
 
@@ -73,10 +80,11 @@ class _Finder:
         tried = [os.path.normpath(os.path.join(root, one)) for root in self._roots for one in spellings]  # noqa: PTH118
         for path in tried:
             folder, file = os.path.split(path)
+            folder = self._on_disk(folder)
             listing = self._listing(folder)
             namesakes = listing.get(_composed(file.rpartition(".")[0] or file), [])
             if file in namesakes:
-                return path
+                return os.path.join(folder, file)  # noqa: PTH118
             for other in namesakes:
                 if _composed(other) == _composed(file):
                     return f"{folder}{os.sep}{other}"

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from freezeframe.core.errors import MediaError, StorageError, first_line
 from freezeframe.core.names import escape_name
 from freezeframe.datasets.catalogue import Catalogue
-from freezeframe.media.pictures import decode_jpegs
+from freezeframe.media.jpeg import decode_jpegs
 from freezeframe.media.reading import Reader
 from freezeframe.media.sampling import segments_of
 from freezeframe.store.cells import Row, size_of

@@ -15,7 +15,7 @@ from freezeframe.core.files import write_text
 from freezeframe.datasets.catalogue import FrameSource
 from freezeframe.evaluation.charts import line_chart
 from freezeframe.evaluation.scoring import Evaluation
-from freezeframe.media.pictures import encode_jpeg
+from freezeframe.media.jpeg import encode_jpeg
 from freezeframe.media.sampling import even_positions
 
 _QUERIES, _RETRIEVED, _THUMBNAIL = 6, 3, 96

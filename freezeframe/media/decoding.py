@@ -4,73 +4,140 @@ from __future__ import annotations
 
 import json
 import os
+import select
 import signal
 import sys
-from typing import Sequence
+from contextlib import contextmanager
+from typing import Any, BinaryIO, Callable, Iterator, Sequence
 
 import numpy as np
 
 from freezeframe.core.errors import MediaError, MediaErrorKind, first_line
+from freezeframe.core.files import file_state
 from freezeframe.core.signals import ignore_signals
+from freezeframe.media.cutting import write_clip
+from freezeframe.media.dates import recording_date
 from freezeframe.media.geometry import Sides
 from freezeframe.media.inspection import inspect_file
-from freezeframe.media.pictures import is_picture, read_picture
+from freezeframe.media.pictures import Animation, read_picture
+from freezeframe.media.pyav_reader import Video
+from freezeframe.media.sound import read_sound
+from freezeframe.media.suffixes import has_picture_suffix, is_picture
+
+_IDLE_SECONDS = 2.0  # An open file would keep its drive from being unmounted.
+
+
+class _LatestVideo:
+    """Indexing asks for one video many times in a row, and opening it may take time in proportion to its length."""
+
+    def __init__(self) -> None:
+        self._video: Video | Animation | None = None
+        self._state = ""
+
+    @contextmanager
+    def open(self, path: str) -> Iterator[Video | Animation]:
+        state = file_state(path)
+        video, self._video = self._video, None
+        if video is None or (video.path, self._state) != (path, state):
+            if video is not None:
+                video.close()
+            video = Animation(path) if has_picture_suffix(path) else Video(path)
+        try:
+            yield video
+        except BaseException:
+            video.close()
+            raise
+        self._video, self._state = video, state
+
+    def close(self) -> None:
+        if self._video is not None:
+            self._video.close()
+
+
+_latest = _LatestVideo()
 
 
 def decode(path: str, positions: Sequence[float], sides: Sides = (None,), reader: str = "pyav") -> list[np.ndarray]:
     """For each short side, upright uint8 (len(positions), H, W, 3); a picture is repeated."""
-    inspect_file(path)
     if is_picture(path):
         return [np.repeat(read_picture(path, side)[None], len(positions), axis=0) for side in sides]
-    if reader == "decord":
-        from freezeframe.media import decord_reader
+    with _latest.open(path) as video:
+        if reader == "decord" and isinstance(video, Video):
+            from freezeframe.media import decord_reader
 
-        return [decord_reader.read_video(path, positions, side) for side in sides]  # It scales as it decodes.
-    from freezeframe.media import pyav_reader
-
-    return pyav_reader.read_video(path, positions, sides)
+            if decord_reader.shows_rightly(video):
+                return [decord_reader.read_video(video, positions, side) for side in sides]  # It scales as it decodes.
+        rising, order = np.unique(positions, return_inverse=True)
+        frames = list(video.frames(rising.tolist(), sides))
+    return [np.stack([frames[number][side] for number in order]) for side in range(len(sides))]
 
 
 def decode_sound(path: str, seconds: float) -> np.ndarray:
     """float32 (n,), in mono at 16 kHz; empty if there is nothing to hear."""
-    from freezeframe.media.sound import read_sound
+    if has_picture_suffix(path):
+        inspect_file(path)
+        return np.empty(0, np.float32)
+    return read_sound(path, seconds)
 
-    inspect_file(path)
-    return np.empty(0, np.float32) if is_picture(path) else read_sound(path, seconds)
+
+def duration(path: str) -> float:
+    with _latest.open(path) as video:
+        return video.seconds
 
 
-def measure(path: str) -> np.ndarray:
-    """(1,): a video's seconds."""
-    from freezeframe.media.pyav_reader import read_duration
+def is_plain(path: str) -> bool:
+    with _latest.open(path) as video:
+        return isinstance(video, Video) and video.is_plain
 
-    inspect_file(path)
-    return np.array([read_duration(path)])
+
+def clip(path: str, start: float, end: float, out: str, preview: bool) -> None:
+    with _latest.open(path) as video:
+        write_clip(video, start, end, out, preview)
 
 
 def serve() -> None:
     """Answers each line of JSON arguments with a line of JSON, then the arrays it announces."""
+    tasks: dict[str, Callable[..., Any]] = {
+        "frames": decode,
+        "sound": decode_sound,
+        "duration": duration,
+        "date": recording_date,
+        "is_plain": is_plain,
+        "clip": clip,
+    }
     ignore_signals()
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Native code may print.
-    replies.write(b"{}\n")
-    replies.flush()
-    for line in sys.stdin.buffer:
+    _reply(replies, {})
+    while True:
+        if not select.select([sys.stdin], [], [], _IDLE_SECONDS)[0]:
+            _latest.close()
+        line = sys.stdin.buffer.readline()
+        if not line:
+            return
         request = json.loads(line)
         # The default action ends a hung decoder even if its parent was killed meanwhile.
         signal.alarm(int(request.pop("deadline")) + 5)
         try:
-            task = {"frames": decode, "sound": decode_sound, "duration": measure}[request.pop("task")]
-            found = task(**request)  # type: ignore[operator]
-            arrays = [np.ascontiguousarray(array) for array in (found if isinstance(found, list) else [found])]
-            replies.write(json.dumps({"arrays": [(a.shape, a.dtype.name) for a in arrays]}).encode() + b"\n")
-            replies.writelines(array.data for array in arrays)
+            found = tasks[request.pop("task")](**request)
         except MediaError as error:
-            replies.write(json.dumps({"reason": error.reason, "kind": error.kind}).encode() + b"\n")
+            _reply(replies, {"reason": error.reason, "kind": error.kind})
         except Exception as error:
             reason = f"the decoder failed ({type(error).__name__}: {first_line(error)})"
-            replies.write(json.dumps({"reason": reason, "kind": MediaErrorKind.CRASHED}).encode() + b"\n")
-        replies.flush()
+            _reply(replies, {"reason": reason, "kind": MediaErrorKind.CRASHED})
+        else:
+            if isinstance(found, (list, np.ndarray)):
+                arrays = found if isinstance(found, list) else [found]
+                _reply(replies, {"arrays": [(array.shape, array.dtype.name) for array in arrays]}, arrays)
+            else:
+                _reply(replies, {"value": found})
         signal.alarm(0)
+
+
+def _reply(replies: BinaryIO, message: dict[str, Any], arrays: Sequence[np.ndarray] = ()) -> None:
+    replies.write(json.dumps(message).encode() + b"\n")
+    replies.writelines(np.ascontiguousarray(array).data for array in arrays)
+    replies.flush()
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
-"""The size and orientation at which a frame is meant to be seen."""
+"""The size, crop and orientation at which a frame is meant to be seen."""
 
 from __future__ import annotations
 
-from typing import Optional, Sequence
+from typing import NamedTuple, Optional, Sequence
 
 import numpy as np
 
@@ -36,6 +36,41 @@ def display_size(width: int, height: int, pixel_aspect: float, short_side: int |
     return max(1, round(wide * scale)), max(1, round(height * scale))
 
 
-def upright(frames: np.ndarray, degrees: float) -> np.ndarray:
-    """Turns (..., H, W, 3) anticlockwise by the nearest multiple of 90 degrees."""
-    return np.rot90(frames, round(degrees / 90) % 4, axes=(-3, -2))
+class Crop(NamedTuple):
+    left: int
+    top: int
+    width: int
+    height: int
+
+    def fits(self, width: int, height: int) -> bool:
+        return 0 <= self.left < self.left + self.width <= width and 0 <= self.top < self.top + self.height <= height
+
+
+class Orientation(NamedTuple):
+    """One of the eight ways to turn and mirror a frame: transpose it or not, and then reverse its rows or columns."""
+
+    transposed: bool = False
+    reverses_rows: bool = False
+    reverses_columns: bool = False
+
+    @classmethod
+    def of_display_matrix(cls, matrix: np.ndarray) -> Orientation:
+        """From FFmpeg's nine numbers, which send (x, y) to (ax + cy, bx + dy). Other angles go to the nearest."""
+        a, b, _, c, d = matrix[:5].tolist()
+        if abs(b) > abs(a):
+            return cls(True, b < 0, c < 0)
+        return cls(False, d < 0, a < 0)
+
+    @classmethod
+    def of_exif(cls, value: object) -> Orientation:
+        return cls(value in (5, 6, 7, 8), value in (3, 4, 7, 8), value in (2, 3, 6, 7))
+
+    @property
+    def is_mirrored(self) -> bool:
+        return sum(self) % 2 == 1
+
+    def apply(self, frame: np.ndarray) -> np.ndarray:
+        """(H, W, 3) as it is stored -> as it is meant to be seen."""
+        if self.transposed:
+            frame = frame.swapaxes(0, 1)
+        return frame[:: -1 if self.reverses_rows else 1, :: -1 if self.reverses_columns else 1]

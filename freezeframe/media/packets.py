@@ -1,4 +1,4 @@
-"""A video stream's compressed packets, from the key frame before any moment onwards.
+"""Finding the frames of an ordinary video by their timestamps, and decoding only what they depend on.
 
 Headers lie about frame counts and durations, so every time here comes from a packet.
 Times are in the stream's own ticks.
@@ -7,35 +7,35 @@ Times are in the stream's own ticks.
 from __future__ import annotations
 
 import bisect
-from itertools import chain, islice
+from abc import ABC, abstractmethod
+from collections import deque
+from itertools import chain, groupby, islice
 from typing import Any, Iterable, Iterator, Sequence
 
-from freezeframe.media.sampling import moments, shown_at, span_of
+import numpy as np
 
+from freezeframe.media.sampling import FrameTimes, moments
+
+# The clock of an MPEG stream may jump, as it does where two recordings were joined. FFmpeg's own tools take a step
+# forward of more than this for a jump too, and not for a long frame.
+JUMPING_FORMATS = ("mpegts", "mpeg")
+LONGEST_FRAME_SECONDS = 10
 # Reordering never moves a frame further than this.
 _REORDER_DEPTH = 32
-_IDR_UNIT = 5
+# These decoders can leave out frames that no other frame refers to. HEVC's cannot safely: its
+# "non-reference" frames may still serve a higher temporal layer.
+_CAN_SKIP = ("h264", "mpeg2video", "mpeg4")
+_SECONDS_READ_THROUGH = 2  # Moments that lie closer together than this are found without seeking between them.
+# Where a long MPEG stream's clock is read, as shares of its bytes. The first few show a short first recording.
+_PROBES = (*(2.0**-power for power in range(14, 6, -1)), *(step / 64 for step in range(1, 64)))
 
 
 class UntimedError(Exception):
-    """The packets' times do not say which frame is which; frames must be counted instead."""
+    """The timestamps do not say which frame is which, or a frame is not where they say. The file must be scanned."""
 
 
 def demux(container: Any, stream: Any) -> Iterator[Any]:
     return (packet for packet in container.demux(stream) if packet.size)
-
-
-def is_idr(stream: Any, packet: Any) -> bool:
-    """Whether an H.264 packet starts afresh: no frame is reordered across it, as it may be across other key frames."""
-    if not packet.is_keyframe or stream.codec_context.name != "h264":
-        return False
-    data, header = bytes(packet), stream.codec_context.extradata or b""
-    if not header.startswith(b"\x01"):  # Units follow start codes.
-        return any(unit and unit[0] & 31 == _IDR_UNIT for unit in data.split(b"\0\0\1")[1:])
-    width, start = (header[4] & 3) + 1, 0  # Units follow their lengths.
-    while start + width < len(data) and data[start + width] & 31 != _IDR_UNIT:
-        start += width + int.from_bytes(data[start : start + width], "big")
-    return start + width < len(data)
 
 
 def _shown(packets: Iterable[Any]) -> list[tuple[int, int]]:
@@ -47,14 +47,72 @@ def _shown(packets: Iterable[Any]) -> list[tuple[int, int]]:
     return sorted(frames)
 
 
-class HeldPackets:
+class TimedPackets(ABC):
+    """A stream whose clock runs steadily from `first_tick`, for `ticks`."""
+
+    first_tick: int
+    ticks: float
+
+    def __init__(self, container: Any, stream: Any) -> None:
+        if container.format.name == "avi" and stream.codec_context.has_b_frames:
+            # AVI stores the order of decoding only, so reordered frames carry others' times.
+            raise UntimedError
+        self._container, self._stream = container, stream
+        self._second = 1 / float(stream.time_base)
+        self._may_jump = container.format.name in JUMPING_FORMATS
+
+    @property
+    def seconds(self) -> float:
+        return float(self.ticks * self._stream.time_base)
+
+    @abstractmethod
+    def locate(self, positions: Sequence[float]) -> list[tuple[int, int]]:
+        """(key frame's time, frame's time) for the frame on show at each of the rising positions."""
+
+    @abstractmethod
+    def starting_at(self, time: float) -> Iterator[Any]:
+        """The packets from the key frame before that time onwards."""
+
+    def frames_at(self, positions: Sequence[float]) -> Iterator[Any]:
+        """A decoded frame for each of the rising positions."""
+        for key, group in groupby(self.locate(positions), key=lambda pair: pair[0]):
+            times = [time for _, time in group]
+            decoded = self._decode(self.starting_at(key), set(times))
+            for time, repeats in groupby(times):
+                frame = next(decoded, None)
+                if frame is None or frame.pts != time:
+                    raise UntimedError
+                yield from (frame for _ in repeats)
+
+    def _decode(self, packets: Iterable[Any], wanted: set[int]) -> Iterator[Any]:
+        """The frames at the `wanted` times, from packets that start at a key frame."""
+        decoder = self._stream.codec_context
+        decoder.flush_buffers()
+        can_skip = decoder.name in _CAN_SKIP
+        waiting = set(wanted)
+        for packet in packets:
+            if can_skip:
+                decoder.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
+            yield from (frame for frame in decoder.decode(packet) if frame.pts in wanted)
+            waiting.discard(packet.pts)
+            if not waiting:
+                break
+        yield from (frame for frame in decoder.decode(None) if frame.pts in wanted)
+
+
+class HeldPackets(TimedPackets):
     """All packets of a short file, held in memory: exact in any container, and no seeking to go wrong."""
 
     def __init__(self, container: Any, stream: Any) -> None:
+        super().__init__(container, stream)
         self._packets = list(demux(container, stream))
-        self._frames = _shown(self._packets)
-        times = [time for time, _ in self._frames]
-        self.ticks = span_of(times, self._frames[-1][1])
+        frames = _shown(self._packets)
+        if self._may_jump:
+            steps = np.diff([packet.dts for packet in self._packets if packet.dts is not None])
+            if ((steps < 0) | (steps > LONGEST_FRAME_SECONDS * self._second)).any():
+                raise UntimedError
+        self._times = FrameTimes([time for time, _ in frames], frames[-1][1])
+        self.first_tick, self.ticks = frames[0][0], self._times.duration
         self._keys = sorted(
             (packet.pts, number)
             for number, packet in enumerate(self._packets)
@@ -62,13 +120,11 @@ class HeldPackets:
         )
 
     def locate(self, positions: Sequence[float]) -> list[tuple[int, int]]:
-        """(key frame's time, frame's time) for the frame on show at each position."""
-        times = [time for time, _ in self._frames]
-        chosen = [times[index] for index in shown_at(times, positions, self._frames[-1][1])]
+        chosen = self._times.starts[self._times.shown_at(positions)].tolist()
         return [(self._key(time)[0], time) for time in chosen]
 
     def starting_at(self, time: float) -> Iterator[Any]:
-        return islice(self._packets, self._key(time)[1], None)
+        return map(self._packets.__getitem__, range(self._key(time)[1], len(self._packets)))
 
     def _key(self, time: float) -> tuple[int, int]:
         count = bisect.bisect_right(self._keys, (time, len(self._packets)))
@@ -77,27 +133,40 @@ class HeldPackets:
         return self._keys[count - 1]
 
 
-class SoughtPackets:
+class SoughtPackets(TimedPackets):
     """The packets of a long file, found by seeking: time and memory do not grow with its length."""
 
     def __init__(self, container: Any, stream: Any) -> None:
-        self._container, self._stream = container, stream
-        self._second = 1 / float(stream.time_base)
+        super().__init__(container, stream)
         visible = (packet for packet in demux(container, stream) if not packet.is_discard)
-        self._start = _shown(islice(visible, _REORDER_DEPTH))[0][0]
+        self.first_tick = _shown(islice(visible, _REORDER_DEPTH))[0][0]
+        if self._may_jump:
+            self._require_steady_clock()
         claimed = stream.duration or (container.duration or 0) / 1e6 * self._second
-        tail: list[Any] = []
-        for packet in self.starting_at(self._start + claimed):
-            if not packet.is_discard:
-                tail = [*tail[-_REORDER_DEPTH:], packet]
-        frames = _shown(tail)
+        tail = (packet for packet in self.starting_at(self.first_tick + claimed) if not packet.is_discard)
+        frames = _shown(deque(tail, _REORDER_DEPTH + 1))
         self._frame_length = frames[-1][0] - frames[-2][0] if len(frames) > 1 else frames[-1][1]
-        self._end = frames[-1][0] + (frames[-1][1] or self._frame_length)
-        self.ticks = self._end - self._start
+        self.ticks = frames[-1][0] + (frames[-1][1] or self._frame_length) - self.first_tick
+
+    def _require_steady_clock(self) -> None:
+        """Reads the clock here and there. It must keep pace with the bytes."""
+        readings = [(0, self.first_tick - self._second)]  # Decoding runs a little ahead of showing.
+        for share in _PROBES:
+            offset = int(share * self._container.size)
+            self._container.seek(offset, unsupported_byte_offset=True)
+            clock = (packet.dts for packet in demux(self._container, self._stream) if packet.dts is not None)
+            readings += [(offset, time) for time in islice(clock, 1)]
+        # FFmpeg read the last timestamps as it opened the file.
+        readings.append((self._container.size, self.first_tick + (self._stream.duration or 0) + self._second))
+        sizes, steps = np.diff(readings, axis=0).T
+        usual = np.median(steps / np.maximum(sizes, 1)) * sizes
+        if ((steps < 0) | (steps > 2 * usual + LONGEST_FRAME_SECONDS * self._second)).any():
+            raise UntimedError
 
     def locate(self, positions: Sequence[float]) -> list[tuple[int, int]]:
-        """(key frame's time, frame's time) for the frame on show at each position."""
-        return [self._at(time) for time in moments(self._start, self._end, positions, self._frame_length)]
+        times = moments(self.first_tick, self.first_tick + self.ticks, positions, self._frame_length)
+        apart = np.flatnonzero(np.diff(times) > _SECONDS_READ_THROUGH * self._second) + 1
+        return [pair for close in np.split(times, apart) for pair in self._locate_in_one_pass(close.tolist())]
 
     def starting_at(self, time: float) -> Iterator[Any]:
         # Containers without an index (MPEG-TS) land anywhere near the time, so back off until a
@@ -109,25 +178,28 @@ class SoughtPackets:
             key = next((packet for packet in packets if packet.is_keyframe), None)
             if key is not None and key.pts is not None and key.pts <= time:
                 return chain([key], packets)
-            if time - back < self._start - self._second:
+            if time - back < self.first_tick - self._second:
                 raise UntimedError
             back = 4 * back or self._second
 
-    def _at(self, time: float) -> tuple[int, int]:
-        key = frame = None
-        beyond = 0
-        for packet in self.starting_at(time):
+    def _locate_in_one_pass(self, times: list[float]) -> Iterator[tuple[int, int]]:
+        keys, frames, beyond = [], [], 0
+        for packet in self.starting_at(times[0]):
             if packet.pts is None:
                 raise UntimedError
-            if packet.pts > time:
+            if packet.pts > times[-1]:
                 beyond += 1
                 if beyond > _REORDER_DEPTH:
                     break
                 continue
             if packet.is_keyframe:
-                key = packet.pts
-            if not packet.is_discard and (frame is None or packet.pts > frame):
-                frame = packet.pts
-        if key is None or frame is None:
-            raise UntimedError
-        return key, frame
+                keys.append(packet.pts)
+            if not packet.is_discard:
+                frames.append(packet.pts)
+        keys.sort()
+        frames.sort()
+        for time in times:
+            key, frame = bisect.bisect_right(keys, time), bisect.bisect_right(frames, time)
+            if key == 0 or frame == 0:
+                raise UntimedError
+            yield keys[key - 1], frames[frame - 1]

@@ -30,13 +30,14 @@ if TYPE_CHECKING:
 # Not multiprocessing: a loader's workers may not have such children, and this one needs no torch.
 DECODER_COMMAND = [sys.executable, "-m", "freezeframe.media.decoding"]
 _SECONDS_TO_START = 120.0
+_SECONDS_TO_ENCODE_A_SECOND = 30.0
 
 
 class _Decoder:
     """One child process, and a socket to it."""
 
     def __init__(self) -> None:
-        self.owner = os.getpid()
+        self._owner = os.getpid()
         self._socket, theirs = socket.socketpair()
         search_path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
         with theirs:
@@ -47,7 +48,7 @@ class _Decoder:
                 stderr=subprocess.DEVNULL,
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(search_path), "OPENBLAS_NUM_THREADS": "1"},
             )
-        self.close = weakref.finalize(self, self._end, self._process, self._socket, self.owner)
+        self.close = weakref.finalize(self, self._end, self._process, self._socket, self._owner)
         try:
             self._line(time.monotonic() + _SECONDS_TO_START)
         except (OSError, EOFError):
@@ -64,17 +65,26 @@ class _Decoder:
             process.kill()
             process.wait()
 
-    def ask(self, path: str, request: dict[str, Any]) -> list[np.ndarray] | MediaError:
-        """Arrays, or why the file gives none."""
+    def ask(self, path: str, request: dict[str, Any]) -> Any:
+        """A list of arrays, a plain value, or the MediaError that says why the file gives neither."""
         deadline = time.monotonic() + request["deadline"]
         self._socket.sendall(json.dumps(request).encode() + b"\n")
         reply = json.loads(self._line(deadline))
         if "reason" in reply:
             return MediaError(path, reply["reason"], MediaErrorKind(reply["kind"]))
+        if "value" in reply:
+            return reply["value"]
         arrays = [np.empty(shape, kind) for shape, kind in reply["arrays"]]
         for array in arrays:
             self._fill(array.reshape(-1).view(np.uint8).data, deadline)
         return arrays
+
+    def is_ready(self) -> bool:
+        """A child that died between two files is no fault of the next one. A forked worker needs its own."""
+        return self._owner == os.getpid() and self._process.poll() is None
+
+    def kill(self) -> None:
+        self._process.kill()
 
     def cause_of_death(self) -> str:
         status = self._process.wait()
@@ -116,6 +126,8 @@ class Reader:
             require("decord", "data.reader=decord")
         self.library, self.deadline = library, deadline
         self._local = threading.local()
+        self._decoders: weakref.WeakSet[_Decoder] = weakref.WeakSet()
+        self._closed = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Reader, (self.library, self.deadline)
@@ -134,12 +146,34 @@ class Reader:
 
     def duration(self, path: str) -> float:
         """A video's seconds, by its packets."""
-        return float(self._ask(path, task="duration")[0][0])
+        return self._ask(path, task="duration")
 
-    def _ask(self, path: str, **arguments: Any) -> list[np.ndarray]:
+    def recording_date(self, path: str) -> str:
+        """As YYYY-MM-DD; empty if the file does not say."""
+        return self._ask(path, task="date")
+
+    def is_plain(self, path: str) -> bool:
+        """Whether a browser that can play the video shows the same frames at the same times as `read` gives."""
+        return self._ask(path, task="is_plain")
+
+    def write_clip(self, path: str, start: float, end: float, out: Path, preview: bool = False) -> None:
+        """Encodes that stretch into the file `out`, which must exist. A `preview` is small, and plays as it grows."""
+        deadline = self.deadline + _SECONDS_TO_ENCODE_A_SECOND * (end - start)
+        self._ask(path, task="clip", start=start, end=end, out=str(out.absolute()), preview=preview, deadline=deadline)
+
+    def close(self) -> None:
+        """Ends every thread's child for good, and with it any read that is under way."""
+        self._closed = True
+        for decoder in list(self._decoders):
+            decoder.kill()
+
+    def _ask(self, path: str, **arguments: Any) -> Any:
+        if self._closed:
+            raise MediaError(path, "the reader has been closed", MediaErrorKind.CRASHED)
         decoder = getattr(self._local, "decoder", None)
-        if decoder is None or decoder.owner != os.getpid():
+        if decoder is None or not decoder.is_ready():
             decoder = _Decoder()
+            self._decoders.add(decoder)
         # Put back only after a whole exchange: an interrupted one leaves pixels in the socket.
         self._local.decoder = None
         request = {"path": str(Path(path).absolute()), "deadline": self.deadline, **arguments}
@@ -147,7 +181,7 @@ class Reader:
             answer = decoder.ask(path, request)
             self._local.decoder = decoder
         except TimeoutError:
-            reason = f"the decoder did not finish within {self.deadline:g} s (data.deadline)"
+            reason = f"the decoder did not finish within {request['deadline']:g} s (data.deadline)"
             answer = MediaError(path, reason, MediaErrorKind.TIMED_OUT)
             decoder.close()
         except (EOFError, ConnectionError):

@@ -30,16 +30,15 @@ def moments(start: float, end: float, positions: Sequence[float], frame_length: 
     return start + np.asarray(positions) * (end - start) + frame_length / 25
 
 
-def _usual_length(times: Sequence[float]) -> float:
-    return float(np.median(np.diff(times))) if len(times) > 1 else 1.0
+class FrameTimes:
+    """When each of a video's frames starts, in order and in any unit."""
 
+    def __init__(self, starts: Sequence[float] | np.ndarray, last_length: float = 0) -> None:
+        self.starts = np.asarray(starts)
+        self._usual_length = float(np.median(np.diff(self.starts))) if len(self.starts) > 1 else 1.0
+        self.duration = float(self.starts[-1] + (last_length or self._usual_length) - self.starts[0])
 
-def span_of(times: Sequence[float], last_length: float = 0) -> float:
-    """The duration of frames that start at those times, in order."""
-    return times[-1] + (last_length or _usual_length(times)) - times[0]
-
-
-def shown_at(times: Sequence[float], positions: Sequence[float], last_length: float = 0) -> list[int]:
-    """The index of the frame on show at each position, given each frame's start time in order."""
-    wanted = moments(times[0], times[0] + span_of(times, last_length), positions, _usual_length(times))
-    return (np.searchsorted(times, wanted, side="right") - 1).tolist()
+    def shown_at(self, positions: Sequence[float]) -> list[int]:
+        """The index of the frame on show at each position."""
+        wanted = moments(self.starts[0], self.starts[0] + self.duration, positions, self._usual_length)
+        return (np.searchsorted(self.starts, wanted, side="right") - 1).tolist()

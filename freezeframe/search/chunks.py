@@ -13,8 +13,8 @@ from torch import Tensor
 
 from freezeframe.core.errors import MediaError
 from freezeframe.datasets.transforms import EvalView
-from freezeframe.media.pictures import is_picture
 from freezeframe.media.reading import Reader
+from freezeframe.media.suffixes import is_picture
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

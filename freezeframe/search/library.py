@@ -8,9 +8,9 @@ from pathlib import Path
 from freezeframe.core.console import warn, warn_once
 from freezeframe.core.errors import DataError
 from freezeframe.core.files import expand, stamp_of
-from freezeframe.datasets.locating import MEDIA_SUFFIXES
 from freezeframe.datasets.registry import open_first
 from freezeframe.datasets.settings import Source
+from freezeframe.media.suffixes import MEDIA_SUFFIXES
 
 _UNREADABLE = (".heic", ".heif", ".avif", ".dng", ".cr2", ".nef", ".arw")
 

@@ -21,8 +21,9 @@ from freezeframe.core import limits
 from freezeframe.core.console import say, warn
 from freezeframe.core.errors import ConfigError, DataError, FreezeframeError, MediaError
 from freezeframe.core.files import replacing
-from freezeframe.media.pictures import encode_jpeg, is_picture
+from freezeframe.media.jpeg import encode_jpeg
 from freezeframe.media.reading import Reader
+from freezeframe.media.suffixes import is_picture
 from freezeframe.media.writing import write_video
 from freezeframe.search.index import Index
 

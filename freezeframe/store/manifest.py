@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 from freezeframe.core.files import write_json
 from freezeframe.core.versions import read_record
@@ -37,7 +37,7 @@ def is_store(folder: Path) -> bool:
     return (folder / NAME).is_file()
 
 
-def write_splits(root: Path, splits: list[str]) -> None:
+def write_splits(root: Path, splits: Sequence[str]) -> None:
     """Says which of a folder's stores belong to the data that last filled it. Others are left over from before."""
     write_json(root / SPLITS, {"format_version": FORMAT_VERSION, "splits": splits})
 

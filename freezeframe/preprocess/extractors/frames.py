@@ -8,8 +8,9 @@ from typing import Any, Callable, Sequence
 from pydantic import Field
 
 from freezeframe.core.settings import Settings
-from freezeframe.media.pictures import encode_jpeg, is_picture
+from freezeframe.media.jpeg import encode_jpeg
 from freezeframe.media.sampling import even_positions
+from freezeframe.media.suffixes import is_picture
 from freezeframe.preprocess.extractor import Clip, Extractor
 from freezeframe.preprocess.registry import register_extractor
 from freezeframe.store.cells import Row

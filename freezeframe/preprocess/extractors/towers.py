@@ -12,8 +12,8 @@ from pydantic import Field
 from freezeframe.core.settings import Settings
 from freezeframe.datasets.transforms import EvalView
 from freezeframe.inference.viewer import view_of
-from freezeframe.media.pictures import is_picture
 from freezeframe.media.sampling import even_positions
+from freezeframe.media.suffixes import is_picture
 from freezeframe.models.framewise import FrameWiseTower
 from freezeframe.preprocess.extractor import Clip, Extractor
 from freezeframe.preprocess.registry import register_extractor

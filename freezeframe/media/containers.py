@@ -1,0 +1,166 @@
+"""What the structure of an MP4, Matroska or AVI file says, where PyAV does not tell."""
+
+from __future__ import annotations
+
+import os
+import struct
+from enum import Enum
+from itertools import islice
+from pathlib import Path
+from typing import BinaryIO, Callable, Iterator, NamedTuple
+
+from freezeframe.media.geometry import Crop
+
+_MP4_FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"wide")
+_VISUAL_SAMPLE_ENTRY_BYTES = 78  # Its fixed fields, which come before the boxes that it holds.
+_SEGMENT, _TRACKS, _TRACK_ENTRY, _VIDEO = b"\x18\x53\x80\x67", b"\x16\x54\xae\x6b", b"\xae", b"\xe0"
+_PIXEL_CROP = (b"\x54\xcc", b"\x54\xbb", b"\x54\xdd", b"\x54\xaa")  # Left, top, right and bottom.
+_MOST_SIBLINGS = 64
+
+
+class ContainerFamily(Enum):
+    MP4 = "mp4"
+    MATROSKA = "matroska"
+    RIFF = "riff"
+    GIF = "gif"
+    OTHER = "other"
+
+    @classmethod
+    def of(cls, head: bytes) -> ContainerFamily:
+        if head[4:8] in _MP4_FIRST_BOXES:
+            return cls.MP4
+        signatures = {b"\x1a\x45\xdf\xa3": cls.MATROSKA, b"RIFF": cls.RIFF, b"GIF8": cls.GIF}
+        return signatures.get(head[:4], cls.OTHER)
+
+    @property
+    def lists_its_streams(self) -> bool:
+        """Whether the header names every stream, so that none can turn up later."""
+        return self in (self.MP4, self.MATROSKA, self.GIF)
+
+
+class _Element(NamedTuple):
+    """An MP4 box or a Matroska element, with the range of the bytes that it holds."""
+
+    name: bytes
+    start: int
+    end: int
+
+
+_Children = Callable[[BinaryIO, int, int], Iterator[_Element]]
+
+
+def declared_size(file: BinaryIO, family: ContainerFamily, size: int) -> int:
+    """The length that the container's own structure claims, or 0 if it makes no claim.
+
+    Half a file decodes happily up to the cut, and would pass for a shorter clip.
+    """
+    if family is ContainerFamily.MP4:
+        # Cameras append trailers that are no boxes; only the media's own length counts.
+        boxes = _boxes(file, 0, size)
+        return max((box.end for box in boxes if box.end <= size or box.name in (b"mdat", b"moov")), default=0)
+    if family is ContainerFamily.MATROSKA:
+        return next((segment.end for segment in _find(file, _elements, _Element(b"", 0, size), _SEGMENT)), 0)
+    if family is ContainerFamily.RIFF:
+        file.seek(4)
+        length = int.from_bytes(file.read(4), "little")
+        return 0 if length == 0xFFFFFFFF else length + 8
+    return 0
+
+
+def stated_crop(path: str, family: ContainerFamily, track: int, width: int, height: int) -> Crop:
+    """The part of a decoded frame that the container tells players to show.
+
+    `track` is the track's id in MP4, and its place among the video tracks in Matroska.
+    """
+    whole = Crop(0, 0, width, height)
+    if family not in (ContainerFamily.MP4, ContainerFamily.MATROSKA):
+        return whole
+    with Path(path).open("rb") as file:
+        root = _Element(b"", 0, os.fstat(file.fileno()).st_size)
+        read = _clean_aperture if family is ContainerFamily.MP4 else _pixel_crop
+        crop = read(file, root, track, width, height)
+    # Players ignore a crop that does not lie within the frame.
+    return crop if crop is not None and crop.fits(width, height) else whole
+
+
+def _clean_aperture(file: BinaryIO, root: _Element, track_id: int, width: int, height: int) -> Crop | None:
+    for track in _find(file, _boxes, root, b"moov", b"trak"):
+        header = next((_read(file, box, 24) for box in _find(file, _boxes, track, b"tkhd")), b"")
+        own_id = header[20:24] if header.startswith(b"\1") else header[12:16]
+        if int.from_bytes(own_id, "big") != track_id:
+            continue
+        for descriptions in _find(file, _boxes, track, b"mdia", b"minf", b"stbl", b"stsd"):
+            for entry in islice(_boxes(file, descriptions.start + 8, descriptions.end), 1):
+                inner = entry._replace(start=entry.start + _VISUAL_SAMPLE_ENTRY_BYTES)
+                for box in _find(file, _boxes, inner, b"clap"):
+                    return _centred(_read(file, box, 32), width, height)
+    return None
+
+
+def _centred(clap: bytes, width: int, height: int) -> Crop | None:
+    """From four fractions: the aperture's width and height, and how far its centre is from the frame's."""
+    numbers = struct.unpack(">IIIIiIiI", clap.ljust(32, b"\0"))
+    if 0 in numbers[1::2]:
+        return None
+    wide, tall, right, down = (numerator / denominator for numerator, denominator in zip(numbers[::2], numbers[1::2]))
+    return Crop(int((width - wide) / 2 + right), int((height - tall) / 2 + down), round(wide), round(tall))
+
+
+def _pixel_crop(file: BinaryIO, root: _Element, place: int, width: int, height: int) -> Crop | None:
+    for segment in _find(file, _elements, root, _SEGMENT):
+        # A live recording does not state its length.
+        for tracks in _find(file, _elements, segment._replace(end=root.end), _TRACKS):
+            for video in islice(_find(file, _elements, tracks, _TRACK_ENTRY, _VIDEO), place, None):
+                values = {one.name: _read(file, one, 8) for one in _elements(file, video.start, video.end)}
+                left, top, right, bottom = (int.from_bytes(values.get(name, b""), "big") for name in _PIXEL_CROP)
+                return Crop(left, top, width - left - right, height - top - bottom)
+    return None
+
+
+def _find(file: BinaryIO, children: _Children, parent: _Element, name: bytes, *deeper: bytes) -> Iterator[_Element]:
+    """The elements at that path of names below `parent`."""
+    for child in islice(children(file, parent.start, parent.end), _MOST_SIBLINGS):
+        if child.name == name and deeper:
+            yield from _find(file, children, child, *deeper)
+        elif child.name == name:
+            yield child
+
+
+def _read(file: BinaryIO, element: _Element, most: int) -> bytes:
+    file.seek(element.start)
+    return file.read(max(0, min(most, element.end - element.start)))
+
+
+def _boxes(file: BinaryIO, start: int, end: int) -> Iterator[_Element]:
+    while start + 8 <= end:
+        file.seek(start)
+        header = file.read(16)
+        length = int.from_bytes(header[:4], "big")
+        header_bytes = 8
+        if length == 1:
+            length = int.from_bytes(header[8:], "big")
+            header_bytes = 16
+        if length < header_bytes:
+            return
+        yield _Element(header[4:8], start + header_bytes, start + length)
+        start += length
+
+
+def _elements(file: BinaryIO, start: int, end: int) -> Iterator[_Element]:
+    """One of unknown length is given as empty, and is the last."""
+    while start < end:
+        file.seek(start)
+        header = file.read(12).ljust(12, b"\0")
+        # An id and a length each spend their leading zero bits on saying how many bytes they have.
+        name_bytes = 9 - header[0].bit_length()
+        length_bytes = 9 - header[name_bytes].bit_length()
+        if name_bytes > 4 or length_bytes > 8:
+            return
+        unknown = (1 << 7 * length_bytes) - 1
+        length = int.from_bytes(header[name_bytes : name_bytes + length_bytes], "big") & unknown
+        start += name_bytes + length_bytes
+        if length == unknown:
+            yield _Element(header[:name_bytes], start, start)
+            return
+        yield _Element(header[:name_bytes], start, start + length)
+        start += length
