@@ -1,13 +1,15 @@
-"""The Python interface. The command line is a thin layer over these."""
+"""The Python interface. The command line is a thin layer over these.
+
+Each function checks its arguments before it imports what needs torch, so that a mistake is named at once.
+"""
 
 from __future__ import annotations
 
 import os
 from contextlib import closing
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from freezeframe.backends.base import Backend
-from freezeframe.backends.choosing import choose_backend, choose_torch
+from freezeframe.config.inputs import require_data, require_models
 from freezeframe.config.loading import ConfigLike, Overrides, load_config
 from freezeframe.config.run_config import RunConfig
 from freezeframe.core.console import quiet, say
@@ -17,20 +19,17 @@ from freezeframe.datasets.record import trained_on
 from freezeframe.datasets.registry import warn_unread_options
 from freezeframe.datasets.settings import Source
 from freezeframe.datasets.splits import open_for_scoring
-from freezeframe.evaluation.export import export as export_parquet
-from freezeframe.evaluation.export import require_replaceable
-from freezeframe.evaluation.report import write_report
-from freezeframe.evaluation.scoring import score
-from freezeframe.inference.embedder import Embedder
-from freezeframe.inference.loaded import LoadedModel
-from freezeframe.models.building import build_model
-from freezeframe.models.fingerprint import fingerprint
-from freezeframe.search.index import Index
-from freezeframe.search.indexing import Indexing
+from freezeframe.evaluation.report_file import require_report_target
+from freezeframe.models.formats.locating import require_model
 from freezeframe.search.library import find_library
-from freezeframe.training.run import run_training
+from freezeframe.search.manifest import IndexManifest
 from freezeframe.training.run_folder import is_run_config
-from freezeframe.training.stores import preprocess
+
+if TYPE_CHECKING:
+    from freezeframe.backends.base import Backend
+    from freezeframe.inference.embedder import Embedder
+    from freezeframe.inference.loaded import LoadedModel
+    from freezeframe.search.index import Index
 
 
 def train(
@@ -41,16 +40,36 @@ def train(
     `config` is a file, a recipe's name or a nested dict. `overrides` is a list of `key=value` strings,
     or a dict by dotted key.
     """
+    return train_checked(load_config(config, overrides, "train"), resume, overwrite)
+
+
+def train_checked(job: RunConfig, resume: bool, overwrite: bool) -> dict[str, Any]:
+    """`train`, for a caller that has read the config already."""
     if resume and overwrite:
         raise ConfigError("Pass either --resume or --overwrite, not both.")
-    return run_training(load_config(config, overrides, "train"), resume, overwrite)
+    if not (job.ipu and job.ipu.compile_only):  # The data may then be on another machine.
+        require_data(job)
+    if not resume:  # A checkpoint holds its own model.
+        require_models(job)
+    from freezeframe.training.run import run_training
+
+    return run_training(job, resume, overwrite)
 
 
-def make_stores(config: ConfigLike, out: str | os.PathLike[str], overrides: Overrides = ()) -> dict[str, Any]:
-    """Fills stores for the config's data under `out`, and returns what was kept, read, written and rejected."""
+def make_stores(
+    config: ConfigLike, out: str | os.PathLike[str], overrides: Overrides = (), *, prune: bool = False
+) -> dict[str, Any]:
+    """Fills stores for the config's data under `out`, and returns what was kept, read, written and rejected.
+
+    `prune` drops the rows of videos and captions that the data no longer lists.
+    """
     job = load_config(config, overrides, "preprocess")
+    require_data(job)
+    from freezeframe.backends.choosing import choose_torch
+    from freezeframe.training.stores import preprocess
+
     team = choose_torch(job, together=True).team
-    report = preprocess(job, expand(out), team)
+    report = preprocess(job, expand(out), team, prune)
     return report if team.is_writer else {}
 
 
@@ -59,7 +78,10 @@ def load(model: str | os.PathLike[str], overrides: Overrides = ()) -> LoadedMode
 
     `model` is a run folder, a model folder, a SigLIP or CLIP model, or an original checkpoint.
     """
-    return LoadedModel(_embedder(model, _inference_config(overrides, "load")))
+    config = _inference_config(model, overrides, "load")
+    from freezeframe.inference.loaded import LoadedModel
+
+    return LoadedModel(_embedder(model, config))
 
 
 def evaluate(
@@ -71,25 +93,34 @@ def evaluate(
     report: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """Scores `model` on `data`. `export` is a folder for Parquet files, `report` a path for an HTML page."""
-    config = _inference_config(overrides, "eval")
-    if export is not None:
-        require_replaceable(expand(export))
+    config = _inference_config(model, overrides, "eval")
+    require_data(config)
+    if report is not None:
+        require_report_target(expand(report))
     source = Source(path=os.fspath(data))
     warn_unread_options(config.data, [source])
     catalogue = open_for_scoring(config.data.complete(source), config.seed)
+    from freezeframe.evaluation import export as exporting
+    from freezeframe.evaluation.report import write_report
+    from freezeframe.evaluation.scoring import score
+    from freezeframe.models.fingerprint import fingerprint
+
+    if export is not None:
+        exporting.require_replaceable(expand(export))
     embedder = _embedder(model, config, together=True)
     writer = embedder.backend.team.is_writer
     about: dict[str, Any] = {"model": os.fspath(model), "model_fingerprint": fingerprint(embedder.model.network)}
     for run in (expand(model), *list(expand(model).parents)[:2]):  # A run, its model, or one of its checkpoints.
-        if is_run_config(run / "config.yaml") and (seen := trained_on(run, catalogue)) is not None:
+        if writer and is_run_config(run / "config.yaml") and (seen := trained_on(run, catalogue)) is not None:
             about["videos_trained_on"] = seen
+            break
     with closing(embedder), quiet(not writer):
         say(f"Back end: {embedder.backend.summary()}")
         evaluation = score(embedder, catalogue, config.eval, about)
     if not writer:
         return {}
     if export is not None:
-        export_parquet(evaluation, expand(export))
+        exporting.export(evaluation, expand(export))
     if report is not None:
         write_report(expand(report), os.fspath(model), evaluation, embedder.files)
     return evaluation.results
@@ -102,13 +133,18 @@ def make_index(
     overrides: Overrides = (),
     *,
     overwrite: bool = False,
+    prune: bool = False,
 ) -> dict[str, Any]:
-    """Embeds the videos and pictures under `folder` into the index `out`, or brings that up to date."""
-    config = _inference_config(overrides, "index")
+    """Embeds the videos and pictures under `folder` into the index `out`, or brings that up to date.
+
+    Files that are away keep their windows, out of results, until a run with `prune`.
+    """
+    config = _inference_config(model, overrides, "index")
+    library = find_library(os.fspath(folder))
+    from freezeframe.search.indexing import Indexing
+
     backend = _inference_backend(config, together=True)
-    return Indexing(os.fspath(model), find_library(os.fspath(folder)), expand(out), config, config.index, backend).run(
-        overwrite
-    )
+    return Indexing(os.fspath(model), library, expand(out), config, config.index, backend).run(overwrite, prune)
 
 
 def open_index(
@@ -120,16 +156,19 @@ def open_index(
     rescore: str = "bank",
     rerank: int | None = None,
 ) -> Index:
-    """An object with `search(text, k)`, `search_many(texts, k)` and `search_like(path, k)`.
+    """An object with `search(text, k)`, `search_many(texts, k)`, `search_like(path, k)` and `save_clip(hit, out)`.
 
     `library` and `model` say where those are now, if they have moved. `exact` leaves FAISS aside, and `rescore="none"`
     the model's query bank. `rerank` is how many windows the model's reranker reorders: by default 20, if it has one.
     """
-    moved = (None if path is None else os.fspath(path) for path in (library, model))
-    return Index(os.fspath(index), next(moved), next(moved), exact, rescore, rerank)
+    IndexManifest.read(expand(index))
+    from freezeframe.search.index import Index
+
+    library, model = (None if path is None else os.fspath(path) for path in (library, model))
+    return Index(os.fspath(index), library, model, exact, rescore, rerank)
 
 
-def _inference_config(overrides: Overrides, command: str) -> RunConfig:
+def _inference_config(model: str | os.PathLike[str], overrides: Overrides, command: str) -> RunConfig:
     config = load_config(None, overrides, command)
     idle = sorted(config.model_fields_set & {"train", "loss", "log", "output", "preprocess"})
     idle += [
@@ -144,18 +183,24 @@ def _inference_config(overrides: Overrides, command: str) -> RunConfig:
         raise ConfigError(f"'{idle[0]}' is for training only. Embedding reads the eval, model and data settings.")
     if config.eval.is_sweep and command != "eval":
         raise ConfigError("A sweep is for scoring. Here, give one eval.frames, and model.image_size for another size.")
+    if not os.fspath(model):
+        raise ConfigError("The model's name is empty.")
+    require_model(os.fspath(model))
     return config
 
 
 def _embedder(model: str | os.PathLike[str], config: RunConfig, together: bool = False) -> Embedder:
-    if not os.fspath(model):
-        raise ConfigError("The model's name is empty.")
+    from freezeframe.inference.embedder import Embedder
+    from freezeframe.models.building import build_model
+
     backend = _inference_backend(config, together)
     built = build_model(config.model.model_copy(update={"init": os.fspath(model)}), config.seed)
     return Embedder(built, backend, config.eval, config.data, config.model.grow_frames)
 
 
 def _inference_backend(config: RunConfig, together: bool) -> Backend:
+    from freezeframe.backends.choosing import choose_backend
+
     if config.ipu and (config.ipu.compile_only or config.ipu.synthetic_data):
         raise ConfigError("ipu.compile_only and ipu.synthetic_data give no embeddings. They are for train and bench.")
     backend = choose_backend(config, together=together)

@@ -1,6 +1,7 @@
 import errno
 import importlib.util
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from freezeframe.cli import main
 from freezeframe.core.console import warn_once
 from tests import videos
 
@@ -84,6 +86,24 @@ def close_folder(monkeypatch):
 def clips(tmp_path_factory):
     """A caption table of 24 small clips with two captions each. Tests must not change it."""
     return videos.library(tmp_path_factory.mktemp("clips"), 24)
+
+
+@pytest.fixture
+def table(clips, tmp_path):
+    """A copy of `clips` that a test may change."""
+    return shutil.copytree(clips.parent, tmp_path / "clips") / "captions.csv"
+
+
+@pytest.fixture
+def run(capsys):
+    """Runs a command in this process, and gives its status, output and messages."""
+
+    def call(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return (stop.value.code, *capsys.readouterr())
+
+    return call
 
 
 @pytest.fixture(scope="session")

@@ -10,20 +10,13 @@ from pathlib import Path
 import pytest
 import yaml
 
-from freezeframe.cli import main
+from freezeframe.backends.base import Arithmetic
+from freezeframe.core.errors import TrainingError
+from freezeframe.training.schedule import Schedule
+from freezeframe.training.settings import TrainSettings
 from tests import interface, tiny, videos
 
 ROOT = Path(__file__).parents[1]
-
-
-@pytest.fixture
-def run(capsys):
-    def call(*arguments):
-        with pytest.raises(SystemExit) as stop:
-            main([str(argument) for argument in arguments])
-        return (stop.value.code, *capsys.readouterr())
-
-    return call
 
 
 @pytest.fixture
@@ -109,6 +102,58 @@ def test_a_setting_that_is_not_read_is_named(run, config, clips, trained, argume
     given = {"MODEL": trained, "TABLE": clips, "FOLDER": clips.parent}
     status, _, error = run(*(given.get(word, word) for word in arguments.split()))
     assert status == 0 and message in error and error.count("does not read") == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train tiny.yaml eval.rescore=bank eval.bank=nope.csv", "nope.csv does not exist"),
+        ("train tiny.yaml data.test=nope.csv", "nope.csv does not exist"),
+        ("train own-clips data.train=TABLE model.init=./nope", "./nope does not exist"),
+        ("preprocess tiny.yaml data.train=nope.csv --out s", "nope.csv does not exist"),
+        ("eval MODEL nope.csv", "nope.csv does not exist"),
+        ("eval MODEL TABLE --report t.md", "is an HTML page"),
+        ("index MODEL nope --out i", "nope is not a folder"),
+        ("search nope dog", "nope is not an index"),
+        ("search nope --queries queries.txt", "queries.txt, line 3: a query may have 2,000"),
+    ],
+)
+def test_a_mistyped_path_is_named_before_torch_is_imported(config, clips, trained, arguments, message):
+    Path("queries.txt").write_text(f"a dog\n\n{'long ' * 500}\n")
+    words = arguments.replace("MODEL", str(trained)).replace("TABLE", str(clips)).split()
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "freezeframe", *words], capture_output=True, text=True
+    )
+    assert done.returncode == 1 and message in done.stderr and "torch.nn" not in done.stderr
+
+
+def test_a_bank_without_captions_is_refused_before_training(run, config):
+    Path("bank.csv").write_text("a,b\n1,2\n")
+    status, _, error = run("train", config, "eval.rescore=bank", "eval.bank=bank.csv")
+    assert status == 1 and "bank.csv has no header" in error and not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        (
+            "t.json",
+            '[{"a": "x.mp4", "b": "a dog"}]',
+            "has no fields named 'video' and 'caption'. Its fields are: a, b.",
+        ),
+        ("t.jsonl", '{"video": "a.mp4", "caption": "x"}\n{"video": "b.mp4", "caption": "\\ud83d"}', "t.jsonl, row 2"),
+    ],
+)
+def test_a_mistake_in_json_is_named_in_its_terms(run, name, content, message):
+    Path(name).write_text(content)
+    status, _, error = run("check", name)
+    assert status == 1 and message in error and "header" not in error
+
+
+def test_too_large_a_step_under_torchrun_names_no_ipu_setting():
+    settings = TrainSettings(batch_size=8)
+    with pytest.raises(TrainingError, match=r"lower train\.batch_size \(8\) or the number of processes \(4\)\.$"):
+        Schedule.of(settings, Arithmetic.of(settings, None, processes=4), videos=20)
 
 
 def test_help_and_check_import_no_more_than_they_need(clips):

@@ -168,3 +168,13 @@ def test_a_gpu_gives_the_cpus_vectors(trained, clips):
     cpu, gpu = (freezeframe.load(trained, {"backend": name}) for name in ("cpu", "cuda"))
     assert_same(gpu.encode_text(tiny.CAPTIONS), cpu.encode_text(tiny.CAPTIONS), atol=1e-3)
     assert_same(*(model.encode_video(clips.with_name("clip00.mp4")) for model in (gpu, cpu)), atol=1e-3)
+
+
+def test_the_report_tells_namesakes_apart(trained, tmp_path):
+    for number, folder in enumerate(("cats", "cars")):
+        (tmp_path / folder).mkdir()
+        videos.write(tmp_path / folder / "1.avi", 3 + number, "mpeg4")
+    table = videos.write_table(tmp_path / "t.csv", [("cats/1.avi", "a cat"), ("cars/1.avi", "a car")])
+    freezeframe.evaluate(trained, table, report="report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert ">cats/1.avi " in page and ">cars/1.avi " in page

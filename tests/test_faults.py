@@ -40,11 +40,6 @@ from tests.tiny import assert_same, history, last_weights, train
 RUN, INDEX = Path("run"), Path("index")
 
 
-@pytest.fixture
-def table(clips, tmp_path):
-    return shutil.copytree(clips.parent, tmp_path / "clips") / "captions.csv"
-
-
 def assert_same_run(run, whole):
     assert_same(last_weights(run), last_weights(whole))
     assert history(run, "loss") == history(whole, "loss")
@@ -98,7 +93,7 @@ def test_an_index_outlasts_faults_while_its_library_changes(table, trained, faul
         result = apart.call(partial(fault, INDEX, rng.randint(1, 20)), index_in_small_shards, trained, library, INDEX)
         assert result is None if fault is apart.kill_at else "No space left" in str(result)
         assert freezeframe.open_index(INDEX).search("clip")
-    assert freezeframe.make_index(trained, library, INDEX)["kept"] >= 12
+    assert freezeframe.make_index(trained, library, INDEX, prune=True)["kept"] >= 12
     freezeframe.make_index(trained, library, "fresh")
     assert pq.read_table(INDEX / "windows").num_rows == 24
     assert_same(windows_of(INDEX), windows_of(Path("fresh")), atol=1e-5)

@@ -257,6 +257,7 @@ def test_auto_says_what_it_took_and_why(rack, monkeypatch, ipus, gpu, section, n
 def test_without_the_sdk(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert "not installed" in choose_backend(load_config("ipu-tiny")).summary()
+    assert "PopTorch" not in choose_backend(load_config()).summary()
     for name in ("ipu", "ipu-model"):
         with pytest.raises(DeviceError, match=r"Poplar SDK.*backend=cpu"):
             choose_backend(load_config("ipu-tiny", {"backend": name}))

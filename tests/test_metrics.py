@@ -70,7 +70,8 @@ def test_memory_is_bounded():
         tracemalloc.stop()
         return most
 
-    assert peak(280_000) < 1.3 * peak(28_000) < 100e6
+    usual = peak(28_000)
+    assert peak(140_000) < 1.2 * usual and peak(280_000) < 1.3 * usual < 100e6
 
 
 @pytest.mark.parametrize(

@@ -35,12 +35,6 @@ STORE = Path("store")
 SMALL = {"count": 6, "short_side": 32}
 
 
-@pytest.fixture
-def table(clips, tmp_path):
-    """A copy that a test may change."""
-    return shutil.copytree(clips.parent, tmp_path / "clips") / "captions.csv"
-
-
 def fill(table, changes=(), out=STORE):
     return make_stores(tiny.config(table, "run"), out, {"preprocess.extractors.frames": SMALL, **dict(changes)})
 

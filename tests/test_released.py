@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 import freezeframe
@@ -50,6 +51,28 @@ def test_results_keep_their_keys(stored):
     before = json.loads((stored / "run/results.json").read_text())
     now = freezeframe.train(stored / "run", {"data.train": str(stored / "clips/captions.csv")}, resume=True)
     assert keys(before) <= keys(now)
+
+
+@pytest.mark.parametrize("moved", [False, True])
+def test_an_index_and_a_store_are_brought_up_to_date_without_embedding(stored, moved):
+    for row in pq.read_table(stored / "index/windows").to_pylist():
+        if ":" in row["stamp"]:  # Version 1 knew a file by its size and time, and git keeps no times.
+            os.utime(stored / "clips" / row["key"], ns=(0, int(row["stamp"].split(":")[1])))
+    if moved:
+        (stored / "clips/inner").mkdir()
+        (stored / "clips/3.mkv").rename(stored / "clips/inner/three.mkv")
+        table = stored / "clips/captions.csv"
+        table.write_text(table.read_text().replace("3.mkv", "inner/three.mkv"))
+    extractors = {"frames": {"count": 4, "short_side": 32}, "vision": {}, "text": {}}
+    settings = {"model.init": stored / "heads", "data.train": stored / "clips", "preprocess.extractors": extractors}
+    for _ in range(2):
+        index = freezeframe.make_index(stored / "run", stored / "clips", stored / "index")
+        store = freezeframe.make_stores("finetune-cached", stored / "store", settings)
+        assert (index["kept"], index["added"], index["away"], store["kept"], store["read"]) == (7, 0, 0, 35, 0)
+        for path in (stored / "clips").rglob("*.mkv"):  # From now on, the content is enough.
+            path.touch()
+    assert len(freezeframe.open_index(stored / "index").search("clip")) == 7
+    assert freezeframe.evaluate(stored / "heads", stored / "store")["videos"] == 7
 
 
 def test_an_index_takes_in_more_files(stored):

@@ -1,6 +1,8 @@
 """Indexing a library, and searching it."""
 
+import datetime
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -14,14 +16,13 @@ from PIL import Image
 
 import freezeframe
 from freezeframe import make_index, open_index
-from freezeframe.cli import main
-from freezeframe.core.errors import DataError, MediaError, ModelError, StorageError
+from freezeframe.core.errors import DataError, MediaError, MediaErrorKind, ModelError, StorageError
 from freezeframe.media import decoding, pyav_reader
 from freezeframe.media.reading import Reader
 from freezeframe.models.framewise import FrameWiseTower
 from freezeframe.search import approximate, lookup
 from freezeframe.search.chunks import window_bounds
-from freezeframe.search.moments import choose, merge
+from freezeframe.search.moments import Moment, choose, merge
 from tests import tiny, videos
 from tests.tiny import assert_same
 
@@ -109,7 +110,7 @@ def test_a_second_run_takes_in_changes_and_otherwise_loads_no_model(library, tra
     (moved / "deep").mkdir()
     for name in ("clip02.mp4", "broken.mp4", "deep/new.MOV", ".hidden.mp4"):
         shutil.copy(videos.write(Path("made.mp4"), 70), moved / name)
-    assert counts(make_index(trained, moved, INDEX)) == (22, 3, 1, 0)
+    assert counts(make_index(trained, moved, INDEX, prune=True)) == (22, 3, 1, 0)
     make_index(trained, moved, "fresh")
     assert_same(windows_of(), windows_of(Path("fresh")), atol=1e-5)
     assert not any("clip01" in hit["path"] for hit in open_index(INDEX).search("clip", 99))
@@ -179,6 +180,121 @@ def test_moments_never_overlap(scores):
     assert spans and all(before[1] <= after[0] for before, after in zip(spans, spans[1:]))
 
 
+def merge_plainly(windows, scores):
+    """Compares each window with every moment of its file."""
+    moments = []
+    for (file, start, end, _), score in zip(windows.tolist(), scores.tolist()):
+        own = [moment for moment in moments if moment.file == file]
+        near = next((moment for moment in own if start <= moment.reach[1] and end >= moment.reach[0]), None)
+        if near is None:
+            moments.append(Moment(file, start, end, score, round((start + end) / 2, 3), (start, end)))
+            continue
+        near.reach = (min(start, near.reach[0]), max(end, near.reach[1]))
+        close = near.score - score <= 0.15 * (near.score - scores[-1])
+        apart = all(moment is near or end <= moment.start or start >= moment.end for moment in own)
+        short = max(end, near.end) - min(start, near.start) <= 8 * (end - start)
+        if close and apart and short and start <= near.end and end >= near.start:
+            near.start, near.end = min(start, near.start), max(end, near.end)
+    return moments
+
+
+@given(durations=st.lists(st.floats(0, 200), min_size=1, max_size=3), stride=st.floats(0.3, 4), seed=st.integers(0, 99))
+def test_merging_by_cells_equals_comparing_with_every_moment(durations, stride, seed):
+    bounds = [window_bounds(duration, 4, stride).round(3).tolist() for duration in durations]
+    windows = np.array([(file, *pair, 0) for file, own in enumerate(bounds) for pair in own], lookup.WINDOW)
+    rng = np.random.default_rng(seed)
+    windows = windows[rng.permutation(len(windows))[: 1 + 2 * len(windows) // 3]]
+    scores = np.sort(rng.random(len(windows)) ** 0.2)[::-1]
+    assert merge(windows, scores) == merge_plainly(windows, scores)
+
+
+@pytest.fixture
+def sorted_library(library):
+    """Six clips in each of three folders and at the top. Clip n was last changed on day n + 1 of June 2020."""
+    for number, path in enumerate(sorted(library.glob("*.mp4"))):
+        folder = library / ("trips/2019", "trips/Málaga", "trips2", "")[number // 6]
+        folder.mkdir(parents=True, exist_ok=True)
+        noon = datetime.datetime(2020, 6, number + 1, 12).timestamp()
+        os.utime(path.rename(folder / path.name), (noon, noon))
+    return library
+
+
+def numbers_of(hits):
+    return sorted(int(Path(hit["path"]).stem[4:]) for hit in hits)
+
+
+@pytest.mark.parametrize("faiss", [False, True])
+def test_filters(sorted_library, trained, faiss):
+    make_index(trained, sorted_library, INDEX, {"index.faiss": faiss})
+    index = open_index(INDEX)
+    everything = index.search("clip n3", 99)
+    for filters, expected in [
+        ({"folder": "trips"}, range(12)),
+        ({"folder": "trips/Ma\u0301laga/"}, range(6, 12)),
+        ({"folder": sorted_library / "trips2"}, range(12, 18)),
+        ({"folder": "library"}, range(24)),
+        ({"since": "2020-06-20"}, range(19, 24)),
+        ({"since": "2020", "until": datetime.date(2020, 6, 3)}, range(3)),
+        ({"until": "2020-06", "folder": "trips", "since": "2020-6-11"}, [10, 11]),
+        ({"until": "2020-05"}, []),
+        ({"min_score": everything[4]["score"]}, numbers_of(everything[:5])),
+    ]:
+        hits = index.search("clip n3", 99, **filters)
+        assert numbers_of(hits) == list(expected), filters
+        assert [hit["id"] for hit in hits] == [hit["id"] for hit in everything if numbers_of([hit])[0] in expected]
+    assert len(index.search("clip n3", 2, folder="trips2")) == 2, "a filter applies before the best k are taken"
+    assert set(numbers_of(index.more_like(everything[0]["id"], 0, folder="trips2"))) <= set(range(12, 18))
+    assert numbers_of(index.search_like(everything[0]["path"], until="2020-06-02")) == [0, 1]
+    for filters, message in [
+        ({"folder": "tripz"}, "Did you mean 'trips'"),
+        ({"since": "01/02/2020"}, "not a date"),
+        ({"until": "2020-02-30"}, "not a date"),
+        ({"since": "2021", "until": "2020"}, "is after"),
+        ({"min_score": float("nan")}, "must be a number"),
+    ]:
+        with pytest.raises(freezeframe.FreezeframeError, match=message):
+            index.search("clip", **filters)
+
+
+def test_a_files_own_date_comes_before_its_time_of_change(library, trained, run):
+    stated = {"creation_time": "2011-03-05T12:00:00Z"}
+    videos.write(library / "old.mp4", 4, prepare=lambda stream: stream.container.metadata.update(stated))
+    make_index(trained, library, INDEX)
+    status, out, _ = run("search", INDEX, "clip", "--until", "2011", "--min-score", -2, "--json", "-")
+    assert status == 0 and [(Path(hit["path"]).name, hit["date"]) for hit in json.loads(out)] == [
+        ("old.mp4", "2011-03-05")
+    ]
+    assert run("search", INDEX, "clip", "--min-score", 2) == (0, "", "Nothing matches.\n")
+
+
+def test_a_hit_is_saved_as_a_clip_with_its_sound(tmp_path, trained, run):
+    (tmp_path / "library").mkdir()
+    source = videos.write_with_tones(tmp_path / "library/a.mkv", 120)
+    Image.fromarray(videos.numbered(1)).save("library/b.png")
+    make_index(trained, "library", INDEX)
+    index = open_index(INDEX)
+    hit = {**next(hit for hit in index.search("clip") if hit["end"]), "start": 5, "end": 7}
+    saved = index.save_clip(hit, "mine.mp4")
+    assert videos.numbers_in(videos.decode_all(saved)) == list(range(50, 70)) and videos.pitches_in(saved) == [
+        1400,
+        1600,
+    ]
+    for out, message in (("mine.mp4", "would replace it"), (source, "cannot be called a.mkv")):
+        with pytest.raises(StorageError, match=message):
+            index.save_clip(hit, out)
+
+    hits = json.loads(run("search", INDEX, "clip", "--save", "clips", "--json", "-")[1])
+    assert sorted(map(str, Path("clips").iterdir())) == sorted(hit["clip"] for hit in hits)
+    for hit in hits:
+        if hit["end"]:
+            assert decoding.duration(hit["clip"]) == pytest.approx(hit["end"] - hit["start"], abs=0.11)
+        else:
+            assert Path(hit["clip"]).read_bytes() == Path("library/b.png").read_bytes()
+    videos.write_with_tones(source, 120, first_frame=500)
+    with pytest.raises(MediaError, match="changed since it was indexed"):
+        index.save_clip(next(hit for hit in hits if hit["end"]), "later")
+
+
 def test_faiss_finds_what_exact_search_does(library, trained):
     rng = np.random.default_rng(0)
     points = rng.normal(size=(60, 32))[rng.integers(60, size=6000)] + 0.5 * rng.normal(size=(6000, 32))
@@ -193,24 +309,22 @@ def test_faiss_finds_what_exact_search_does(library, trained):
     assert open_index(INDEX).search("clip n3") == open_index(INDEX, exact=True).search("clip n3")
 
 
-def test_the_commands(library, trained, capsys):
-    def run(*arguments):
-        with pytest.raises(SystemExit) as stop:
-            main([str(argument) for argument in arguments])
-        out, error = capsys.readouterr()
-        return error if stop.value.code else out
+def test_the_commands(library, trained, run):
+    def said(*arguments):
+        status, out, error = run(*arguments)
+        return error if status else out
 
-    assert "24 file(s) added" in run("index", trained, library, "--out", INDEX)
-    hits = json.loads(run("search", INDEX, "clip n3", "-k", 2, "--json", "-"))
-    assert run("search", INDEX, "clip n3", "-k", 1) == f"{hits[0]['path']}\t0.0\t0.6\t{hits[0]['score']:.3f}\n"
-    assert run("search", INDEX, "--like", library / "clip07.mp4").startswith(str(library / "clip07.mp4"))
+    assert "24 file(s) added" in said("index", trained, library, "--out", INDEX)
+    hits = json.loads(said("search", INDEX, "clip n3", "-k", 2, "--json", "-"))
+    assert said("search", INDEX, "clip n3", "-k", 1) == f"{hits[0]['path']}\t0.0\t0.6\t{hits[0]['score']:.3f}\n"
+    assert said("search", INDEX, "--like", library / "clip07.mp4").startswith(str(library / "clip07.mp4"))
     Path("queries.txt").write_text("clip n3\r\n\r\ncafé\r\n", encoding="utf-16")
-    answers = json.loads(run("search", INDEX, "--queries", "queries.txt", "-k", 2, "--json", "-"))
+    answers = json.loads(said("search", INDEX, "--queries", "queries.txt", "-k", 2, "--json", "-"))
     assert [answer["query"] for answer in answers] == ["clip n3", "café"]
     assert [hit["path"] for hit in answers[0]["hits"]] == [hit["path"] for hit in hits]
     for arguments, message in (([], "Give one of"), ([" "], "from 1 to"), (["a", "-k", 0], "k must be")):
-        assert message in run("search", INDEX, *arguments)
-    assert "is not an index" in run("search", library, "a")
+        assert message in said("search", INDEX, *arguments)
+    assert "is not an index" in said("search", library, "a")
 
 
 def test_mistakes_from_python_are_our_own_errors(library, trained, capsys):
@@ -230,7 +344,7 @@ def test_a_file_that_was_out_of_reach_is_tried_again_and_bad_ones_still_count(li
 
     def locked_out(self, path):
         if path.endswith("clip03.mp4"):
-            raise MediaError(path, "the file cannot be opened (Permission denied)")
+            raise MediaError(path, "the file cannot be opened (Permission denied)", MediaErrorKind.MISSING)
         return real(self, path)
 
     (library / "bad.mp4").write_text("<html>")

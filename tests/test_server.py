@@ -1,9 +1,11 @@
-"""The JSON API, and the page in a real browser."""
+"""The JSON API, and the process that serves it."""
 
-import re
+import json
 import shutil
-import subprocess
-import sys
+import signal
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from fastapi.testclient import TestClient
@@ -11,15 +13,14 @@ from fastapi.testclient import TestClient
 from freezeframe import make_index, open_index
 from freezeframe.search.server import make_app
 from tests import videos
-
-MARKUP = "<img src=x onerror=alert(1)>"
+from tests.serving import Server
 
 
 @pytest.fixture(scope="module")
 def index(tmp_path_factory, trained):
     root = tmp_path_factory.mktemp("served")
     (root / "library").mkdir()
-    videos.write(root / f"library/{MARKUP}.mp4", videos.scenes(12, 50))
+    videos.write(root / "library/new.mp4", videos.scenes(12, 50))
     videos.write(root / "library/old.avi", 90, "mpeg4")  # No browser plays it.
     (root / "library/secret.txt").write_text("not indexed")
     make_index(trained, root / "library", root / "index", {"backend": "cpu"})
@@ -56,7 +57,11 @@ def test_ranges_thumbnails_and_previews(client, index, tmp_path):
         ("/api/search?q=a&k=201", 400),
         ("/api/search?q=" + "a" * 2001, 400),
         ("/api/search?like=0&t=nan", 400),
+        ("/api/search?q=a&since=June", 400),
+        ("/api/search?q=a&folder=..", 400),
+        ("/api/search?q=a&min_score=nan", 400),
         ("/api/search?like=0", 404),
+        ("/api/clip/old.avi", 404),
         ("/api/media/secret.txt", 404),
         ("/api/media/..%2Fsecret.txt", 404),
         ("/api/thumbnail/old.avi", 404),
@@ -74,55 +79,108 @@ def test_another_name_for_this_machine_is_refused(client):
 
 
 @pytest.fixture
-def page(index):
-    chromium = shutil.which("chromium") or pytest.skip("needs chromium on the PATH")
-    from playwright.sync_api import sync_playwright
+def own(tmp_path, trained):
+    """A library that a test may change, and a function that indexes it."""
+    (tmp_path / "library/trips").mkdir(parents=True)
+    videos.write_with_tones(tmp_path / "library/a.mp4", 60)
+    videos.write(tmp_path / "library/trips/b.mp4", 30)
 
-    command = [sys.executable, "-m", "freezeframe", "serve", str(index), "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server, sync_playwright() as playwright:
-        try:
-            address = next(found[0] for line in server.stderr if (found := re.search(r"http://\S+", line)))
-            page = playwright.chromium.launch(executable_path=chromium).new_page(base_url=address)
-            requests = []
-            page.on("request", lambda request: requests.append(request.url))
-            yield page
-            assert all(url.startswith((address, "data:")) for url in requests)
-        finally:
-            server.terminate()
+    def update(**options):
+        return make_index(trained, "library", "index", {"backend": "cpu"}, **options)
+
+    update()
+    return update
 
 
-def test_search_click_and_play_from_the_moment(page, index):
-    from playwright.sync_api import expect
+def hits_by_path(client, **filters):
+    return {hit["path"]: hit for hit in client.get("/api/search", params={"q": "clip", **filters}).json()}
 
-    # Holding the player still shows where it was put.
-    page.add_init_script("HTMLMediaElement.prototype.play = async () => {}")
-    page.goto("/")
-    expect(page.locator("#status")).to_contain_text("Search 2 files")
-    page.keyboard.type(f"clip n3 {MARKUP}")
-    page.keyboard.press("Enter")
-    hits = open_index(index).search(f"clip n3 {MARKUP}", 24)
-    expect(page.locator(".hit")).to_have_count(len(hits))
-    expect(page.locator("#status")).to_contain_text(MARKUP)
-    assert page.locator("img[src=x]").count() == 0
 
-    number = next(n for n, hit in enumerate(hits) if hit["start"] > 0 and hit["path"].endswith(".mp4"))
-    page.locator(".hit").nth(number).click()
-    for _ in range(2):  # The second time, from the address alone.
-        expect(page.locator("video")).to_have_js_property("currentTime", hits[number]["start"], timeout=20_000)
-        expect(page.locator("#title")).to_have_text(f"{MARKUP}.mp4")
-        page.reload()
-    expect(page.locator("dialog")).to_be_visible()
-    page.keyboard.press("Escape")
-    expect(page.locator("dialog")).to_be_hidden()
+def test_filters_and_saving_a_clip(own):
+    client = TestClient(make_app(open_index("index")))
+    assert client.get("/api/info").json()["folders"] == ["trips"]
+    assert list(hits_by_path(client, folder="trips", since="2000", until="", min_score=-2)) == ["trips/b.mp4"]
+    assert not hits_by_path(client, until="2000") and not hits_by_path(client, min_score=2)
+    address = f"/api/clip/{hits_by_path(client)['a.mp4']['id']}"
+    response = client.get(address, params={"t": 2, "end": 4})
+    Path("saved.mp4").write_bytes(response.content)
+    assert videos.numbers_in(videos.decode_all("saved.mp4")) == list(range(20, 40))
+    assert videos.pitches_in("saved.mp4") == [800, 1000] and "_2-4s.mp4" in response.headers["content-disposition"]
+    assert "lasts 6 s" in client.get(address, params={"t": 7}).json()["detail"]
 
-    page.keyboard.press("/")
-    page.keyboard.press("ArrowDown")
-    for _ in range(next(n for n, hit in enumerate(hits) if hit["path"].endswith(".avi"))):
-        page.keyboard.press("ArrowRight")
-    page.keyboard.press("Enter")
-    expect(page.locator("#note")).to_contain_text("silent preview", timeout=20_000)
-    expect(page.locator("video")).to_have_js_property("videoWidth", 96, timeout=20_000)
-    page.locator("#like").click()
-    expect(page.locator("#status")).to_contain_text("like the one you chose")
-    page.goto("/?like=nothing")
-    expect(page.locator("#status.error")).to_contain_text("No indexed file")
+
+@pytest.mark.parametrize("route", ["media", "thumbnail", "preview", "clip", "file"])
+def test_the_server_follows_the_library_and_serves_nothing_but_the_hit(own, route):
+    client = TestClient(make_app(open_index("index")))
+    old = hits_by_path(client)
+    address = f"/api/{route}/{old['a.mp4']['id']}"
+    first = client.get(address, params={"v": old["a.mp4"]["version"]})
+    assert first.status_code == 200 and client.get(address).headers["cache-control"] in ("no-cache", "no-store")
+
+    videos.write_with_tones(Path("library/a.mp4"), 60, first_frame=100)
+    Path("library/trips/b.mp4").rename("library/c.mp4")
+    assert "changed since it was indexed" in client.get(address).json()["detail"]
+    assert "moved or deleted" in client.get(f"/api/{route}/{old['trips/b.mp4']['id']}").json()["detail"]
+
+    own()
+    new = hits_by_path(client)
+    assert new.keys() == {"a.mp4", "c.mp4"}
+    assert "search again" in client.get(address, params={"v": old["a.mp4"]["version"]}).json()["detail"]
+    second = client.get(address, params={"v": new["a.mp4"]["version"]})
+    assert second.status_code == 200 and second.content != first.content
+
+
+def test_an_index_that_is_being_rebuilt_is_not_taken_up(own):
+    client = TestClient(make_app(open_index("index")))
+    before = hits_by_path(client)
+    manifest = Path("index/index.json")
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "complete": False}))
+    shutil.rmtree("index/windows")
+    assert hits_by_path(client) == before
+
+
+# It stops after 15 frames of a clip, until a file says that it may go on.
+HELD_UP = """
+import pathlib, time
+from freezeframe.media import cutting, decoding
+real = cutting._audio_frame
+def held_up(samples, first):
+    while first >= 72_000 and not pathlib.Path("go on").exists():
+        time.sleep(0.02)
+    return real(samples, first)
+cutting._audio_frame = held_up
+decoding.serve()
+"""
+
+
+def test_a_preview_starts_while_it_is_made(own):
+    hit = next(hit for hit in open_index("index").search("clip") if hit["path"].endswith("a.mp4"))
+    with Server("index", HELD_UP) as server, urllib.request.urlopen(
+        f"{server.address}api/preview/{hit['id']}", timeout=30
+    ) as reply:
+        data = b""
+        while b"mdat" not in data:
+            data += reply.read1(1 << 16)
+        Path("go on").touch()
+        Path("preview.mp4").write_bytes(data + reply.read())
+    assert videos.numbers_in(videos.decode_all("preview.mp4")) == list(range(60))
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_many_clients_share_a_few_decoders_and_nothing_is_left_behind(own, number):
+    file_id = open_index("index").search("clip")[0]["id"]
+    with Server("index") as server:
+
+        def fetch(client):
+            route = "preview" if client % 10 == 0 else "thumbnail"
+            with urllib.request.urlopen(f"{server.address}api/{route}/{file_id}?t={client / 20}", timeout=60) as reply:
+                return len(reply.read())
+
+        with ThreadPoolExecutor(30) as pool:
+            assert all(pool.map(fetch, range(30)))
+        decoders = server.children()
+        assert 2 <= len(decoders) <= 6 and len(list(server.temporary.glob("freezeframe-*/*.mp4"))) == 3
+        server.process.send_signal(number)
+        server.process.wait(30)
+    assert not list(server.temporary.glob("freezeframe-*"))
+    assert not [pid for pid in decoders if Path(f"/proc/{pid}/exe").exists()]

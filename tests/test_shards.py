@@ -69,7 +69,7 @@ def test_damage_is_never_misread(tmp_path):
 def test_a_shard_that_is_rewritten_under_a_reader_is_noticed(tmp_path):
     fill(tmp_path, {key: {"n": n} for n, key in enumerate("abc")})
     reader = ShardReader(tmp_path)
-    shards.rekey(shards.shards_in(tmp_path)[0], {"a": None})
+    shards.relabel(shards.shards_in(tmp_path)[0], {shards.Label("a", "stamp"): None}, by_row=True)
     with pytest.raises(StorageError, match="changed"):
         reader.read("b", ["n"])
     assert ShardReader(tmp_path).read("b", ["n"]) == {"n": 1}

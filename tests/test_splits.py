@@ -22,11 +22,6 @@ RUN = Path("run")
 SMALL_STORE = {"preprocess.extractors.frames": {"count": 2, "short_side": 16}}
 
 
-@pytest.fixture
-def table(clips, tmp_path):
-    return shutil.copytree(clips.parent, tmp_path / "clips") / "captions.csv"
-
-
 def recorded(run):
     rows = pq.read_table(Path(run, "splits.parquet")).to_pylist()
     return [(Path(row["video"]).name, row["caption"], row["split"]) for row in rows]

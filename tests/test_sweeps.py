@@ -1,16 +1,20 @@
 """One model at several frame counts and picture sizes."""
 
+from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from PIL import Image
 
 import freezeframe
+from freezeframe.backends.torch_backend import TorchBackend
 from freezeframe.cli.output import describe_scores
 from freezeframe.config.loading import load_config
 from freezeframe.core.errors import ConfigError, DataError
 from freezeframe.evaluation import scoring
+from freezeframe.inference import passes
 from freezeframe.media.reading import Reader
 from tests import tiny, videos
 from tests.tiny import assert_same, history, last_weights
@@ -92,6 +96,26 @@ def test_a_store_of_vectors_sweeps_frames_but_not_sizes(clips, siglip):
     assert ["stored" in rows[0]["timed"] for rows in (stored, raw)] == [True, False]
     with pytest.raises(DataError, match=r"holds no frames.*image_size 16, not 8"):
         freezeframe.evaluate(siglip, "store", {"eval.frames": 3, "eval.sizes": [8, 16]})
+
+
+def test_speed_is_timed_while_no_decoder_runs(trained, clips, monkeypatch):
+    real, loading, readings = TorchBackend.eval_batches, [], []
+
+    @contextmanager
+    def watched(*given):
+        loading.append(True)
+        with real(*given) as batches:
+            yield batches
+        loading.pop()
+
+    def clock():
+        readings.append(bool(loading))
+        return len(readings) / 4
+
+    monkeypatch.setattr(TorchBackend, "eval_batches", watched)
+    monkeypatch.setattr(passes, "time", SimpleNamespace(perf_counter=clock))
+    rows = freezeframe.evaluate(trained, clips, {"eval.frames": [1, 2], "eval.batch_size": 6})["sweep"]
+    assert [row["clips_per_second"] for row in rows] == [24, 24] and not any(readings)
 
 
 def test_bad_sweeps_are_refused(trained, clips):

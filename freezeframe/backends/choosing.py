@@ -43,6 +43,8 @@ def _best(settings: MachineSettings) -> tuple[str, str]:
             return "ipu", "PopTorch finds IPUs"
         lack, can_emulate = "PopTorch finds no IPU", settings.ipu is not None
     except sdk.MissingSdkError as error:
+        if settings.ipu is None and not error.is_installed:  # Nothing suggests that IPUs were wanted.
+            return ("cuda", "torch finds a GPU") if torch.cuda.is_available() else ("cpu", "torch finds no GPU")
         lack, can_emulate = f"PopTorch is needed for IPUs and {error.cause}", False
     if torch.cuda.is_available():
         return "cuda", f"torch finds a GPU, and {lack}"

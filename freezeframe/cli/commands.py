@@ -7,6 +7,8 @@ import typer
 from typer.core import TyperGroup
 
 from freezeframe import __version__
+from freezeframe.cli.json_files import require_json_target
+from freezeframe.core.files import expand
 from freezeframe.core.signals import Interrupted
 
 
@@ -66,10 +68,13 @@ def train(
     """Train and validate into a run folder."""
     from freezeframe import api
     from freezeframe.cli import output
+    from freezeframe.config.loading import load_config
+    from freezeframe.training.run_folder import RunFolder
 
-    output.require_writable(json_file, inputs=[config, *(overrides or [])])
-    results = api.train(config, overrides or [], resume=resume, overwrite=overwrite)
-    output.emit(results, json_file, output.describe_scores)
+    job = load_config(config, overrides or [], "train")
+    run = RunFolder(job.output)
+    require_json_target(json_file, reserved=[path for path in run.contents if path != run.results])
+    output.emit(api.train_checked(job, resume, overwrite), json_file, output.describe_scores)
 
 
 @app.command("eval", epilog="Example: freezeframe eval runs/demo shapes --report scores.html")
@@ -86,9 +91,8 @@ def evaluate(
     from freezeframe import api
     from freezeframe.cli import output
 
-    output.require_writable(
-        json_file, report, export and f"{export}/videos.parquet", inputs=[data, model, *(overrides or [])]
-    )
+    exported = [] if export is None else [f"{export}/captions.parquet", f"{export}/videos.parquet"]
+    require_json_target(json_file, reserved=map(expand, filter(None, [report, *exported])))
     results = api.evaluate(model, data, _with_videos(overrides, videos), export=export, report=report)
     output.emit(results, json_file, output.describe_scores)
 
@@ -111,7 +115,7 @@ def check(
     from freezeframe.datasets.registry import warn_unread_options
     from freezeframe.datasets.settings import Source
 
-    output.require_writable(json_file, inputs=[data])
+    require_json_target(json_file, listing_of=data if list_rows else None)
     config = load_config(None, _with_videos(overrides, videos), "check")
     warn_unread_options(config.data, [Source(path=data)])
     catalogue = checking.open_whole(config.data.complete(Source(path=data)), config.seed)
@@ -134,6 +138,9 @@ def preprocess(
     overrides: Optional[List[str]] = OVERRIDES,
     out: str = typer.Option(..., metavar="DIR", help="The folder for the train, val and test stores."),
     json_file: Optional[str] = JSON,
+    prune: bool = typer.Option(
+        False, "--prune", help="Drop the rows of videos and captions that are no longer listed."
+    ),
 ) -> None:
     """Decode or encode a config's data once, into stores.
 
@@ -141,9 +148,10 @@ def preprocess(
     """
     from freezeframe import api
     from freezeframe.cli import output
+    from freezeframe.store.manifest import SPLITS
 
-    output.require_writable(json_file, inputs=[config, *(overrides or [])])
-    output.emit(api.make_stores(config, out, overrides or []), json_file, output.describe_stores)
+    require_json_target(json_file, reserved=[expand(out) / name for name in (SPLITS, "train", "val", "test")])
+    output.emit(api.make_stores(config, out, overrides or [], prune=prune), json_file, output.describe_stores)
 
 
 @app.command(epilog="Example: freezeframe bench frozen-b32 train.precision=fp32")
@@ -157,11 +165,15 @@ def bench(
 ) -> None:
     """Measure training throughput on synthetic data."""
     from freezeframe.cli import output
+    from freezeframe.config.inputs import require_models
     from freezeframe.config.loading import load_config
+
+    require_json_target(json_file)
+    job = load_config(config, overrides or [], "bench")
+    require_models(job)
     from freezeframe.training import bench as benchmark
 
-    output.require_writable(json_file, inputs=[config])
-    output.emit(benchmark.bench(load_config(config, overrides or [], "bench"), steps), json_file, output.describe_bench)
+    output.emit(benchmark.bench(job, steps), json_file, output.describe_bench)
 
 
 @app.command(epilog="Example: freezeframe plan pod16-webvid-4f train.batch_size=12")
@@ -171,12 +183,16 @@ def plan(config: str = CONFIG, overrides: Optional[List[str]] = OVERRIDES, json_
     The status is 1 if PopTorch would refuse the config, or an IPU is estimated not to fit.
     """
     from freezeframe.cli import output
+    from freezeframe.config.inputs import require_models
     from freezeframe.config.loading import load_config
     from freezeframe.core.errors import ConfigError
+
+    require_json_target(json_file)
+    job = load_config(config, overrides or [], "plan")
+    require_models(job)
     from freezeframe.training import plan as planning
 
-    output.require_writable(json_file, inputs=[config])
-    result = planning.plan(load_config(config, overrides or [], "plan"))
+    result = planning.plan(job)
     output.emit(result, json_file, output.describe_plan)
     if result["overflow"]:
         raise ConfigError(result["overflow"])

@@ -3,34 +3,13 @@
 from __future__ import annotations
 
 import json
-import os
 import re
-from typing import Any, Callable, Iterable, Mapping
+from typing import Any, Callable, Mapping
 
 from freezeframe.core.console import printable
-from freezeframe.core.errors import StorageError
 from freezeframe.core.files import expand, write_json
 
 _HIT = {"path": "{}", "start": "{:.1f}", "end": "{:.1f}", "score": "{:.3f}"}
-
-
-def require_writable(*targets: str | None, inputs: Iterable[str | None] = ()) -> None:
-    """Fails before the work, not after it, if a result would have nowhere to go or would replace one of `inputs`.
-
-    Those are arguments as typed: paths, or `key=path`.
-    """
-    typed = [one for given in filter(None, inputs) for one in (given, given.partition("=")[2])]
-    read = set(map(os.path.realpath, map(os.path.expanduser, typed)))
-    for target in targets:
-        if target not in (None, "-"):
-            path = expand(str(target)).absolute()
-            folder = next(parent for parent in path.parents if parent.exists())
-            if path.is_dir() or not folder.is_dir() or not (path.exists() or os.access(folder, os.W_OK)):
-                raise StorageError(f"Cannot write a file at {target}. Choose another path.")
-            if path.is_file() and os.path.realpath(path) in read:
-                raise StorageError(
-                    f"{target} is an input, and writing the result would replace it. Choose another path."
-                )
 
 
 def emit(result: Any, json_file: str | None, describe: Callable[[Any], str]) -> None:
@@ -41,9 +20,15 @@ def emit(result: Any, json_file: str | None, describe: Callable[[Any], str]) -> 
     if json_file == "-":
         print(json.dumps(result, indent=2))
         return
-    print(printable(describe(result)))
-    if json_file is not None:
-        write_json(expand(json_file), result)
+    if text := describe(result):
+        print(printable(text))
+    if json_file is None:
+        return
+    path = expand(json_file)
+    if path.exists() and not path.is_file():  # A pipe or a device must not be replaced.
+        path.write_text(json.dumps(result, indent=2) + "\n")
+    else:
+        write_json(path, result)
 
 
 def describe_scores(results: Mapping[str, Any]) -> str:
@@ -82,13 +67,22 @@ def describe_stores(result: Mapping[str, Any]) -> str:
                 f"{store['path']}, {name}: {table['read']:,} read = {table['written']:,} written + "
                 f"{len(table['rejected']):,} rejected; {table['kept']:,} kept from before"
             )
+            if table["removed"]:
+                lines[-1] += f"; {table['removed']:,} pruned"
+            if table["unlisted"]:
+                lines[-1] += f"; {table['unlisted']:,} no longer listed, which --prune drops"
     return "\n".join(lines)
 
 
 def describe_index(result: Mapping[str, Any]) -> str:
     faults = [f"{clip['path']}: {clip['reason']}" for clip in result["skipped"]]
     total = "{index}: {added:,} file(s) added, {kept:,} kept, {removed:,} removed; {windows:,} windows".format(**result)
-    return "\n".join([*faults, f"{total}; {len(faults):,} unreadable."])
+    lines = [*faults, f"{total}; {len(faults):,} unreadable."]
+    if result["away"]:
+        lines.append(
+            f"{result['away']:,} file(s) are away. They stay out of results until they are back; --prune drops them."
+        )
+    return "\n".join(lines)
 
 
 def describe_hits(hits: list[dict[str, Any]]) -> str:
@@ -96,7 +90,7 @@ def describe_hits(hits: list[dict[str, Any]]) -> str:
 
 
 def describe_answers(answers: list[dict[str, Any]]) -> str:
-    rows = [(answer["query"], line) for answer in answers for line in describe_hits(answer["hits"]).split("\n")]
+    rows = [(answer["query"], line) for answer in answers for line in (describe_hits([hit]) for hit in answer["hits"])]
     return "\n".join(f"{' '.join(query.split())}\t{line}" for query, line in rows)
 
 

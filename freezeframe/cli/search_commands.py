@@ -1,11 +1,15 @@
 """The commands of an index."""
 
 # ruff: noqa: FA100 - typer reads annotations at run time, on Python 3.8 too.
-from typing import List, Optional
+from typing import Any, Dict, List, Optional
 
 import typer
 
 from freezeframe.cli.commands import JSON, MODEL, OVERRIDES, app
+from freezeframe.cli.json_files import require_json_target
+from freezeframe.core import limits
+from freezeframe.core.errors import ConfigError, DataError
+from freezeframe.core.files import expand
 
 INDEX = typer.Argument(..., metavar="INDEX", help="A folder that `freezeframe index` wrote.")
 LIBRARY = typer.Option(None, metavar="DIR", help="Where the videos are now, if they have moved.")
@@ -23,14 +27,20 @@ def index(
     out: str = typer.Option(..., metavar="INDEX", help="The index's folder."),
     overwrite: bool = typer.Option(False, "--overwrite", help="Make it afresh, as for another model."),
     json_file: Optional[str] = JSON,
+    prune: bool = typer.Option(
+        False, "--prune", help="Drop the files that are away, instead of keeping them for their return."
+    ),
 ) -> None:
     """Embed a folder of videos for searching. Run it again to resume, or to take in changes."""
     from freezeframe import api
     from freezeframe.cli import output
+    from freezeframe.search.manifest import CONTENTS
 
-    output.require_writable(json_file)
+    require_json_target(json_file, reserved=[expand(out) / name for name in CONTENTS])
     output.emit(
-        api.make_index(model, folder, out, overrides or [], overwrite=overwrite), json_file, output.describe_index
+        api.make_index(model, folder, out, overrides or [], overwrite=overwrite, prune=prune),
+        json_file,
+        output.describe_index,
     )
 
 
@@ -47,28 +57,51 @@ def search(
     rescore: str = RESCORE,
     rerank: Optional[int] = RERANK,
     json_file: Optional[str] = JSON,
+    folder: Optional[str] = typer.Option(None, metavar="DIR", help="Only files under this folder of the library."),
+    since: Optional[str] = typer.Option(
+        None, metavar="DATE", help="Only files recorded from 2024, 2024-06 or 2024-06-30 on."
+    ),
+    until: Optional[str] = typer.Option(None, metavar="DATE", help="Only files recorded up to the end of that date."),
+    min_score: Optional[float] = typer.Option(None, metavar="SCORE", help="Only hits with at least this score."),
+    save: Optional[str] = typer.Option(None, metavar="DIR", help="Save each hit there, as a clip with its sound."),
 ) -> None:
     """Find the moments that fit a sentence. Each row has file, start, end and score."""
     from freezeframe import api
     from freezeframe.cli import output
-    from freezeframe.core.errors import ConfigError
-    from freezeframe.core.files import expand
-    from freezeframe.core.user_text import read_text
+    from freezeframe.core.console import say
+    from freezeframe.search.filters import Filters
 
     if [text, like, queries].count(None) != 2:
         raise ConfigError("Give one of: a sentence in quotes, --like FILE, or --queries FILE.")
-    output.require_writable(json_file, inputs=[like, queries])
+    require_json_target(json_file)
+    filters: Dict[str, Any] = {"folder": folder, "since": since, "until": until, "min_score": min_score}
+    Filters.of(**filters)  # A mistake in one is named before the model is loaded.
+    texts = [text or ""] if queries is None else _read_queries(queries)
     opened = api.open_index(index, library=library, model=model, exact=exact, rescore=rescore, rerank=rerank)
+    found = opened.search_many(texts, k, **filters) if like is None else [opened.search_like(like, k, **filters)]
+    if save is not None:
+        for hit in (hit for hits in found for hit in hits):
+            hit["clip"] = str(opened.save_clip(hit, save))
+            say(f"Saved {hit['clip']}")
+    if not any(found):
+        say("Nothing matches.")
     if queries is None:
-        output.emit(
-            opened.search(text or "", k) if like is None else opened.search_like(like, k),
-            json_file,
-            output.describe_hits,
-        )
-        return
-    texts = [line.strip() for line in read_text(expand(queries)).split("\n") if line.strip()]
-    found = [{"query": query, "hits": hits} for query, hits in zip(texts, opened.search_many(texts, k))]
-    output.emit(found, json_file, output.describe_answers)
+        output.emit(found[0], json_file, output.describe_hits)
+    else:
+        answers = [{"query": query, "hits": hits} for query, hits in zip(texts, found)]
+        output.emit(answers, json_file, output.describe_answers)
+
+
+def _read_queries(file: str) -> List[str]:
+    from freezeframe.core.user_text import read_text
+
+    lines = [line.strip() for line in read_text(expand(file)).split("\n")]
+    for number, line in enumerate(lines, 1):
+        if len(line) > limits.QUERY_CHARACTERS:
+            raise DataError(
+                f"{file}, line {number}: a query may have {limits.QUERY_CHARACTERS:,} characters, not {len(line):,}."
+            )
+    return [line for line in lines if line]
 
 
 @app.command(epilog="Example: freezeframe serve indexes/videos --port 8080")

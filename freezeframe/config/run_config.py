@@ -6,6 +6,7 @@ from pydantic import model_validator
 
 from freezeframe.backends.ipu.rules import require_full_pipeline
 from freezeframe.core.files import expand
+from freezeframe.models.formats.locating import find_model
 from freezeframe.search.settings import IndexSettings
 from freezeframe.training.settings import Job
 
@@ -46,8 +47,6 @@ class RunConfig(Job):
         train, mixup = self.train, self.train.mixup
         if mixup is None:
             return self
-        from freezeframe.models.formats.folder import find_model  # It imports torch, which `check` does without.
-
         if train.batch_size < 2:
             raise ValueError("train.mixup takes partners from the micro-batch, so train.batch_size must be 2 or more")
         if self.loss.queue:

@@ -25,9 +25,9 @@ def unescape_name(text: str) -> str:
 
 @contextmanager
 def native_path(path: Path) -> Iterator[str]:
-    """A name for `path` that Arrow, safetensors and FAISS accept, valid within the block.
+    """A name for `path` that libraries such as Arrow, safetensors and FAISS accept, valid within the block.
 
-    Arrow takes `run-17:03/a` for a URI unless it is absolute, and all three refuse names that are not UTF-8. Only
+    Arrow takes `run-17:03/a` for a URI unless it is absolute, and many refuse names that are not UTF-8. Only
     Linux has those, and there an open descriptor gives any file or folder a second name.
     """
     name = str(path.absolute())

@@ -16,6 +16,13 @@ def a_name(value: str | None) -> str | None:
     return value
 
 
+def a_path(value: str) -> str:
+    """pydantic's own check of length refuses a name that is not UTF-8."""
+    if not value:
+        raise ValueError("it should not be empty")
+    return value
+
+
 class Settings(BaseModel):
     """Typed, immutable settings in which an unknown key is an error."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import zlib
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Collection, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -38,11 +38,15 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     return content
 
 
-def read_record(path: Path, newest: int, kind: type[Record]) -> Record:
-    """Such a file as a dataclass, all of whose fields must be there, with their types."""
+def read_record(path: Path, newest: int, kind: type[Record], since_version_2: Collection[str] = ()) -> Record:
+    """Such a file as a dataclass, all of whose fields must be there, with their types.
+
+    A file of version 1 lacks those that came `since_version_2`, which then take their defaults.
+    """
     content = read_versioned(path, newest)
+    names = [name for name in kind.__annotations__ if name in content or name not in since_version_2]
     try:
-        return TypeAdapter(kind).validate_python({name: content[name] for name in kind.__annotations__})
+        return TypeAdapter(kind).validate_python({name: content[name] for name in names})
     except KeyError as error:
         raise StorageError(f"{path} is damaged: it lacks {error}.") from None
     except ValidationError as error:

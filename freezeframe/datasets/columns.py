@@ -85,9 +85,15 @@ def _name_ignored(where: str, caption: str, *others: str) -> None:
         warn_once(f"{where}: start and end times are not read, so each caption stands for its whole file.")
 
 
-def missing(header: Sequence[str], columns: Sequence[Column], where: object) -> DataError:
-    """The error for a table in which `match` found no header."""
+def missing(header: Sequence[str], columns: Sequence[Column], where: object, has_header_row: bool = True) -> DataError:
+    """The error for a table in which `match` found no header. JSON and Parquet have named fields instead of one."""
     wanted = " and ".join(f"'{column.names[0][0]}'" for column in columns if column.required)
+    if not has_header_row:
+        fields = f"Its fields are: {', '.join(header)[:200]}." if any(header) else "It is empty."
+        return DataError(
+            f"{where} has no fields named {wanted}. {fields} "
+            "Rename them, or set data.video_column and data.caption_column."
+        )
     seen = f"It starts with: {', '.join(header)[:200]}." if any(header) else "It is empty."
     return DataError(
         f"{where} has no header that names the columns {wanted}. {seen} "

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeFloat, field_validator, model_validator
 
-from freezeframe.core.settings import Settings, a_name
+from freezeframe.core.settings import Settings, a_name, a_path
 
 Split = Literal["train", "val", "test"]
 
@@ -41,8 +41,10 @@ class SourceOptions(Settings):
 class Source(SourceOptions):
     """One data set. A bare string stands for `{path: ...}`."""
 
-    path: str = Field(min_length=1)
+    path: str
     """A caption table, a data set's folder, or a built-in's name (`shapes`, `montage`, `synthetic`)."""
+
+    _not_empty = field_validator("path")(a_path)
 
     @model_validator(mode="wrap")
     @classmethod

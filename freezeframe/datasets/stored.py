@@ -42,6 +42,7 @@ class Store:
             raise StorageError(f"The store {folder} was not finished. Run `freezeframe preprocess` again.")
         self.signatures = self.manifest.signatures
         self._tables = {name: ShardReader(folder / name) for name in self.signatures}
+        self._animations = set(self.manifest.animations)
         self._kept: dict[tuple[str, str, str], Row] = {}
         self._kept_bytes = 0
 
@@ -62,8 +63,8 @@ class Store:
 
     def row(self, table: str, key: str, columns: Sequence[str]) -> Row:
         """Raises MediaError for what was rejected when the store was filled."""
-        if key in self.manifest.rejected.get(table, {}):
-            raise MediaError(key, self.manifest.rejected[table][key])
+        if (reason := self.manifest.rejected.get(table, {}).get(escape_name(key))) is not None:
+            raise MediaError(key, reason)
         row = self._tables[table].read(escape_name(key), columns)
         if row is None:
             raise StorageError(f"{self.folder / table} has no row for {key!r}. Run `freezeframe preprocess` again.")
@@ -97,6 +98,9 @@ class Store:
     def sound(self, path: str) -> tuple[np.ndarray, bool]:
         """The mean of a clip's audio features (A,), and whether it has any."""
         return self._vectors("audio", path, "mean"), bool(self._vectors("audio", path, "present"))
+
+    def is_animation(self, path: str) -> bool:
+        return escape_name(path) in self._animations
 
     def verify(self, path: str) -> None:
         for table in self._tables.keys() & {"frames", "vision", "audio"}:

@@ -23,6 +23,7 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".parque
 Table = Dict[str, pa.Array]
 
 _HEADER_WITHIN = 50
+_SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell one alone, which is no character.
 
 
 def read_table(path: Path, columns: Sequence[Column], encoding: str | None = None, sheet: str | None = None) -> Table:
@@ -58,7 +59,7 @@ def from_records(records: Any, columns: Sequence[Column], where: object) -> Tabl
     header = list(dict.fromkeys(key for record in records for key in record))
     places = match(header, columns, where)
     if places is None:
-        raise missing(header, columns, where)
+        raise missing(header, columns, where, has_header_row=False)
 
     def flattened() -> Iterator[list[str]]:
         for number, record in enumerate(records, 1):
@@ -68,7 +69,12 @@ def from_records(records: Any, columns: Sequence[Column], where: object) -> Tabl
                 values = [caption if role == "caption" else cell for role, cell in cells.items()]
                 if any(isinstance(value, (dict, list, bytes)) for value in values):
                     raise DataError(f"{where}, row {number}: expected text, found {str(values)[:200]}.")
-                yield [rows.as_text(value) for value in values]
+                texts = [rows.as_text(value) for value in values]
+                if broken := next(filter(_SURROGATE.search, texts), None):
+                    raise DataError(
+                        f"{where}, row {number}: {broken!r:.200} is not valid Unicode; it may be half an emoji."
+                    )
+                yield texts
 
     return _collect(flattened(), list(places))
 
@@ -112,7 +118,7 @@ def _from_parquet(path: Path, columns: Sequence[Column]) -> Table:
         header = file.schema_arrow.names
         places = match(header, columns, path)
         if places is None:
-            raise missing(header, columns, path)
+            raise missing(header, columns, path, has_header_row=False)
         table = file.read([header[place] for place in places.values()])
         table.validate(full=True)  # Parquet's reader takes any bytes for text.
     except (pa.ArrowException, UnicodeError) as error:

@@ -23,7 +23,8 @@ def strings(values: Any) -> pa.Array:
     try:
         return pa.array(values, pa.large_string())
     except UnicodeEncodeError as error:
-        raise DataError(f"{error.object!r} is not valid Unicode; rename the file or mend the text.") from None
+        row = list(values).index(error.object) + 1
+        raise DataError(f"Row {row}, {error.object!r:.200}, is not valid Unicode; mend the text.") from None
 
 
 def texts_of(column: pa.Array) -> Iterator[str]:

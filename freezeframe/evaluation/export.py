@@ -8,18 +8,21 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from freezeframe.core.errors import StorageError
-from freezeframe.core.files import replacing
+from freezeframe.core.outputs import require_writable
 from freezeframe.evaluation.scoring import FORMAT_VERSION, Evaluation
+from freezeframe.store.parquet import open_parquet, write_parquet
 
 
 def require_replaceable(folder: Path) -> None:
     """`captions.parquet` is also a likely name for a user's own table."""
-    for path in filter(Path.exists, (folder / "captions.parquet", folder / "videos.parquet")):
+    for path in (folder / "captions.parquet", folder / "videos.parquet"):
+        require_writable(path, lambda existing: True)
+        if not path.exists():
+            continue
         with suppress(OSError, pa.ArrowException):
-            if b"protocol" in (pq.read_schema(path).metadata or {}):
+            if b"protocol" in (open_parquet(path).schema_arrow.metadata or {}):
                 continue
         raise StorageError(f"Exporting would replace {path}, which no export wrote. Choose another folder.")
 
@@ -42,8 +45,7 @@ def export(evaluation: Evaluation, folder: Path) -> None:
     }
     metadata = {"format_version": str(FORMAT_VERSION), "protocol": json.dumps(evaluation.results["protocol"])}
     for name, columns in tables.items():
-        with replacing(folder / f"{name}.parquet") as draft:
-            pq.write_table(pa.table(columns, metadata=metadata), draft)
+        write_parquet(folder / f"{name}.parquet", pa.table(columns, metadata=metadata))
 
 
 def _vectors(rows: np.ndarray) -> pa.Array:

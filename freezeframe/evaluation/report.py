@@ -12,14 +12,15 @@ from PIL import Image, ImageOps
 
 from freezeframe.core.errors import MediaError
 from freezeframe.core.files import write_text
+from freezeframe.core.names import unescape_name
 from freezeframe.datasets.catalogue import FrameSource
 from freezeframe.evaluation.charts import line_chart
+from freezeframe.evaluation.report_file import POLICY
 from freezeframe.evaluation.scoring import Evaluation
 from freezeframe.media.jpeg import encode_jpeg
 from freezeframe.media.sampling import even_positions
 
 _QUERIES, _RETRIEVED, _THUMBNAIL = 6, 3, 96
-_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 DIRECTIONS = {"t2v": "Text to video", "v2t": "Video to text"}
 COLUMNS = {"R1": "R@1", "R5": "R@5", "R10": "R@10", "R50": "R@50", "MedR": "MedR", "MeanR": "MeanR"}
 
@@ -47,7 +48,7 @@ def write_report(
         path,
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+        f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">'
         f"<title>{escape(title)}</title><style>{style}</style>"
         f"<h1>{escape(title)}</h1>{''.join(sections)}</html>\n",
     )
@@ -151,6 +152,7 @@ class _Examples:
 
     def __init__(self, evaluation: Evaluation, files: FrameSource) -> None:
         self._evaluation, self._catalogue, self._files = evaluation, evaluation.catalogue, files
+        self._names = self._catalogue.names()
         self._ranks = evaluation.t2v.expected()
 
     def html(self) -> str:
@@ -175,7 +177,7 @@ class _Examples:
         videos = dict.fromkeys([*np.argsort(-scores, kind="stable")[:_RETRIEVED].tolist(), own])
         clips = "".join(
             f'<figure class="{"true" if video == own else "other"}">{self._thumbnail(video)}<figcaption>'
-            f"{escape(Path(self._catalogue.path(video)).name)} &middot; {scores[video]:.3f}"
+            f"{escape(unescape_name(self._names[video].as_py()))} &middot; {scores[video]:.3f}"
             f"{' &middot; its own clip' if video == own else ''}</figcaption></figure>"
             for video in videos
         )

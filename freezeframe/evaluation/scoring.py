@@ -123,16 +123,19 @@ def score(
         "protocol": {**about, **_protocol(embedder, viewer, kept), **judge.protocol(evaluation.texts)},
     }
     if settings.is_sweep:
+        embedder.pause()
         results["sweep"] = [
             {
                 "frames": one.frames,
                 "size": one.view.size,
                 **row.results,
-                "clips_per_second": round(speed, 3),
+                "clips_per_second": round(
+                    embedder.videos.clips_per_second(one, sweep.viewers, sample, judge.shortlist > 0), 3
+                ),
                 "timed": "the layers above stored vectors" if one.stored_parts(kept).video else "the video tower",
                 "reader": one.describe_source(kept, embedder.data.reader),
             }
-            for one, row, (_, speed) in zip(sweep.viewers, each, embedded)
+            for one, row, (_, sample) in zip(sweep.viewers, each, embedded)
         ]
     if settings.time_order:
         results["time_order"] = _time_order(embedder, viewer, evaluation)

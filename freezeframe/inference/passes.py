@@ -24,10 +24,12 @@ from freezeframe.inference.viewer import Viewer
 from freezeframe.media.reading import Reader
 from freezeframe.models import speech
 
+_SECONDS_TIMED, _MOST_TIMINGS = 0.3, 5
+
 
 class Embedded(NamedTuple):
     rows: Tensor  # (V, 1 + N, E), as `Viewer.embed` gives them; zero for videos that cannot be read.
-    clips_per_second: float  # Of this process's video tower, without decoding.
+    sample: list[Tensor]  # The video inputs of one batch, for timing the tower. Empty if nothing could be read.
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class VideoPass:
         done: list[int] = []
         faults: dict[int, MediaError] = {}
         found: list[list[Tensor]] = [[] for _ in viewers]
-        seconds = [1e-9] * len(viewers)
+        samples: list[list[Tensor]] = [[] for _ in viewers]
         with self.backend.session(), Bar("embedding video", len(mine)) as bar, ExitStack() as stack:
             for still in (False, True):
                 videos = mine[pictures[mine] == still].tolist()
@@ -69,11 +71,9 @@ class VideoPass:
                     readable = torch.tensor([video not in new for video in rows])
                     for number, viewer in enumerate(viewers) if readable.any() else []:
                         inputs = [t[readable].flip(2) if backwards else t[readable] for t in Views.part(batch, number)]
-                        if len(viewers) > 1 and (not done or self.backend.static_shapes):
-                            self._warm_up(viewer, viewers, inputs)
-                        start = time.perf_counter()
+                        samples[number] = samples[number] or inputs
+                        self._take_turn(viewer, viewers)
                         found[number].append(viewer.embed(inputs, [sound[readable] for sound in sounds], with_parts))
-                        seconds[number] += time.perf_counter() - start
                     done += batch["row"][readable].tolist()
                     bar.advance(len(rows))
         for theirs in team.pooled(faults):
@@ -81,14 +81,30 @@ class VideoPass:
                 on_fault(video, theirs[video])
         width = viewers[0].model.architecture.embed_dim
         joined = (pooled(team, len(catalogue), width, done, parts, repeat=True) for parts in found)
-        return [Embedded(require_finite(rows, catalogue.path), len(done) / s) for rows, s in zip(joined, seconds)]
+        return [Embedded(require_finite(rows, catalogue.path), sample) for rows, sample in zip(joined, samples)]
 
-    def _warm_up(self, viewer: Viewer, viewers: Sequence[Viewer], inputs: list[Tensor]) -> None:
-        """Keeps compiling, allocating and taking a turn on an IPU out of the timing."""
-        for other in viewers if self.backend.static_shapes else []:
-            if other.encoder is not viewer.encoder:
-                other.encoder.pause()
-        viewer.embed([tensor[:1] for tensor in inputs], [], with_parts=False)
+    def clips_per_second(
+        self, viewer: Viewer, viewers: Sequence[Viewer], sample: list[Tensor], with_parts: bool
+    ) -> float:
+        """Of this process's video tower. It is timed after the pass, in which decoders compete for the same cores."""
+        if not sample:
+            return 0.0
+        seconds: list[float] = []
+        with self.backend.session():
+            self._take_turn(viewer, viewers)
+            viewer.embed([tensor[:1] for tensor in sample], [], with_parts)  # Loading an IPU is not the tower's time.
+            while sum(seconds) < _SECONDS_TIMED and len(seconds) < _MOST_TIMINGS:
+                start = time.perf_counter()
+                viewer.embed(sample, [], with_parts)
+                seconds.append(time.perf_counter() - start)
+        return len(sample[0]) / min(seconds)
+
+    def _take_turn(self, viewer: Viewer, viewers: Sequence[Viewer]) -> None:
+        """Compiled programs cannot share IPUs."""
+        if self.backend.static_shapes:
+            for other in viewers:
+                if other.encoder is not viewer.encoder:
+                    other.encoder.pause()
 
     def _sounds(
         self, catalogue: Catalogue, videos: list[int], stored: bool, faults: dict[int, MediaError]

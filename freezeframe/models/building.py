@@ -12,7 +12,8 @@ from freezeframe.models import resizing
 from freezeframe.models.architecture import Architecture, Pixels, TextSpec, VideoSpec
 from freezeframe.models.assembly import Draft, assemble
 from freezeframe.models.dual_encoder import Model
-from freezeframe.models.formats.folder import find_model, read_model
+from freezeframe.models.formats.folder import read_model
+from freezeframe.models.formats.locating import find_model
 from freezeframe.models.formats.original import import_checkpoint
 from freezeframe.models.formats.pretrained import DEFAULT_FRAMES, import_image_text, import_text, import_vit
 from freezeframe.models.formats.repository import Repository

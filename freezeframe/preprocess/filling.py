@@ -1,35 +1,40 @@
-"""Bringing one store up to date with a catalogue. A kill at any moment loses only what was not yet in a shard."""
+"""Bringing one store up to date with a catalogue."""
 
 from __future__ import annotations
 
 import json
-from contextlib import closing, nullcontext
+import shutil
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Generator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from freezeframe.backends.team import Team
-from freezeframe.core.console import Bar, warn
+from freezeframe.core.console import warn
 from freezeframe.core.errors import MediaError, ModelError, StorageError
-from freezeframe.core.files import remove_drafts, stamp_of
+from freezeframe.core.files import remove_drafts
 from freezeframe.core.locks import locked
-from freezeframe.core.signals import deferred_signals
+from freezeframe.core.names import unescape_name
 from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.faults import Skipped
 from freezeframe.datasets.loader import load_batches
 from freezeframe.datasets.settings import DataSettings
-from freezeframe.datasets.stored import CAPTIONS, Store
+from freezeframe.datasets.stored import CAPTIONS, Store, read_captions
 from freezeframe.datasets.texts import texts_of
 from freezeframe.media.reading import Reader
+from freezeframe.preprocess.builder import BuildResult, Outcome, TableBuilder
 from freezeframe.preprocess.extractor import Clip, Extractor
-from freezeframe.store import shards
+from freezeframe.store.listing import read_listing, survey, write_listing
 from freezeframe.store.manifest import Manifest, differences, is_store
 from freezeframe.store.parquet import write_parquet
+from freezeframe.store.planning import Plan
+
+_CAPTIONS_A_CLIP = 8  # In a batch of the same cost.
 
 
 @dataclass(frozen=True)
@@ -42,10 +47,11 @@ class _Items:
     files: Reader
 
     def __getitem__(self, number: int) -> tuple[int, Any]:
-        key = self.keys[number].as_py()
         try:
-            item = key if self.catalogue is None else Clip(key, self.catalogue.source(number) or self.files, self.files)
-            return number, self.load(item)
+            if self.catalogue is None:
+                return number, self.load(self.keys[number].as_py())
+            frames = self.catalogue.source(number) or self.files
+            return number, self.load(Clip(self.catalogue.path(number), frames, self.files))
         except MediaError as error:
             return number, error
 
@@ -56,6 +62,7 @@ class _Items:
 @dataclass(frozen=True)
 class FilledStore:
     store: Store
+    # For each extractor: how many were `kept` from before, `read` now, and of those `written` and `rejected`.
     tables: dict[str, dict[str, Any]]
 
 
@@ -63,30 +70,65 @@ class FilledStore:
 class Filling:
     folder: Path
     catalogue: Catalogue
-    set_of_caption: np.ndarray | None
+    set_of_caption: np.ndarray | None  # (C,), if the catalogue joins several training sets.
     extractors: Mapping[str, Extractor]
     team: Team
     workers: int
     batch_size: int
     data: DataSettings
 
-    def run(self, is_cache: bool) -> FilledStore:
-        """For each extractor: how many were `kept` from before, `read` now, and of those `written` and `rejected`."""
-        writer = self.team.is_writer
-        with locked(self.folder) if writer else nullcontext():
-            manifest = self._opened() if writer else Manifest()
-            if writer and not is_cache:
-                self._require_same_data()
-            skipped = Skipped(self.catalogue, self.data.strict, self.data.max_skipped)
-            reports = {
-                name: self._fill(name, extractor, manifest, skipped) for name, extractor in self.extractors.items()
+    def run(self, is_cache: bool, prune: bool = False, others: Sequence[Path] = ()) -> FilledStore:
+        """A cache takes any data. `others` are stores that may already have some of the rows."""
+        builders = {name: TableBuilder(self.folder / name, self.team) for name in self.extractors}
+        skipped = Skipped(self.catalogue, self.data.strict, self.data.max_skipped)
+        with locked(self.folder) if self.team.is_writer else nullcontext():
+            manifest = self._prepare(builders, is_cache, prune, others) if self.team.is_writer else None
+            results = {
+                name: builder.build(partial(self._rows, name), partial(self._skip, name, skipped), name)
+                for name, builder in builders.items()
             }
-            if writer:
-                self._finish(manifest, reports)
+            if manifest is not None:
+                self._finish(manifest, results)
             self.team.gather(None)
             store = Store(self.folder)  # Before another run can take the lock, and change what it lists.
             self.team.gather(None)
-        return FilledStore(store, reports)
+        return FilledStore(store, {name: self._report(name, builders[name].plan, results[name]) for name in builders})
+
+    def _is_of_videos(self, name: str) -> bool:
+        return self.extractors[name].subject == "video"
+
+    @cached_property
+    def _numbered_keys(self) -> dict[bool, tuple[pa.Array, dict[str, int]]]:
+        """For videos and for captions, whichever have a table: the keys, and each one's number."""
+        found = {}
+        for of_videos in set(map(self._is_of_videos, self.extractors)):
+            keys = self.catalogue.paths if of_videos else pc.unique(self.catalogue.captions)
+            found[of_videos] = keys, {key: number for number, key in enumerate(texts_of(keys))}
+        return found
+
+    def _numbers(self, name: str) -> dict[str, int]:
+        return self._numbered_keys[self._is_of_videos(name)][1]
+
+    def _prepare(
+        self, builders: Mapping[str, TableBuilder], is_cache: bool, prune: bool, others: Sequence[Path]
+    ) -> Manifest:
+        """Plans every table, and marks the store as unfinished if it will be so for a while."""
+        manifest = self._opened()
+        of_videos = [name for name in builders if self._is_of_videos(name)]
+        before = read_listing(self.folder) or {}
+        paths = {key: unescape_name(key) for key in self._numbers(of_videos[0])} if of_videos else {}
+        listing = survey(paths, before, forget=prune)
+        for name, builder in builders.items():
+            donors = [other / name for other in others if _signature_in(other, name) == manifest.signatures[name]]
+            builder.prepare(self._numbers(name), listing if name in of_videos else None, lambda key: prune, donors)
+        if not is_cache:
+            self._require_same_data(builders[of_videos[0]].plan if of_videos else Plan(), paths, prune)
+        if not manifest.complete or any(builder.takes_rows_away for builder in builders.values()):
+            manifest.complete = False
+            manifest.write(self.folder)
+        if listing != before:
+            write_listing(self.folder, listing)
+        return manifest
 
     def _opened(self) -> Manifest:
         if not is_store(self.folder) and any(self.folder.glob("[!.]*")):
@@ -97,121 +139,101 @@ class Filling:
                 f"The store {self.folder} also holds '{name}', which would fall out of date. "
                 "Add that to preprocess.extractors, or choose another folder."
             )
-        for name, extractor in self.extractors.items():
-            signature = json.loads(json.dumps(extractor.signature()))
-            manifest.complete &= name in manifest.signatures
-            if found := differences(manifest.signatures.setdefault(name, signature), signature):
+        signatures = {name: json.loads(json.dumps(one.signature())) for name, one in self.extractors.items()}
+        retokenized = None
+        for name, signature in signatures.items():
+            stored = manifest.signatures.get(name, signature)
+            if stored != signature and {**stored, "tokenizer": signature.get("tokenizer")} == signature:
+                retokenized = name
+            elif found := differences(stored, signature):
                 raise StorageError(
                     f"The '{name}' rows of the store {self.folder} were made with {found}. Choose another folder."
                 )
-        for folder in (self.folder, *(self.folder / name for name in self.extractors)):
-            remove_drafts(folder)
-        return manifest
-
-    def _require_same_data(self) -> None:
-        """A store may hold the only copy of its captions, and those are about to be replaced."""
-        if not (self.folder / CAPTIONS).is_file():
-            return
-        before = pq.read_table(self.folder / CAPTIONS, columns=["video"])["video"]
-        old, new = (
-            pc.unique(pc.replace_substring_regex(paths, "^.*/", "")) for paths in (before, self.catalogue.paths)
-        )
-        staying = pc.is_in(old, value_set=new).true_count
-        if staying == 0:
-            raise StorageError(f"The store {self.folder} holds other videos. Choose another folder, or delete it.")
-        if staying < len(old):
-            warn(f"{len(old) - staying:,} video(s) are no longer listed, and leave the data of {self.folder}.")
-
-    def _fill(self, name: str, extractor: Extractor, manifest: Manifest, skipped: Skipped) -> dict[str, Any]:
-        of_videos = extractor.subject == "video"
-        keys = self.catalogue.paths if of_videos else pc.unique(self.catalogue.captions)
-        # The writer decides for all, before any of them adds a shard.
-        outstanding = self._outstanding(name, keys, of_videos, manifest) if self.team.is_writer else ([], [])
-        todo, stamps = self.team.gather(outstanding)[0]
-        mine, stamp_by_number = todo[self.team.rank :: self.team.size], dict(zip(todo, stamps))
-        items = _Items(keys, extractor.loader(), self.catalogue if of_videos else None, extractor.context.files)
-        loading = load_batches(items, mine, self.batch_size * (1 if of_videos else 8), self.workers if of_videos else 0)
-        written, rejected = 0, {}
-        table, bar = shards.ShardWriter(self.folder / name), Bar(name, len(mine))
-        with loading as batches, deferred_signals() as stop, closing(table), bar:
-            for batch in batches:
-                good: dict[int, Any] = {}
-                for number, item in batch:
-                    if isinstance(item, MediaError):
-                        rejected[keys[number].as_py()] = item.reason
-                        if of_videos:
-                            skipped.add(number, item)
-                    else:
-                        good[number] = item
-                for number, row in zip(good, extractor.extract(list(good.values())) if good else []):
-                    _require_finite(name, keys[number].as_py(), row)
-                    table.add(keys[number].as_py(), stamp_by_number[number], row)
-                    written += 1
-                bar.advance(len(batch))
-                stop.honour()
-        stop.honour()  # One may have come while the last shard was written.
-        shares = self.team.gather((written, rejected))
-        return {
-            "kept": len(keys) - len(todo),
-            "read": len(todo),
-            "written": sum(count for count, _ in shares),
-            "rejected": [
-                {"path": k, "reason": why} for k, why in sorted(i for _, part in shares for i in part.items())
-            ],
-        }
-
-    def _outstanding(
-        self, name: str, keys: pa.Array, of_videos: bool, manifest: Manifest
-    ) -> tuple[list[int], list[str]]:
-        """The numbers and stamps of the keys that lack a row, once the rows of changed files are gone."""
-
-        damaged: list[Path] = []
-        held = dict(shards.stamps_in(self.folder / name, damaged.append))
-        todo: list[Any] = []
-        stamps: list[Any] = []
-        changes: dict[str, str | None] = {}  # Rows to drop, or to give another key.
-        for number, key in enumerate(texts_of(keys)):
-            stamp, before = stamp_of(key) if of_videos else "", held.pop(key, None)
-            # A row outlives its file: the originals may be on a disk that is not mounted.
-            if before is not None and stamp and stamp != before:
-                changes[key] = None
-            if before is None or key in changes:
-                todo.append(number)
-                stamps.append(stamp)
-        # What is still held is not listed. One with a new file's name and stamp, whose own file is gone, has moved.
-        gone = {key: stamp for key, stamp in held.items() if stamp and not stamp_of(key)}
-        unlisted = {(Path(key).name, stamp): key for key, stamp in gone.items()}
-        if gone and len(unlisted) == len(gone):  # Else names and stamps do not tell them apart.
-            found = [unlisted.pop((Path(keys[n].as_py()).name, stamp), None) for n, stamp in zip(todo, stamps)]
-            changes.update({old: keys[n].as_py() for n, old in zip(todo, found) if old})
-            todo, stamps = ([item for item, old in zip(items, found) if not old] for items in (todo, stamps))
-        # Rows that are only added leave a finished store usable as it was, whatever becomes of this run.
-        if changes or damaged or not manifest.complete:
+        if retokenized is not None:  # As SigLIP 2's were by version 1, which did not lower-case captions.
+            warn(f"the captions of {self.folder} were tokenized in another way, so they are encoded again.")
             manifest.complete = False
             manifest.write(self.folder)
-        for path in damaged:
-            warn(f"{path} is damaged, so its rows are made again.")
-            path.unlink()
-        for path in shards.shards_in(self.folder / name) if changes else []:
-            shards.rekey(path, changes)
-        return todo, stamps
+            shutil.rmtree(self.folder / retokenized, ignore_errors=True)
+        manifest.complete &= signatures.keys() == manifest.signatures.keys()
+        manifest.signatures = signatures
+        remove_drafts(self.folder)
+        return manifest
 
-    def _finish(self, manifest: Manifest, reports: Mapping[str, Mapping[str, Any]]) -> None:
+    def _require_same_data(self, plan: Plan, paths: Mapping[str, str], prune: bool) -> None:
+        """A store may hold the only copy of its frames and captions, and those are about to be replaced."""
+        refusal = StorageError(f"The store {self.folder} holds other videos. Choose another folder, or delete it.")
+        if paths.keys().isdisjoint(plan.recognised | plan.lost) and plan.is_other_collection(paths):
+            raise refusal
+        if not prune and (swapped := plan.swapped_folder()) is not None:
+            raise StorageError(
+                f"The store {self.folder} holds other videos of the same names as those in {swapped}. Choose another "
+                "folder, or if these are to replace them, run `freezeframe preprocess --prune`."
+            )
+        if not (self.folder / CAPTIONS).is_file():
+            return
+        names = {key.rpartition("/")[2] for key in texts_of(self.catalogue.paths)}
+        old = pc.unique(read_captions(self.folder)["video"]).to_pylist()
+        leaving = sum(key not in plan.recognised and key.rpartition("/")[2] not in names for key in old)
+        if leaving == len(old):
+            raise refusal
+        if leaving:
+            warn(f"{leaving:,} video(s) are no longer listed, and leave the data of {self.folder}.")
+
+    def _rows(self, name: str, wanted: list[str]) -> Generator[Outcome, None, None]:
+        extractor, of_videos = self.extractors[name], self._is_of_videos(name)
+        keys, numbers = self._numbered_keys[of_videos]
+        items = _Items(keys, extractor.loader(), self.catalogue if of_videos else None, extractor.context.files)
+        size, workers = (self.batch_size, self.workers) if of_videos else (self.batch_size * _CAPTIONS_A_CLIP, 0)
+        with load_batches(items, [numbers[key] for key in wanted], size, workers) as batches:
+            for batch in batches:
+                loaded = {}
+                for number, item in batch:
+                    if isinstance(item, MediaError):
+                        yield Outcome(keys[number].as_py(), error=item)
+                    else:
+                        loaded[keys[number].as_py()] = item
+                for key, row in zip(loaded, extractor.extract(list(loaded.values())) if loaded else []):
+                    _require_finite(name, key, row)
+                    yield Outcome(key, [row])
+
+    def _skip(self, name: str, skipped: Skipped, key: str, error: MediaError) -> None:
+        if self._is_of_videos(name):
+            skipped.add(self._numbers(name)[key], error)
+
+    def _finish(self, manifest: Manifest, results: Mapping[str, BuildResult]) -> None:
         catalogue = self.catalogue
-        for name, report in reports.items() if self.team.size > 1 else []:
-            if len(shards.ShardReader(self.folder / name)) < report["kept"] + report["written"]:
-                raise StorageError(
-                    f"Some processes wrote to another {self.folder}. All machines must share that folder."
-                )
         columns = {"video": catalogue.paths.take(catalogue.video_of_caption), "caption": catalogue.captions}
         if self.set_of_caption is not None:
             columns["data_set"] = self.set_of_caption
         write_parquet(self.folder / CAPTIONS, pa.table(columns))
+        # Every run tries these again, whatever their kind, since an extractor may reject a file for reasons of its own.
         manifest.rejected = {
-            name: {r["path"]: r["reason"] for r in report["rejected"]} for name, report in reports.items()
+            name: {key: error.reason for key, error in sorted(result.errors.items())}
+            for name, result in results.items()
         }
+        away = {key for key in manifest.animations if not Path(unescape_name(key)).exists()}
+        manifest.animations = sorted(away.union(catalogue.paths.filter(pa.array(catalogue.is_animation)).to_pylist()))
         manifest.data, manifest.complete = catalogue.name, True
         manifest.write(self.folder)
+
+    def _report(self, name: str, plan: Plan, result: BuildResult) -> dict[str, Any]:
+        read = result.written + len(result.errors)
+        return {
+            "kept": len(self._numbers(name)) - read,
+            "read": read,
+            "written": result.written,
+            "rejected": [
+                {"path": unescape_name(key), "reason": error.reason} for key, error in sorted(result.errors.items())
+            ],
+            "unlisted": len(plan.away),
+            "removed": plan.pruned,
+        }
+
+
+def _signature_in(store: Path, table: str) -> dict[str, Any] | None:
+    with suppress(StorageError):
+        return Manifest.read(store).signatures.get(table)
+    return None
 
 
 def _require_finite(name: str, key: str, row: Mapping[str, Any]) -> None:

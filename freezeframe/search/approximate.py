@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from freezeframe.core.errors import StorageError, first_line
+from freezeframe.core.names import native_path
 from freezeframe.core.optional import require
 
 _SAMPLES_A_LIST, _PROBED, _ADDED_AT_ONCE = 40, 24, 1 << 16
@@ -40,13 +41,15 @@ def candidates(index: Any, query: np.ndarray, count: int) -> np.ndarray:
 
 def save(index: Any, path: Path) -> None:
     try:
-        _faiss().write_index(index, str(path))
+        with native_path(path) as name:
+            _faiss().write_index(index, name)
     except RuntimeError as error:  # It wraps the system's errors, a full disk among them.
         raise StorageError(f"Cannot write {path}: {first_line(error)}") from None
 
 
 def load(path: Path) -> Any:
     try:
-        return _faiss().read_index(str(path))
+        with native_path(path) as name:
+            return _faiss().read_index(name)
     except RuntimeError as error:
         raise StorageError(f"{path} is damaged ({first_line(error)}). Delete its folder, and index again.") from None

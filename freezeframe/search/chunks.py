@@ -31,7 +31,7 @@ def window_bounds(duration: float, window: float, stride: float) -> np.ndarray:
 
 @dataclass
 class Chunk:
-    """Consecutive windows of one file. With a `fault`, it has no frames and the whole file must be left out."""
+    """Consecutive windows of one file. With an `error`, it has no frames and the whole file must be left out."""
 
     path: str
     first: bool  # Whether it has the file's first window.
@@ -40,10 +40,10 @@ class Chunk:
     bounds: np.ndarray  # (W, 2) seconds
     frames: Tensor | None = None  # uint8 (F, 3, S, S): each frame once, however many windows share it.
     layout: Tensor | None = None  # (W, T) into `frames`
-    fault: str | None = None
+    error: MediaError | None = None
 
 
-def _ahead(pool: Executor, work: Callable[[Item], Result], items: Iterable[Item], count: int) -> Iterator[Result]:
+def map_ahead(pool: Executor, work: Callable[[Item], Result], items: Iterable[Item], count: int) -> Iterator[Result]:
     """`map`, in order, with `count` in hand. An executor's own would take up every item at once."""
     waiting: deque[Future[Result]] = deque()
     for item in items:
@@ -68,14 +68,14 @@ class ChunkLoader:
         # Threads are enough: each one mostly waits for its decoder process.
         with ThreadPoolExecutor(self.workers) as pool:
             planned = (
-                chunk for timed in _ahead(pool, self._timed, paths, self.workers) for chunk in self._plan(*timed)
+                chunk for timed in map_ahead(pool, self._timed, paths, self.workers) for chunk in self._plan(*timed)
             )
-            yield from _ahead(pool, self._read, planned, self.workers)
+            yield from map_ahead(pool, self._read, planned, self.workers)
 
     def again(self, windows: Iterable[Chunk]) -> Generator[Chunk, None, None]:
         """Reads the frames of chunks whose windows are already known."""
         with ThreadPoolExecutor(self.workers) as pool:
-            yield from _ahead(pool, self._read, windows, self.workers)
+            yield from map_ahead(pool, self._read, windows, self.workers)
 
     def _timed(self, path: str) -> Timed:
         try:
@@ -85,14 +85,14 @@ class ChunkLoader:
 
     def _plan(self, path: str, duration: float | MediaError) -> Iterator[Chunk]:
         if isinstance(duration, MediaError):
-            yield Chunk(path, True, True, 0.0, np.empty((0, 2)), fault=duration.reason)
+            yield Chunk(path, True, True, 0.0, np.empty((0, 2)), error=duration)
             return
         bounds, size = window_bounds(duration, self.window, self.stride), max(1, _FRAMES_A_CHUNK // self.frames)
         for start in range(0, len(bounds), size):
             yield Chunk(path, start == 0, start + size >= len(bounds), duration, bounds[start : start + size])
 
     def _read(self, chunk: Chunk) -> Chunk:
-        if chunk.fault is not None:
+        if chunk.error is not None:
             return chunk
         count = self.picture_frames if is_picture(chunk.path) else self.frames
         starts, ends = chunk.bounds[:, :1], chunk.bounds[:, 1:]
@@ -102,7 +102,7 @@ class ChunkLoader:
         try:
             pixels = self.files.read(chunk.path, (times / (chunk.duration or 1)).tolist(), self.view.decode_side)
         except MediaError as error:
-            chunk.fault = error.reason
+            chunk.error = error
             return chunk
         chunk.frames = self.view(torch.from_numpy(pixels).permute(0, 3, 1, 2))
         chunk.layout = torch.from_numpy(layout.reshape(-1, count))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
+from contextlib import suppress
 from functools import cached_property
-from typing import Any, Dict, Iterable
+from pathlib import Path
+from typing import Any, Dict, Iterable, Mapping
 
 import numpy as np
 from pydantic import ValidationError
@@ -15,25 +16,34 @@ from freezeframe.backends.settings import MachineSettings
 from freezeframe.core import limits
 from freezeframe.core.console import warn, warn_once
 from freezeframe.core.errors import ConfigError, DataError, ModelError, StorageError
-from freezeframe.core.files import expand
+from freezeframe.core.files import expand, file_state
 from freezeframe.datasets.settings import DataSettings
 from freezeframe.inference.embedder import Embedder
 from freezeframe.inference.settings import EmbedSettings
+from freezeframe.media.reading import Reader
 from freezeframe.models.building import build_model
 from freezeframe.models.settings import ModelSettings
-from freezeframe.search import lookup
+from freezeframe.search import clips, lookup
+from freezeframe.search.filters import Day, Filters
+from freezeframe.search.indexed_files import IndexedFiles
 from freezeframe.search.indexing import signature_of
 from freezeframe.search.manifest import NAME, IndexManifest
-from freezeframe.search.moments import Moment, choose, merge
+from freezeframe.search.moments import MOMENTS_A_FILE, Moment, choose, merge
 from freezeframe.search.second_stage import Rerank, SecondStage
-from freezeframe.store.manifest import differences
+from freezeframe.store.listing import read_listing
 
 Hit = Dict[str, Any]
 _WINDOWS_A_HIT, _FEWEST_WINDOWS, _ENOUGH_WINDOWS = 20, 200, 10_000
+_NO_FILTERS = Filters()
 
 
 class Index:
-    """A hit is a dict of `path`, `start`, `end` and `best` in seconds, `score`, and the file's `id`."""
+    """A hit is a dict of `path`, `start`, `end` and `best` in seconds, `score`, and its file's `id`, `version`
+    and `date`.
+
+    Every search takes the same filters. `folder` is one within the library. `since` and `until` are dates, or text such
+    as 2024, 2024-06 or 2024-06-30, and both ends count. Hits below `min_score` are left out.
+    """
 
     def __init__(
         self, folder: str, library: str | None, model: str | None, exact: bool, rescore: str, rerank: int | None
@@ -42,15 +52,32 @@ class Index:
             raise ConfigError(f"rerank must be from 0 to {limits.HITS:,}, not {rerank!r}.")
         if rescore not in ("bank", "none"):
             raise ConfigError(f"rescore must be 'bank' or 'none', not {rescore!r}.")
-        self._folder, self._manifest = folder, IndexManifest.read(expand(folder))
+        self._folder = expand(folder).absolute()
+        self._arguments = (library, model, exact, rescore, rerank)
+        self._state = file_state(self._folder / NAME)  # Taken first, so that a change from here on is noticed.
+        self._manifest = IndexManifest.read(self._folder)
         if not self._manifest.complete:
             warn(f"{folder} was not finished, so some files are missing. Run `freezeframe index` again.")
         self._model, self._rescore, self._rerank = model or self._manifest.model, rescore == "bank", rerank
-        self.library = expand(library or self._manifest.library).absolute()
-        self._lookup = lookup.load(expand(folder), exact)
+        self.library = expand(library).absolute() if library else Path(self._manifest.library)
+        listing = read_listing(self._folder)
+        self._lookup = lookup.load(self._folder, listing, exact)
         self.files, self.windows = len(self._lookup.files), len(self._lookup.windows)
         if not self.windows:
             raise StorageError(f"The index {folder} is empty. Run `freezeframe index` again.")
+        self.indexed_files = IndexedFiles(self._folder, self.library, self._lookup.files, listing)
+
+    def latest(self) -> Index:
+        """This index; or if `freezeframe index` has since finished with its folder, the new one."""
+        if file_state(self._folder / NAME) == self._state:
+            return self
+        with suppress(StorageError):  # It is being replaced just now.
+            if IndexManifest.read(self._folder).complete:
+                newer = Index(str(self._folder), *self._arguments)
+                if "_embedder" in vars(self) and newer._manifest.signature == self._manifest.signature:
+                    newer._embedder = self._embedder
+                return newer
+        return self
 
     @cached_property
     def _embedder(self) -> Embedder:
@@ -59,13 +86,13 @@ class Index:
             asked = ModelSettings(**{**manifest.model_settings, "init": self._model})
             settings = EmbedSettings(frames=manifest.asked["frames"])
         except ValidationError:
-            raise StorageError(f"The settings in {self._folder}/{NAME} are damaged. Index with --overwrite.") from None
+            raise StorageError(f"The settings in {self._folder / NAME} are damaged. Index with --overwrite.") from None
         try:
             model = build_model(asked)
         except ModelError as error:
             raise ModelError(f"{error} If the index's model has moved, pass --model.") from None
         embedder = Embedder(model, choose_torch(MachineSettings()), settings, DataSettings())
-        if found := differences(manifest.signature, signature_of(embedder)):
+        if found := manifest.differences_from(signature_of(embedder)):
             raise ModelError(
                 f"The index {self._folder} was made with {found}. Pass --model, or index with --overwrite."
             )
@@ -74,78 +101,147 @@ class Index:
     @cached_property
     def _second_stage(self) -> SecondStage | None:
         count = self._embedder.shortlist(self._rerank, "--rerank")
-        return SecondStage(self._embedder, self._lookup, expand(self._folder), self.library, count) if count else None
+        return SecondStage(self._embedder, self._lookup, self.indexed_files, count) if count else None
 
-    def search(self, text: str, k: int = 10) -> list[Hit]:
+    def search(
+        self,
+        text: str,
+        k: int = 10,
+        *,
+        folder: str | os.PathLike[str] | None = None,
+        since: Day | None = None,
+        until: Day | None = None,
+        min_score: float | None = None,
+    ) -> list[Hit]:
         """The `k` moments that best fit a sentence."""
-        return self.search_many([text], k)[0]
+        return self.search_many([text], k, folder=folder, since=since, until=until, min_score=min_score)[0]
 
-    def search_many(self, texts: Iterable[str], k: int = 10) -> list[list[Hit]]:
+    def search_many(
+        self,
+        texts: Iterable[str],
+        k: int = 10,
+        *,
+        folder: str | os.PathLike[str] | None = None,
+        since: Day | None = None,
+        until: Day | None = None,
+        min_score: float | None = None,
+    ) -> list[list[Hit]]:
+        filters = Filters.of(folder, since, until, min_score)
         queries = [texts] if isinstance(texts, str) else list(texts)
-        for text in queries:
+        for number, text in enumerate(queries):
             if isinstance(text, str) and not 0 < len(text.strip()) <= limits.QUERY_CHARACTERS:
-                raise DataError(f"A query must have from 1 to {limits.QUERY_CHARACTERS:,} characters.")
+                which = "A query" if len(queries) == 1 else f"Query {number}"
+                raise DataError(f"{which} must have from 1 to {limits.QUERY_CHARACTERS:,} characters.")
         second = self._second_stage
         return [
-            self._hits(caption[0].numpy(), k, self._rescore, rerank=second.for_caption(caption) if second else None)
+            self._hits(caption[0].numpy(), k, self._rescore, filters, second.for_caption(caption) if second else None)
             for caption in self._embedder.text_rows(queries, second is not None)
         ]
 
-    def search_like(self, path: str | os.PathLike[str], k: int = 10) -> list[Hit]:
-        """The `k` moments that look most like a picture or a clip."""
-        return self._hits(self._embedder.encode_video(path)[0].numpy(), k, rescored=False)
-
-    def _hits(
-        self, query: np.ndarray, k: int, rescored: bool, without: Any = None, rerank: Rerank | None = None
+    def search_like(
+        self,
+        path: str | os.PathLike[str],
+        k: int = 10,
+        *,
+        folder: str | os.PathLike[str] | None = None,
+        since: Day | None = None,
+        until: Day | None = None,
+        min_score: float | None = None,
     ) -> list[Hit]:
-        if not isinstance(k, (int, np.integer)) or not 1 <= k <= limits.HITS:
-            raise ConfigError(f"k must be from 1 to {limits.HITS:,}, not {k!r}.")
-        count = max(_FEWEST_WINDOWS, _WINDOWS_A_HIT * int(k), 2 * (self._rerank or 0))
-        while True:
-            rows, scores = self._lookup.top(query, count, rescored)
-            rows, scores = rerank(rows, scores) if rerank else (rows, scores)
-            moments = merge(self._lookup.windows[rows], scores)
-            others = [m for m in moments if not without or m.file != without[0] or not m.start <= without[1] <= m.end]
-            chosen, varied = choose(others, k)
-            # Else a few long videos took every candidate.
-            if varied or len(rows) < count or (len(chosen) == k and count >= _ENOUGH_WINDOWS):
-                return [self._hit(moment) for moment in chosen]
-            count *= 8
+        """The `k` moments that look most like a picture or a clip."""
+        filters = Filters.of(folder, since, until, min_score)
+        return self._hits(self._embedder.encode_video(path)[0].numpy(), k, False, filters)
 
-    def _hit(self, moment: Moment) -> Hit:
-        name = self._lookup.files[moment.file]
-        if not (self.library / name).exists():
-            warn_once(f"some hits are not in {self.library}. Index it again, or pass --library if it has moved.")
-        times = {"start": moment.start, "end": moment.end, "best": moment.best}
-        return {"path": str(self.library / name), **times, "score": round(moment.score, 6), "id": _id(name)}
-
-    @cached_property
-    def _numbers(self) -> dict[str, int]:
-        return {_id(name): number for number, name in enumerate(self._lookup.files)}
-
-    def _number_of(self, file_id: str) -> int:
-        if file_id not in self._numbers:
-            raise DataError(f"No file of {self._folder} has the id {file_id!r:.40}. Take it from a hit.")
-        return self._numbers[file_id]
-
-    def path_of(self, file_id: str) -> str:
-        return str(self.library / self._lookup.files[self._number_of(file_id)])
-
-    def duration_of(self, file_id: str) -> float:
-        return float(self._lookup.windows["end"][self._rows_of(file_id)[-1]])
-
-    def more_like(self, file_id: str, time: float, k: int = 10) -> list[Hit]:
+    def more_like(
+        self,
+        file_id: str,
+        time: float,
+        k: int = 10,
+        *,
+        folder: str | os.PathLike[str] | None = None,
+        since: Day | None = None,
+        until: Day | None = None,
+        min_score: float | None = None,
+    ) -> list[Hit]:
         """Other moments that look like an indexed file at `time` seconds."""
-        rows = self._rows_of(file_id)
+        filters = Filters.of(folder, since, until, min_score)
+        file = self.indexed_files.number_of(file_id)
+        rows = self._lookup.rows_of(file)
         own = self._lookup.windows[rows]
         middles = (own["start"] + own["end"]) / 2
         nearest = int(np.abs(middles - time).argmin())
-        return self._hits(self._lookup.vectors[rows[nearest]], k, False, (self._number_of(file_id), middles[nearest]))
+        return self._hits(self._lookup.vectors[rows][nearest], k, False, filters, without=(file, middles[nearest]))
 
-    def _rows_of(self, file_id: str) -> np.ndarray:
-        return np.flatnonzero(self._lookup.windows["file"] == self._number_of(file_id))
+    def path_of(self, file_id: str) -> str:
+        return str(self.indexed_files.path(self.indexed_files.number_of(file_id)))
 
+    def duration_of(self, file_id: str) -> float:
+        return self._lookup.duration_of(self.indexed_files.number_of(file_id))
 
-def _id(name: str) -> str:
-    """It depends on the name alone, so that a shared link outlives new indexing."""
-    return hashlib.sha256(name.encode()).hexdigest()[:16]
+    def save_clip(self, hit: Mapping[str, Any], out: str | os.PathLike[str]) -> Path:
+        """Saves a hit from its `start` to its `end` as an MP4 with its sound, or copies a picture, and gives the path.
+
+        `out` is a new file, or else a folder in which the clip gets a name of its own.
+        """
+        if not isinstance(hit, Mapping) or not hit.keys() >= {"id", "start", "end"}:
+            raise DataError("save_clip takes one hit, as a search gives it.")
+        file = self.indexed_files.number_of(hit["id"])
+        self.indexed_files.require_as_indexed(file, hit.get("version"))
+        stretch = clips.Stretch.of(self.indexed_files, file, self.duration_of(hit["id"]), hit["start"], hit["end"])
+        return clips.save(stretch, expand(out), self._reader)
+
+    @cached_property
+    def _reader(self) -> Reader:
+        return Reader()
+
+    def _hits(
+        self,
+        query: np.ndarray,
+        k: int,
+        rescored: bool,
+        filters: Filters = _NO_FILTERS,
+        rerank: Rerank | None = None,
+        without: tuple[int, float] | None = None,
+    ) -> list[Hit]:
+        """`without` is a file and a time, whose moment is left out."""
+        if not isinstance(k, (int, np.integer)) or not 1 <= k <= limits.HITS:
+            raise ConfigError(f"k must be from 1 to {limits.HITS:,}, not {k!r}.")
+        files = self.indexed_files.matching(filters)
+        # With few files, no number of candidates can give k moments without taking more than its share from one.
+        most_varied = MOMENTS_A_FILE * (len(self._lookup.files) if files is None else int(files.sum()))
+        count = max(_FEWEST_WINDOWS, _WINDOWS_A_HIT * int(k), 2 * (self._rerank or 0))
+        while most_varied:
+            rows, scores = self._lookup.top(query, count, rescored, files)
+            if rerank is not None:
+                rows, scores = rerank(rows, scores)
+            moments = [
+                one for one in merge(self._lookup.windows[rows], scores) if round(one.score, 6) >= filters.min_score
+            ]
+            if without is not None:
+                moments = [one for one in moments if one.file != without[0] or not one.start <= without[1] <= one.end]
+            chosen, varied = choose(moments, k)
+            exhausted = len(rows) < count or scores[-1] < filters.min_score
+            # Otherwise a few long videos took every candidate, and more are needed.
+            if exhausted or (len(chosen) == k and (varied >= min(k, most_varied) or count >= _ENOUGH_WINDOWS)):
+                return [self._hit(moment) for moment in chosen]
+            count = min(8 * count, _ENOUGH_WINDOWS) if count < _ENOUGH_WINDOWS else 8 * count
+        return []
+
+    def _hit(self, moment: Moment) -> Hit:
+        files = self.indexed_files
+        if not files.has_indexed_size(moment.file):
+            warn_once(
+                f"some hits are not in {self.library} as they were indexed. "
+                "Index it again, or pass --library if it has moved."
+            )
+        day = files.date(moment.file)
+        return {
+            "path": str(files.path(moment.file)),
+            "start": moment.start,
+            "end": moment.end,
+            "best": moment.best,
+            "score": round(moment.score, 6),
+            "id": files.id_of(moment.file),
+            "version": files.version(moment.file),
+            "date": day and day.isoformat(),
+        }

@@ -3,34 +3,40 @@
 from __future__ import annotations
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Generator
 
 import numpy as np
 
 from freezeframe.backends.base import Backend
-from freezeframe.core.console import Bar, quiet, say, warn
-from freezeframe.core.errors import DataError, StorageError
+from freezeframe.core.console import quiet, say
+from freezeframe.core.errors import DataError, MediaError, MediaErrorKind, StorageError
 from freezeframe.core.files import expand, remove_drafts, stamp_of
 from freezeframe.core.locks import locked
+from freezeframe.core.machine import cores
+from freezeframe.core.names import unescape_name
 from freezeframe.core.optional import require
-from freezeframe.core.signals import deferred_signals
 from freezeframe.datasets.faults import require_few
 from freezeframe.inference.embedder import Embedder
 from freezeframe.inference.hubs import popularity
+from freezeframe.media.reading import Reader
 from freezeframe.models.building import build_model
-from freezeframe.models.fingerprint import fingerprint
-from freezeframe.models.formats.folder import find_model
+from freezeframe.models.fingerprint import fingerprint, fingerprint_tensors
+from freezeframe.models.formats.locating import find_model
+from freezeframe.preprocess.builder import BuildResult, Outcome, TableBuilder
 from freezeframe.search import lookup
-from freezeframe.search.library import scan
+from freezeframe.search.chunks import Chunk, map_ahead
+from freezeframe.search.library import Scan, scan
 from freezeframe.search.manifest import NAME, WINDOWS, IndexManifest
 from freezeframe.search.settings import IndexSettings
 from freezeframe.search.windows import chunk_loader, embed_chunks
-from freezeframe.store import shards
-from freezeframe.store.manifest import differences
+from freezeframe.store.cells import Row
+from freezeframe.store.listing import Listing, read_listing, survey, write_listing
+from freezeframe.store.planning import Plan
 from freezeframe.training.settings import Job
 
 
@@ -42,7 +48,8 @@ class Indexing:
     job: Job
     settings: IndexSettings
     backend: Backend
-    _before: str | None = None  # The library that the index had.
+    _file_count: int = 0
+    _errors: dict[str, MediaError] = field(default_factory=dict)  # Those that this process knows of.
 
     @cached_property
     def _embedder(self) -> Embedder:
@@ -51,52 +58,68 @@ class Indexing:
         built = build_model(self.job.model.model_copy(update={"init": self.model}), self.job.seed)
         return Embedder(built, self.backend, self.job.eval, self.job.data)
 
-    def run(self, overwrite: bool) -> dict[str, Any]:
-        """What was `kept`, `added`, `removed` and `skipped`; nothing in a process that is not the writer."""
+    def run(self, overwrite: bool, prune: bool) -> dict[str, Any]:
+        """What was `kept`, `added`, `away`, `removed` and `skipped`; nothing in a process that is not the writer."""
         team = self.backend.team
+        builder = TableBuilder(self.folder / WINDOWS, team, by_row=False)
         with ExitStack() as stack, self.backend.session(), quiet(not team.is_writer):
             stack.callback(lambda: self._embedder.close() if "_embedder" in vars(self) else None)
             if not team.is_writer:
-                orders: tuple[dict[str, str], int, IndexSettings] = ({}, 0, self.settings)
-                todo, total, self.settings = team.gather(orders)[0]
-                team.gather(self._embed(todo, total))
+                self._build(builder)
                 return {}
             files = scan(self.library)
             stack.enter_context(locked(self.folder, StorageError(f"Another process is writing to {self.folder}.")))
-            manifest = self._opened(overwrite)
-            todo, kept, removed = self._outstanding(files, manifest)
-            team.gather((todo, len(files), self.settings))
-            failed = {key: why for part in team.gather(self._embed(todo, len(files))) for key, why in part.items()}
-            manifest.rejected.update({key: [todo[key], why] for key, why in failed.items()})
+            manifest, library_before = self._opened(overwrite)
+            listing = self._prepare(builder, files, manifest, library_before, prune)
+            result = self._build(builder)
+            errors = {**self._errors, **result.errors}
+            self._date(listing, errors)
             windows = lookup.refresh(self.folder, self.settings.faiss)
-            manifest.complete = True
+            stamps = {key: listing[key].fingerprint if key in listing else "" for key in errors}
+            manifest.rejected = {key: [stamps[key], one.reason, one.kind.value] for key, one in sorted(errors.items())}
+            manifest.complete, manifest.overwriting = True, False
             manifest.write(self.folder)
         if windows == 0:
-            raise DataError(f"None of the {len(files)} files in {self.library} can be read.")
-        skipped = [
-            {"path": str(self.library / key), "reason": why} for key, (_, why) in sorted(manifest.rejected.items())
-        ]
-        if skipped:  # Those of earlier runs count too.
-            data = self.job.data
-            require_few(
-                "{path}: {reason}".format(**skipped[-1]), len(skipped), len(files), data.strict, data.max_skipped
+            first = errors[min(errors)]
+            raise DataError(
+                f"None of the {len(files.paths)} files in {self.library} can be read. The first is {first}."
             )
-        counts = {"kept": kept, "added": len(todo) - len(failed), "removed": removed, "windows": windows}
-        return {"index": str(self.folder), **counts, "skipped": skipped}
+        if errors:  # Those of earlier runs count too.
+            data = self.job.data
+            require_few(str(errors[max(errors)]), len(errors), self._file_count, data.strict, data.max_skipped)
+        return {
+            "index": str(self.folder),
+            "kept": self._file_count - len(errors) - result.written,
+            "added": result.written,
+            "away": len(builder.plan.away),
+            "removed": builder.plan.pruned,
+            "windows": windows,
+            "skipped": [{"path": error.path, "reason": error.reason} for _, error in sorted(errors.items())],
+        }
 
-    def _opened(self, overwrite: bool) -> IndexManifest:
+    def _opened(self, overwrite: bool) -> tuple[IndexManifest, str]:
+        """The manifest that the index is to have, and the library that its rows are of."""
         exists = (self.folder / NAME).is_file()
         if not exists and any(self.folder.glob("[!.]*")):
             raise StorageError(f"{self.folder} holds files, and is not an index. Choose another folder.")
         old = IndexManifest.read(self.folder) if exists else None  # Even to overwrite: it may be some other tool's.
-        old = None if overwrite else old
-        if old:  # What is not given again stays as it was.
+        if old and not overwrite:  # What is not given again stays as it was.
             before = {**{key: old.asked[key] for key in ("window", "stride", "features")}, "faiss": old.faiss}
-            given = self.settings.model_dump(exclude_unset=True)
-            self.settings = self.settings.model_copy(update={**before, **given})
+            self.settings = self.settings.model_copy(update={**before, **self.settings.model_dump(exclude_unset=True)})
         if self.settings.faiss:
             require("faiss", "index.faiss", "faiss-cpu")
-        self._before = old.library if old else None
+        new = self._manifest(None if overwrite else old)
+        remove_drafts(self.folder)
+        same_job = old and (old.library, old.asked, old.signature) == (new.library, new.asked, new.signature)
+        if old and (not overwrite or (old.overwriting and same_job)):
+            self._require_same(old, new.signature)
+            return replace(new, rejected=old.rejected, complete=old.complete, overwriting=old.overwriting), old.library
+        shutil.rmtree(self.folder / WINDOWS, ignore_errors=True)
+        new.overwriting = overwrite
+        new.write(self.folder)
+        return new, new.library
+
+    def _manifest(self, old: IndexManifest | None) -> IndexManifest:
         path, job = expand(self.model), self.job
         weights = sorted((find_model(path) or path).glob("*.safetensors")) or [path]
         windows = {"window": self.settings.window, "stride": self.settings.step, "features": self.settings.features}
@@ -109,91 +132,106 @@ class Indexing:
             signature={},
             faiss=self.settings.faiss,
         )
-        as_before = old and all(
-            getattr(old, key) == getattr(new, key) for key in ("model", "model_stamp", "model_settings", "asked")
-        )
-        if old and as_before and old.complete:
-            new.signature = old.signature
-        else:
-            self._embedder.shortlist(int(self.settings.features), "index.features")
-            new.signature = {**windows, **signature_of(self._embedder)}
-        if old:
-            self._require_same(old.signature, new.signature)
-            new.rejected, new.complete = old.rejected, old.complete
-        else:
-            shutil.rmtree(self.folder / WINDOWS, ignore_errors=True)
-        remove_drafts(self.folder)
-        remove_drafts(self.folder / WINDOWS)
-        return new
+        telling = ("model", "model_stamp", "model_settings", "asked")
+        if old and old.complete and all(getattr(old, key) == getattr(new, key) for key in telling):
+            return replace(new, signature=old.signature)
+        self._embedder.shortlist(int(self.settings.features), "index.features")
+        return replace(new, signature={**windows, **signature_of(self._embedder)})
 
-    def _require_same(self, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
-        if found := differences(stored, wanted):
+    def _require_same(self, manifest: IndexManifest, signature: dict[str, Any]) -> None:
+        if found := manifest.differences_from(signature):
             raise StorageError(f"The index {self.folder} was made with {found}. Pass --overwrite to make it afresh.")
 
-    def _outstanding(self, files: dict[str, str], manifest: IndexManifest) -> tuple[dict[str, str], int, int]:
-        """The files to embed with their stamps, how many stay, and how many went, once stale rows are dropped."""
-        damaged: list[Path] = []
-        held = dict(shards.stamps_in(self.folder / WINDOWS, damaged.append))
-        stale = dict.fromkeys(key for key, stamp in held.items() if files.get(key) != stamp)
-        if self._before not in (None, str(self.library)) and 2 * len(held.keys() & files.keys()) < len(held):
-            raise StorageError(f"{self.folder} is the index of {self._before}. Choose another, or pass --overwrite.")
-        # A file that took too long may only have met a busy machine, and permissions are not in a stamp.
-        manifest.rejected = {
-            key: entry
-            for key, entry in manifest.rejected.items()
-            if files.get(key) == entry[0] and "data.deadline" not in entry[1] and not entry[1].startswith("the file ")
-        }
-        todo = {key: stamp for key, stamp in files.items() if held.get(key) != stamp and key not in manifest.rejected}
-        if todo:  # A hub model has no stamp to go by.
-            self._require_same(manifest.signature, signature_of(self._embedder))
-        manifest.complete = manifest.complete and not (todo or stale or damaged)
-        manifest.write(self.folder)
-        for path in damaged:
-            warn(f"{path} is damaged, so its files are indexed again.")
-            path.unlink()
-        for path in shards.shards_in(self.folder / WINDOWS) if stale else []:
-            shards.rekey(path, stale)
-        return todo, len(held) - len(stale), len(stale.keys() - files.keys())
+    def _prepare(
+        self, builder: TableBuilder, files: Scan, manifest: IndexManifest, library_before: str, prune: bool
+    ) -> Listing:
+        """Plans the work, and marks the index as unfinished if there is any."""
+        before = read_listing(self.folder) or {}
+        listing = survey(files.paths, before, forget=prune or manifest.overwriting)
+        keys = dict.fromkeys(key for key in files.paths if key in listing and listing[key].state)
+        plan = builder.prepare(keys, listing, lambda key: prune and not key.startswith(files.closed))
+        self._require_same_library(plan, files, library_before, prune)
+        for key in files.paths.keys() - keys.keys() - plan.away:  # A dangling link is away, if it was ever there.
+            self._errors[key] = MediaError(files.paths[key], "the file does not exist", MediaErrorKind.MISSING)
+        self._file_count = len(keys) + len(self._errors)
+        for key, stamp in list(plan.to_make.items()):
+            if (error := manifest.lasting_error(key, stamp)) is not None:
+                self._errors[key] = error
+                del plan.to_make[key]
+        if plan.to_make:  # A hub model has no stamp to go by.
+            self._require_same(manifest, signature_of(self._embedder))
+        if plan.to_make or plan.copies or plan.relabelled or builder.takes_rows_away or listing != before:
+            manifest.complete = False
+            manifest.write(self.folder)
+            write_listing(self.folder, listing)
+        return listing
 
-    def _embed(self, todo: dict[str, str], total: int) -> dict[str, str]:
-        """Writes the windows of this process's share, and gives the reason for each file that has none.
+    def _require_same_library(self, plan: Plan, files: Scan, library_before: str, prune: bool) -> None:
+        if library_before != str(self.library) and plan.is_other_collection(files.paths):
+            raise StorageError(f"{self.folder} is the index of {library_before}. Choose another, or pass --overwrite.")
+        if not prune and (swapped := plan.swapped_folder()) is not None:
+            raise StorageError(
+                f"{self.folder} is the index of other files with the same names as those in {self.library / swapped}. "
+                "Choose another, or if these are to replace them, pass --prune."
+            )
 
-        `total` is the number of files in the library.
-        """
-        keys = {str(self.library / key): key for key in self.backend.team.share_of(list(todo))}
-        if not keys:
-            return {}
-        embedder, settings, data = self._embedder, self.settings, self.job.data
-        share = -(-total // self.backend.team.size)
-        loader = chunk_loader(embedder, settings.window, settings.step)
-        failed: dict[str, str] = {}
-        rows: list[dict[str, Any]] = []
-        table, chunks = shards.ShardWriter(self.folder / WINDOWS, by_row=False), loader.chunks(keys)
-        with deferred_signals() as stop, closing(chunks), closing(table), Bar("indexing", len(keys)) as bar:
+    def _build(self, builder: TableBuilder) -> BuildResult:
+        team, data = self.backend.team, self.job.data
+        self._file_count, self.settings = team.gather((self._file_count, self.settings))[0]
+        failed = []
+
+        def count(key: str, error: MediaError) -> None:
+            failed.append(key)
+            require_few(str(error), len(failed), -(-self._file_count // team.size), data.strict, data.max_skipped)
+
+        return builder.build(self._windows, count, "indexing")
+
+    def _windows(self, keys: list[str]) -> Generator[Outcome, None, None]:
+        embedder, settings = self._embedder, self.settings
+        key_of = {str(self.library / unescape_name(key)): key for key in keys}
+        rows: list[Row] = []
+        error = None
+        with closing(chunk_loader(embedder, settings.window, settings.step).chunks(key_of)) as chunks:
             for chunk, embedded in embed_chunks(embedder, chunks, settings.features):
-                vectors = embedded[:, 0]
-                key, rows = keys[chunk.path], [] if chunk.first else rows
-                if chunk.fault is not None and key not in failed:
-                    failed[key] = chunk.fault
-                    require_few(f"{chunk.path}: {chunk.fault}", len(failed), share, data.strict, data.max_skipped)
-                bank = embedder.bank
-                hubs = (
-                    np.zeros(len(vectors)) if bank is None else popularity(vectors, bank.numpy(), embedder.temperature)
-                )
-                rows += [
-                    {"start": start, "end": end, "embedding": row[0].copy(), "popularity": hub, **_features(row)}
-                    for (start, end), row, hub in zip(chunk.bounds.round(3).tolist(), embedded, hubs.tolist())
-                ]
-                if chunk.last and key not in failed:
-                    table.add(key, todo[key], *rows)
-                bar.advance(int(chunk.last), f"{chunk.bounds[-1, 1]:.0f} s into {key}" if len(vectors) else "")
-                stop.honour()
-        stop.honour()  # One may have come while the last shard was written.
-        return failed
+                key = key_of[chunk.path]
+                if chunk.first:
+                    rows, error = [], None
+                error = error or chunk.error
+                rows += _rows(embedder, chunk, embedded)
+                if chunk.last:
+                    yield Outcome(key, rows, error)
+                else:
+                    yield Outcome(key, note=f"{chunk.bounds[-1, 1]:.0f} s into {key}")
+
+    def _date(self, listing: Listing, errors: dict[str, MediaError]) -> None:
+        """Reads the day of recording of each file that has not been asked for it."""
+        keys = [key for key, file in listing.items() if file.state and file.recorded is None and key not in errors]
+        if not keys:
+            return
+        workers = min(cores(), 8)
+        with closing(Reader(deadline=self.job.data.deadline)) as files, ThreadPoolExecutor(workers) as pool:
+
+            def date_of(key: str) -> str | None:
+                try:
+                    return files.recording_date(str(self.library / unescape_name(key)))
+                except MediaError as error:
+                    return None if error.kind.is_transient else ""
+
+            for key, day in zip(keys, map_ahead(pool, date_of, keys, workers)):
+                listing[key] = listing[key]._replace(recorded=day)
+        write_listing(self.folder, listing)
 
 
-def _features(row: np.ndarray) -> dict[str, np.ndarray]:
-    return {"features": row[1:].astype(np.float16)} if len(row) > 1 else {}
+def _rows(embedder: Embedder, chunk: Chunk, embedded: np.ndarray) -> list[Row]:
+    """One for each window, from its embedding (W, 1 + N, E)."""
+    vectors, bank = embedded[:, 0], embedder.bank
+    hubness = np.zeros(len(vectors)) if bank is None else popularity(vectors, bank.numpy(), embedder.temperature)
+    rows = []
+    for (start, end), parts, offset in zip(chunk.bounds.round(3).tolist(), embedded, hubness.tolist()):
+        rows.append({"start": start, "end": end, "embedding": parts[0].copy(), "popularity": offset})
+        if len(parts) > 1:
+            rows[-1]["features"] = parts[1:].astype(np.float16)
+    return rows
 
 
 def signature_of(embedder: Embedder) -> dict[str, Any]:
@@ -202,6 +240,8 @@ def signature_of(embedder: Embedder) -> dict[str, Any]:
     return {
         "weights": fingerprint(model.network),
         "bank_captions": 0 if model.bank is None else len(model.bank),
+        "bank": None if model.bank is None else fingerprint_tensors([("bank", model.bank)]),
         "frames": embedder.viewer.frames,
         "image_size": model.architecture.video.size,
+        "preprocessing": model.architecture.pixels.model_dump(mode="json"),
     }

@@ -3,16 +3,35 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 
-from freezeframe.core.console import warn, warn_once
-from freezeframe.core.errors import DataError
-from freezeframe.core.files import expand, stamp_of
+from freezeframe.core.console import warn
+from freezeframe.core.errors import DataError, some_of
+from freezeframe.core.files import expand
+from freezeframe.core.names import escape_name
 from freezeframe.datasets.registry import open_first
 from freezeframe.datasets.settings import Source
 from freezeframe.media.suffixes import MEDIA_SUFFIXES
 
-_UNREADABLE = (".heic", ".heif", ".avif", ".dng", ".cr2", ".nef", ".arw")
+# Where NAS boxes and operating systems keep thumbnails, snapshots and deleted files. In lower case.
+_SYSTEM_FOLDERS = {
+    *("@eadir", "#recycle", "#snapshot", "@recycle", "@recently-snapshot", "@__thumb", "__macosx", "lost+found"),
+    *("$recycle.bin", "recycler", "system volume information", "network trash folder"),
+}
+# Files that nobody takes for videos or pictures, and that need no mention.
+_NOT_MEDIA = {
+    *("", ".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx", ".yaml", ".xml", ".html", ".pdf"),
+    *(".srt", ".vtt", ".ass", ".sub", ".nfo", ".xmp", ".aae", ".db", ".ini", ".log", ".moi", ".ifo", ".bup"),
+    *(".mp3", ".wav", ".flac", ".m4a", ".aac", ".bin", ".safetensors", ".py", ".zip"),
+}
+
+
+@dataclass(frozen=True)
+class Scan:
+    paths: dict[str, str]  # By key, which is the path under the library.
+    closed: tuple[str, ...]  # The keys of folders that could not be listed, each ending in a slash.
 
 
 def find_library(name: str) -> Path:
@@ -23,28 +42,34 @@ def find_library(name: str) -> Path:
     return expand(name).resolve()
 
 
-def scan(root: Path) -> dict[str, str]:
-    """Each file's stamp, by its path under `root`. Hidden files, and links to folders, are passed over."""
+def scan(root: Path) -> Scan:
+    """Hidden files, system folders and links to folders are passed over."""
+    paths: dict[str, str] = {}
+    closed: list[str] = []
+    unknown: Counter[str] = Counter()
 
-    def refuse(error: OSError) -> None:  # Its files would look deleted.
-        raise DataError(f"Cannot list {error.filename}: {error.strerror}.")
+    def key_of(path: str | Path) -> str:
+        return escape_name(Path(path).relative_to(root).as_posix())
 
-    found = {}
-    for folder, inner, names in os.walk(root, onerror=refuse):
-        inner[:] = sorted(name for name in inner if not name.startswith("."))
-        for link in filter(Path.is_symlink, (Path(folder, name) for name in inner)):
+    def note_closed(error: OSError) -> None:
+        if Path(error.filename) == root:
+            raise DataError(f"Cannot list {root}: {error.strerror}.")
+        warn(f"leaving out {error.filename}, which cannot be listed: {error.strerror}.")
+        closed.append(f"{key_of(error.filename)}/")
+
+    for folder, inner, names in os.walk(root, onerror=note_closed):
+        inner[:] = sorted(name for name in inner if not name.startswith(".") and name.lower() not in _SYSTEM_FOLDERS)
+        for link in filter(os.path.islink, (Path(folder, name) for name in inner)):
             warn(f"leaving out {link}, which is a link to a folder. Link to its files instead.")
-        for name in sorted(names):
-            if name.lower().endswith(_UNREADABLE):
-                warn_once(f"leaving out {Path(name).suffix.lower()} files, which cannot be read. Convert them to JPEG.")
-            if name.lower().endswith(MEDIA_SUFFIXES) and not name.startswith("."):
-                path = Path(folder, name)
-                key = path.relative_to(root).as_posix()
-                if key.encode(errors="replace").decode() == key:
-                    found[key] = stamp_of(path)
-                else:
-                    warn(f"leaving out {path}: its name is not valid Unicode.")
-    if not found:
-        # An unmounted disk looks like this, and must not empty the index.
+        for path in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
+            if path.name.lower().endswith(MEDIA_SUFFIXES):
+                paths[key_of(path)] = str(path)
+            elif path.suffix.lower() not in _NOT_MEDIA:
+                unknown[path.suffix.lower()] += 1
+    if unknown:
+        kinds = some_of((f"{count:,} {suffix}" for suffix, count in unknown.most_common()), 12)
+        warn(f"leaving out files whose extension is not that of a video or picture that can be read: {kinds}.")
+    if not any(map(os.path.exists, paths.values())):
+        # An unmounted drive looks like this, and must not empty the index.
         raise DataError(f"{root} holds no videos or pictures.")
-    return found
+    return Scan(paths, tuple(closed))

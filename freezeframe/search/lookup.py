@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Iterator
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from freezeframe.core.console import warn
-from freezeframe.core.errors import first_line
 from freezeframe.core.files import replacing, stamp_of
 from freezeframe.core.versions import is_sealed, sealed
 from freezeframe.search import approximate
-from freezeframe.search.manifest import WINDOWS
-from freezeframe.store.shards import DamagedShardError, shards_in
+from freezeframe.search.manifest import LOOKUP, WINDOWS
+from freezeframe.store.listing import Listing, read_listing
+from freezeframe.store.shards import Label, read_shard, shards_in
 
-_FOLDER = "lookup"
 WINDOW = np.dtype([("file", "<i4"), ("start", "<f8"), ("end", "<f8"), ("popularity", "<f4")])
 
 
@@ -35,27 +35,69 @@ class Lookup:
         hubs = self.windows["popularity"]
         self._offsets = hubs - hubs.mean() if len(hubs) else hubs  # Centred, so that scores still read as cosines.
 
-    def top(self, query: np.ndarray, count: int, rescored: bool) -> tuple[np.ndarray, np.ndarray]:
-        """The best `count` windows for a unit vector (E,), best first, and their scores."""
-        # FAISS only proposes. The scores, and so the order, come from the real vectors.
-        rows: Any = slice(None) if self.faiss is None else approximate.candidates(self.faiss, query, 4 * count)
-        scores = self.vectors[rows] @ query - (self._offsets[rows] if rescored else 0)
+    def rows_of(self, file: int) -> slice:
+        return slice(*self._first_rows[file : file + 2])
+
+    def duration_of(self, file: int) -> float:
+        return float(self.windows["end"][self._first_rows[file + 1] - 1])
+
+    @cached_property
+    def _first_rows(self) -> np.ndarray:
+        return np.searchsorted(self.windows["file"], np.arange(len(self.files) + 1))
+
+    def top(
+        self, query: np.ndarray, count: int, rescored: bool, files: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The best `count` windows for a unit vector (E,), best first, and their scores.
+
+        `files` (F,) is true for those whose windows may be chosen. FAISS's proposals might all lie in other files, so
+        it is then left aside.
+        """
+        if files is not None:
+            rows = np.flatnonzero(files[self.windows["file"]])
+            few = len(rows) < len(self.windows) // 8  # Taking the vectors out copies them.
+            scores = self.vectors[rows] @ query if few else (self.vectors @ query)[rows]
+        elif self.faiss is not None:  # It only proposes. The scores, and so the order, come from the real vectors.
+            rows = approximate.candidates(self.faiss, query, 4 * count)
+            scores = self.vectors[rows] @ query
+        else:
+            rows = None
+            scores = self.vectors @ query
+        if rescored:
+            scores -= self._offsets if rows is None else self._offsets[rows]
         best = np.argpartition(-scores, count)[:count] if count < len(scores) else np.arange(len(scores))
         best = best[np.lexsort((best, -scores[best]))]
-        return best if self.faiss is None else rows[best], scores[best]
+        return best if rows is None else rows[best], scores[best]
 
 
-def _source(index: Path) -> list[str]:
-    return [f"{path.name} {stamp_of(path)}" for path in shards_in(index / WINDOWS)]
+def _source(index: Path, listing: Listing | None) -> list[str]:
+    """Changes whenever the cache should."""
+    source = [f"{path.name} {stamp_of(path)}" for path in shards_in(index / WINDOWS)]
+    if listing is not None:
+        present = json.dumps([(key, file.fingerprint) for key, file in listing.items() if file.state])
+        source.append(f"files {hashlib.sha256(present.encode()).hexdigest()}")
+    return source
 
 
-def _parts(index: Path, files: dict[str, int]) -> Iterator[list[np.ndarray]]:
-    """Each shard's windows, vectors and any features. It numbers their `files` as it goes."""
+def _is_current(label: Label, listing: Listing | None) -> bool:
+    """Whether those windows are of a file that is there now. Version 1 kept no others."""
+    if listing is None:
+        return True
+    file = listing.get(label.key)
+    if file is None or not file.state:
+        return False
+    # A file that cannot be opened just now is taken to be as it was.
+    return label.stamp in (file.fingerprint, file.version_1_stamp) or not file.fingerprint
+
+
+def _parts(index: Path, listing: Listing | None, files: dict[str, int]) -> Iterator[list[np.ndarray]]:
+    """Each shard's current windows, vectors and any features. It numbers their `files` as it goes."""
     for path in shards_in(index / WINDOWS):
-        try:
-            table = pq.ParquetFile(path, page_checksum_verification=True).read(use_threads=False)
-        except (OSError, pa.ArrowException) as error:
-            raise DamagedShardError(path, first_line(error)) from None
+        table, labels = read_shard(path)
+        current = {label for label in set(labels) if label.key not in files and _is_current(label, listing)}
+        if not current:
+            continue
+        table = table.filter(pa.array([label in current for label in labels]))
         windows = np.empty(len(table), WINDOW)
         windows["file"] = [files.setdefault(key, len(files)) for key in table["key"].to_pylist()]
         for name in ("start", "end", "popularity"):
@@ -68,13 +110,13 @@ def _values(column: pa.Array) -> np.ndarray:
     return _values(column.flatten()) if pa.types.is_list(column.type) else column.to_numpy(zero_copy_only=False)
 
 
-def _current(index: Path) -> dict[str, Any] | None:
+def _current(index: Path, listing: Listing | None) -> dict[str, Any] | None:
     try:
-        about = json.loads((index / _FOLDER / "about.json").read_text())
+        about = json.loads((index / LOOKUP / "about.json").read_text())
         whole = is_sealed(about) and all(
-            (index / _FOLDER / name).stat().st_size == size for name, size in about["sizes"].items()
+            (index / LOOKUP / name).stat().st_size == size for name, size in about["sizes"].items()
         )
-        return about if whole and about["source"] == _source(index) else None
+        return about if whole and about["source"] == _source(index, listing) else None
     except (OSError, ValueError, KeyError):
         return None
 
@@ -86,14 +128,15 @@ def _mapped(folder: Path, count: int) -> tuple[np.ndarray, np.ndarray]:
 
 def refresh(index: Path, with_faiss: bool) -> int:
     """Brings the cache up to date, a shard at a time, and says how many windows there are."""
-    about = _current(index)
+    listing = read_listing(index)
+    about = _current(index, listing)
     if about is not None and ("vectors.faiss" in about["sizes"]) == with_faiss:
         return about["count"]
     files: dict[str, int] = {}
     count = 0
-    with replacing(index / _FOLDER) as draft:
+    with replacing(index / LOOKUP) as draft:
         draft.mkdir()
-        for arrays in _parts(index, files):
+        for arrays in _parts(index, listing, files):
             for name, array in zip(("windows", "vectors", "features"), arrays):
                 with (draft / f"{name}.bin").open("ab") as file:
                     file.write(array.data)
@@ -101,20 +144,20 @@ def refresh(index: Path, with_faiss: bool) -> int:
         if with_faiss and count:
             approximate.save(approximate.build(_mapped(draft, count)[1]), draft / "vectors.faiss")
         sizes = {path.name: path.stat().st_size for path in draft.iterdir()}
-        about = {"source": _source(index), "count": count, "sizes": sizes, "files": list(files)}
+        about = {"source": _source(index, listing), "count": count, "sizes": sizes, "files": list(files)}
         (draft / "about.json").write_text(json.dumps(sealed(about)))
     return count
 
 
-def load(index: Path, exact: bool) -> Lookup:
-    about, folder = _current(index), index / _FOLDER
+def load(index: Path, listing: Listing | None, exact: bool) -> Lookup:
+    about, folder = _current(index, listing), index / LOOKUP
     if about is not None and about["count"]:
         faiss = None if exact or "vectors.faiss" not in about["sizes"] else approximate.load(folder / "vectors.faiss")
         kept = "features.bin" in about["sizes"]
         features = np.memmap(folder / "features.bin", "<f2", "r").reshape(about["count"], -1) if kept else None
         return Lookup(about["files"], *_mapped(folder, about["count"]), faiss, features)
     files: dict[str, int] = {}
-    parts = list(_parts(index, files))
+    parts = list(_parts(index, listing, files))
     if not parts:
         return Lookup([], np.empty(0, WINDOW), np.empty((0, 0), np.float32))
     warn(f"reading {index} from its Parquet files, which is slow. Run `freezeframe index` again to mend its cache.")

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Mapping
 
-from freezeframe.core.errors import StorageError
+from freezeframe.core.errors import MediaError, MediaErrorKind, StorageError
 from freezeframe.core.files import write_json
+from freezeframe.core.names import unescape_name
 from freezeframe.core.versions import read_record
+from freezeframe.store import listing
+from freezeframe.store.manifest import differences
 
-FORMAT_VERSION = 1
-NAME, WINDOWS = "index.json", "windows"
+FORMAT_VERSION = 2
+NAME, WINDOWS, LOOKUP = "index.json", "windows", "lookup"
+CONTENTS = (NAME, WINDOWS, LOOKUP, listing.NAME)
 _ASKED = {"window", "stride", "features", "frames", "precision"}
+_LASTING = {kind.value for kind in MediaErrorKind if not kind.is_transient}
 
 
 @dataclass
@@ -23,18 +28,31 @@ class IndexManifest:
     model_settings: dict[str, Any]
     asked: dict[str, Any]  # The settings as given, likewise.
     signature: dict[str, Any]  # All that the vectors depend on.
-    rejected: dict[str, list[str]] = field(default_factory=dict)  # By file: its stamp, and why it has no windows.
+    # By file: its stamp, why it has no windows, and since version 2 the kind of that error.
+    rejected: dict[str, list[str]] = field(default_factory=dict)
     complete: bool = False
     faiss: bool = False
+    overwriting: bool = False  # `--overwrite` began it and has not finished, so the same command may carry on.
 
     @classmethod
     def read(cls, folder: Path) -> IndexManifest:
         if not (folder / NAME).is_file():
             raise StorageError(f"{folder} is not an index. Make one with `freezeframe index MODEL FOLDER --out INDEX`.")
-        manifest = read_record(folder / NAME, FORMAT_VERSION, cls)
-        if _ASKED - manifest.asked.keys() or any(len(entry) != 2 for entry in manifest.rejected.values()):
+        manifest = read_record(folder / NAME, FORMAT_VERSION, cls, since_version_2=["overwriting"])
+        if _ASKED - manifest.asked.keys() or any(len(entry) not in (2, 3) for entry in manifest.rejected.values()):
             raise StorageError(f"{folder / NAME} is damaged.")
         return manifest
 
     def write(self, folder: Path) -> None:
         write_json(folder / NAME, {"format_version": FORMAT_VERSION, **asdict(self)})
+
+    def differences_from(self, signature: Mapping[str, Any]) -> str:
+        """In words. Version 1 recorded fewer facts, and only those can be compared."""
+        return differences(self.signature, {key: value for key, value in signature.items() if key in self.signature})
+
+    def lasting_error(self, key: str, stamp: str) -> MediaError | None:
+        """Why that content was rejected, unless another try might succeed."""
+        rejected_stamp, reason, *kind = self.rejected.get(key, ["", ""])
+        if not stamp or rejected_stamp != stamp or _LASTING.isdisjoint(kind):
+            return None
+        return MediaError(str(Path(self.library, unescape_name(key))), reason, MediaErrorKind(kind[0]))

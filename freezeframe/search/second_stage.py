@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from contextlib import closing
-from functools import cached_property, partial
-from pathlib import Path
+from functools import partial
 from typing import Callable, Tuple
 
 import numpy as np
@@ -12,23 +11,21 @@ import torch
 from torch import Tensor
 
 from freezeframe.core.console import warn_once
-from freezeframe.core.files import stamp_of
+from freezeframe.core.errors import MediaError
 from freezeframe.inference.embedder import Embedder
 from freezeframe.inference.reranking import reordered, shortlisted
 from freezeframe.search.chunks import Chunk
+from freezeframe.search.indexed_files import IndexedFiles
 from freezeframe.search.lookup import Lookup
-from freezeframe.search.manifest import WINDOWS
 from freezeframe.search.windows import chunk_loader, embed_chunks
-from freezeframe.store.shards import stamps_in
 
 # Windows and their scores, best first -> the same in their new order.
 Rerank = Callable[[np.ndarray, np.ndarray], Tuple[np.ndarray, np.ndarray]]
 
 
 class SecondStage:
-    def __init__(self, embedder: Embedder, lookup: Lookup, index: Path, library: Path, count: int) -> None:
-        self._embedder, self._lookup, self._count = embedder, lookup, count
-        self._index, self._library = index, library
+    def __init__(self, embedder: Embedder, lookup: Lookup, files: IndexedFiles, count: int) -> None:
+        self._embedder, self._lookup, self._files, self._count = embedder, lookup, files, count
 
     def for_caption(self, caption: Tensor) -> Rerank:
         """`caption` is (1 + L, E). A search may ask again with more windows, whose best are then the same."""
@@ -45,8 +42,8 @@ class SecondStage:
         gains = np.array([known.setdefault(row, None) for row in shortlist], float)
         if np.isnan(gains).any():
             warn_once(
-                f"some hits are not reranked, since their files in {self._library} have changed or cannot be read. "
-                "Index it again, or pass --library if it has moved."
+                f"some hits are not reranked, since their files in {self._files.library} have changed or "
+                "cannot be read. Index it again, or pass --library if it has moved."
             )
         # Most gains are negative, so a window without one would rise if it stayed on the shortlist.
         chosen[chosen] = ~np.isnan(gains)
@@ -69,19 +66,15 @@ class SecondStage:
                 found.update(zip(group, embedded[:, 1:].astype(np.float16)))  # As an index would have kept them.
         return found
 
-    @cached_property
-    def _stamps(self) -> dict[str, str]:
-        return dict(stamps_in(self._index / WINDOWS, lambda damaged: None))
-
     def _is_as_indexed(self, file: int) -> bool:
-        """By size alone, because a library that was copied elsewhere may have lost its dates."""
-        name = self._lookup.files[file]
-        now = stamp_of(self._library / name)
-        return now.partition(":")[0] == self._stamps.get(name, now).partition(":")[0]
+        try:
+            self._files.require_as_indexed(file)
+        except MediaError:
+            return False
+        return True
 
     def _chunk(self, rows: list[int]) -> Chunk:
         windows = self._lookup.windows
         file = windows["file"][rows[0]]
-        duration = float(windows["end"][np.searchsorted(windows["file"], file, side="right") - 1])
         bounds = np.stack([windows["start"][rows], windows["end"][rows]], axis=1)
-        return Chunk(str(self._library / self._lookup.files[file]), True, True, duration, bounds)
+        return Chunk(str(self._files.path(file)), True, True, self._lookup.duration_of(file), bounds)

@@ -1,143 +1,227 @@
 """`freezeframe serve`: a JSON API over an index, and one page. It serves indexed files only, by id."""
 
 # ruff: noqa: FA100 - FastAPI reads annotations at run time, on Python 3.8 too.
+import asyncio
 import ipaddress
 import mimetypes
+import signal
 import socket
-import tempfile
 import threading
-from functools import lru_cache
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, Dict, List, Optional
+from typing import Any, AsyncIterator, Dict, List, Optional
 
-import numpy as np
 import uvicorn
-from fastapi import FastAPI, HTTPException, Query, Request, Response
+from fastapi import Depends, FastAPI, HTTPException, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import FileResponse, JSONResponse
+from fastapi.responses import FileResponse, JSONResponse, StreamingResponse
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 
 from freezeframe.core import limits
-from freezeframe.core.console import say, warn
-from freezeframe.core.errors import ConfigError, DataError, FreezeframeError, MediaError
-from freezeframe.core.files import replacing
-from freezeframe.media.jpeg import encode_jpeg
-from freezeframe.media.reading import Reader
-from freezeframe.media.suffixes import is_picture
-from freezeframe.media.writing import write_video
-from freezeframe.search.index import Index
+from freezeframe.core.console import printable, say, warn
+from freezeframe.core.errors import ConfigError, FreezeframeError, MediaError
+from freezeframe.search.clips import Stretch
+from freezeframe.search.index import Hit, Index
+from freezeframe.search.indexed_files import UnknownFileError
+from freezeframe.search.media_pool import MediaPool
 
 _WEB = Path(__file__).with_name("web")
-_PREVIEW_RATE, _PREVIEW_SECONDS, _PREVIEW_SIDE, _KEPT_PREVIEWS = 10, 20, 360, 64
+_PREVIEW_SECONDS, _MOST_FOLDERS, _SECONDS_TO_STOP = 20, 500, 1
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'; base-uri 'none'",
     "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
 }
 _SECONDS = Query(0.0, ge=0, le=1e7)
+_END = Query(None, gt=0, le=1e7)
 
 
-class _Media:
-    """Thumbnails and previews of indexed files."""
+@dataclass(frozen=True)
+class _File:
+    """An indexed file that was found to be as it was indexed."""
 
-    def __init__(self, index: Index) -> None:
-        self._index, self._files, self._scratch = index, Reader(deadline=30), tempfile.TemporaryDirectory()
-        self._encoding = threading.Lock()
-        self.thumbnail = lru_cache(maxsize=1024)(self._thumbnail)
+    index: Index
+    number: int
+    id: str
+    headers: Dict[str, str]
 
-    def _frames(self, file_id: str, times: Any, side: int) -> np.ndarray:
-        shares = np.minimum(np.asarray(times) / (self._index.duration_of(file_id) or 1), 0.9999)
-        return self._files.read(self._index.path_of(file_id), shares.tolist(), side)
+    @property
+    def path(self) -> Path:
+        return self.index.indexed_files.path(self.number)
 
-    def _thumbnail(self, file_id: str, time: float, side: int) -> bytes:
-        return encode_jpeg(self._frames(file_id, [time], side)[0], 85)
+    @property
+    def version(self) -> str:
+        return self.index.indexed_files.version(self.number)
 
-    def preview(self, file_id: str, start: float) -> Path:
-        """A silent MP4 from `start`, for what a browser cannot play."""
-        folder, duration = Path(self._scratch.name), self._index.duration_of(file_id)
-        path = folder / f"{file_id}-{start:.2f}.mp4"
-        with self._encoding:
-            if not path.is_file():
-                count = max(1, int(min(_PREVIEW_SECONDS, duration - start) * _PREVIEW_RATE))
-                frames = self._frames(file_id, start + np.arange(count) / _PREVIEW_RATE, _PREVIEW_SIDE)
-                even = np.pad(frames, [(0, 0), (0, frames.shape[1] % 2), (0, frames.shape[2] % 2), (0, 0)], "edge")
-                with replacing(path) as draft:
-                    write_video(draft, even, _PREVIEW_RATE)
-                for old in sorted(folder.glob("*.mp4"), key=lambda one: one.stat().st_mtime)[:-_KEPT_PREVIEWS]:
-                    old.unlink()
-        return path
+    @property
+    def duration(self) -> float:
+        return self.index.duration_of(self.id)
+
+    def stretch(self, start: float, end: Optional[float]) -> Stretch:
+        return Stretch.of(self.index.indexed_files, self.number, self.duration, start, end or start + _PREVIEW_SECONDS)
 
 
 def make_app(index: Index, hosts: Optional[List[str]] = None) -> FastAPI:
     """`hosts` are the only names that it answers to, if given."""
-    app, media, searching = FastAPI(docs_url=None, redoc_url=None, title="freezeframe"), _Media(index), threading.Lock()
+    media, searching, reopening = MediaPool(), ThreadPoolExecutor(1), threading.Lock()
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        yield
+        media.close()
+
+    app = FastAPI(docs_url=None, redoc_url=None, title="freezeframe", lifespan=lifespan)
     if hosts:  # Else any web page could reach a loopback server through a name of its own.
         app.add_middleware(TrustedHostMiddleware, allowed_hosts=hosts)
+    _add_error_handlers(app)
+    _add_page(app)
 
-    def path_of(file_id: str) -> str:
-        try:
-            return index.path_of(file_id)
-        except DataError:
-            raise HTTPException(404, "No indexed file has that id.") from None
+    def latest_index() -> Index:
+        nonlocal index
+        with reopening:
+            index = index.latest()
+            return index
 
+    latest = Depends(latest_index)
+
+    def indexed_file(file_id: str, v: Optional[str] = None, current: Index = latest) -> _File:
+        number = current.indexed_files.number_of(file_id)
+        current.indexed_files.require_as_indexed(number, v)
+        # Only an address that names the content, by a hit's version, may be answered from a browser's cache.
+        headers = {**_HEADERS, "Cache-Control": "private, max-age=3600"} if v else _HEADERS
+        return _File(current, number, file_id, headers)
+
+    checked = Depends(indexed_file)
+
+    @app.get("/api/info")
+    def info(response: Response, current: Index = latest) -> Dict[str, Any]:
+        response.headers.update(_HEADERS)
+        folders = sorted(current.indexed_files.folders, key=lambda folder: folder.count("/"))[:_MOST_FOLDERS]
+        return {
+            "library": printable(current.library.name),
+            "files": current.files,
+            "windows": current.windows,
+            "folders": sorted(map(printable, folders)),
+        }
+
+    @app.get("/api/search")
+    async def search(
+        response: Response,
+        q: str = "",
+        like: Optional[str] = None,
+        t: float = _SECONDS,
+        k: int = Query(24, ge=1, le=limits.HITS_SERVED),
+        folder: Optional[str] = None,
+        since: Optional[str] = None,
+        until: Optional[str] = None,
+        min_score: Optional[float] = None,
+        current: Index = latest,
+    ) -> List[Dict[str, Any]]:
+        """By the sentence `q`, or `like` an indexed file at `t` seconds. Paths are relative to the library."""
+        response.headers.update(_HEADERS)
+        find = partial(current.search, q) if like is None else partial(current.more_like, like, t)
+        job = searching.submit(
+            lambda: _served(find(k, folder=folder, since=since, until=until, min_score=min_score), current)
+        )
+        return await asyncio.wrap_future(job)
+
+    @app.get("/api/file/{file_id}")
+    async def describe(response: Response, file: _File = checked) -> Dict[str, Any]:
+        """`plain` says that a browser's clock for the file is the index's. Any other must be played as a preview."""
+        response.headers.update(_HEADERS)
+        picture = file.duration == 0
+        return {
+            "path": printable(file.index.indexed_files.name(file.number)),
+            "version": file.version,
+            "duration": file.duration,
+            "picture": picture,
+            "plain": not picture and await media.is_plain(file.path),
+        }
+
+    @app.get("/api/thumbnail/{file_id}")
+    async def thumbnail(file: _File = checked, t: float = _SECONDS, side: int = Query(240, ge=16, le=1080)) -> Response:
+        jpeg = await media.thumbnail(file.path, file.version, min(t / (file.duration or 1), 0.9999), side)
+        return Response(jpeg, media_type="image/jpeg", headers=file.headers)
+
+    @app.get("/api/media/{file_id}")
+    def original(file: _File = checked) -> Response:
+        kind = mimetypes.guess_type(file.path)[0] or ""
+        shown = kind if kind.startswith(("video/", "image/")) else "application/octet-stream"
+        return FileResponse(file.path, media_type=shown, headers=file.headers)
+
+    @app.get("/api/preview/{file_id}")
+    async def preview(
+        request: Request, file: _File = checked, t: float = _SECONDS, end: Optional[float] = _END
+    ) -> Response:
+        """A small MP4 from `t`, for what a browser cannot play. It is sent while it is being made."""
+        stretch = file.stretch(max(0.0, min(t, file.duration - 0.1)), end)
+        if stretch.is_picture:
+            raise ConfigError("A picture has no preview. Ask for its thumbnail.")
+        encoding = media.encoding(stretch, preview=True)
+        # Safari asks for ranges, and those need the whole file.
+        await encoding.wait(request.headers.get("range", "bytes=0-") != "bytes=0-", request.is_disconnected)
+        if encoding.abandoned:
+            return Response(status_code=204)
+        if encoding.job.done():
+            return FileResponse(encoding.path, media_type="video/mp4", headers=_HEADERS)
+        return StreamingResponse(
+            encoding.stream(), media_type="video/mp4", headers={**_HEADERS, "Cache-Control": "no-store"}
+        )
+
+    @app.get("/api/clip/{file_id}")
+    async def clip(
+        request: Request, file: _File = checked, t: float = _SECONDS, end: Optional[float] = _END
+    ) -> Response:
+        """From `t` to `end` as an MP4 to save, at full size and with its sound. A picture comes as it is."""
+        stretch = file.stretch(t, end)
+        name = printable(stretch.file_name)
+        if stretch.is_picture:
+            return FileResponse(file.path, media_type="application/octet-stream", filename=name, headers=_HEADERS)
+        encoding = media.encoding(stretch, preview=False)
+        await encoding.wait(True, request.is_disconnected)
+        if encoding.abandoned:
+            return Response(status_code=204)
+        return FileResponse(encoding.path, media_type="video/mp4", filename=name, headers=_HEADERS)
+
+    return app
+
+
+def _served(hits: List[Hit], index: Index) -> List[Hit]:
+    return [
+        {**hit, "path": printable(Path(hit["path"]).relative_to(index.library).as_posix()), "picture": hit["end"] == 0}
+        for hit in hits
+    ]
+
+
+def _add_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(FreezeframeError)
     def refused(request: Request, error: FreezeframeError) -> Response:
         if isinstance(error, MediaError):  # Its reason, but not where it lies on this machine.
-            return JSONResponse({"detail": f"That file cannot be read: {error.reason}."}, 404)
-        return JSONResponse({"detail": str(error)}, 400)
+            status, detail = 404, f"That file cannot be read: {error.reason.replace(error.path, 'it')}."
+        elif isinstance(error, UnknownFileError):
+            status, detail = 404, "No indexed file has that id. It may have been renamed or removed."
+        else:
+            status, detail = 400, str(error)
+        return JSONResponse({"detail": printable(detail)}, status, _HEADERS)
 
     @app.exception_handler(RequestValidationError)
     def invalid(request: Request, error: RequestValidationError) -> Response:
         return JSONResponse({"detail": "; ".join(f"{one['loc'][-1]}: {one['msg']}" for one in error.errors())}, 400)
 
+
+def _add_page(app: FastAPI) -> None:
     @app.get("/", include_in_schema=False)
     def page() -> Response:
         return FileResponse(_WEB / "index.html", headers=_HEADERS)
 
     @app.get("/web/{name}", include_in_schema=False)
     def asset(name: str) -> Response:
-        if name not in ("app.js", "style.css", "icon.svg"):
+        if name not in {path.name for path in _WEB.iterdir()}:
             raise HTTPException(404)
         return FileResponse(_WEB / name, headers=_HEADERS)
-
-    @app.get("/api/info")
-    def info() -> Dict[str, Any]:
-        return {"library": index.library.name, "files": index.files, "windows": index.windows}
-
-    @app.get("/api/search")
-    def search(
-        q: str = "", like: Optional[str] = None, t: float = _SECONDS, k: int = Query(24, ge=1, le=limits.HITS_SERVED)
-    ) -> List[Dict[str, Any]]:
-        """By the sentence `q`, or `like` an indexed file at `t` seconds. Paths are relative to the library."""
-        if like is not None:
-            path_of(like)
-        with searching:
-            hits = index.search(q, k) if like is None else index.more_like(like, t, k)
-        return [
-            {**hit, "path": Path(hit["path"]).relative_to(index.library).as_posix(), "picture": is_picture(hit["path"])}
-            for hit in hits
-        ]
-
-    @app.get("/api/thumbnail/{file_id}")
-    def thumbnail(file_id: str, t: float = _SECONDS, side: int = Query(240, ge=16, le=1080)) -> Response:
-        path_of(file_id)
-        headers = {**_HEADERS, "Cache-Control": "private, max-age=3600"}
-        return Response(media.thumbnail(file_id, t, side), media_type="image/jpeg", headers=headers)
-
-    @app.get("/api/media/{file_id}")
-    def original(file_id: str) -> Response:
-        path = path_of(file_id)
-        if not Path(path).is_file():
-            raise MediaError(path, "the file does not exist")
-        kind = mimetypes.guess_type(path)[0] or ""
-        shown = kind if kind.startswith(("video/", "image/")) else "application/octet-stream"
-        return FileResponse(path, media_type=shown, headers=_HEADERS)
-
-    @app.get("/api/preview/{file_id}")
-    def preview(file_id: str, t: float = _SECONDS) -> Response:
-        path_of(file_id)
-        return FileResponse(media.preview(file_id, t), media_type="video/mp4", headers=_HEADERS)
-
-    return app
 
 
 def serve(index: Index, host: str, port: int) -> None:
@@ -152,7 +236,12 @@ def serve(index: Index, host: str, port: int) -> None:
         if not is_local:
             warn("there is no password: whoever can reach this machine can watch the library.")
         index.search("loading the model now", 1)
-        say(f"Open http://{f'[{host}]' if ':' in host else host}:{port}/  (Ctrl-C stops it)")
         # Starlette cannot check an IPv6 literal.
         app = make_app(index, ["localhost", host, address] if is_local and ":" not in host else None)
-        uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
+        # A browser keeps a video's connection open for as long as it likes, so stopping cannot wait for that.
+        server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_SECONDS_TO_STOP))
+        # uvicorn handles Ctrl-C and SIGTERM, and a closed terminal must clean up in the same way.
+        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+            signal.signal(signal.SIGHUP, server.handle_exit)
+        say(f"Open http://{f'[{host}]' if ':' in host else host}:{port}/  (Ctrl-C stops it)")
+        server.run([listener])

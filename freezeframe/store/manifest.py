@@ -9,7 +9,7 @@ from typing import Any, Mapping, Sequence
 from freezeframe.core.files import write_json
 from freezeframe.core.versions import read_record
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 NAME, SPLITS = "store.json", "stores.json"
 
 
@@ -19,10 +19,11 @@ class Manifest:
     complete: bool = False
     signatures: dict[str, dict[str, Any]] = field(default_factory=dict)  # By table: all that its values depend on.
     rejected: dict[str, dict[str, str]] = field(default_factory=dict)  # By table: the reason for each missing key.
+    animations: list[str] = field(default_factory=list)  # Keys that end as pictures do, but move.
 
     @classmethod
     def read(cls, folder: Path) -> Manifest:
-        return read_record(folder / NAME, FORMAT_VERSION, cls)
+        return read_record(folder / NAME, FORMAT_VERSION, cls, since_version_2=["animations"])
 
     def write(self, folder: Path) -> None:
         write_json(folder / NAME, {"format_version": FORMAT_VERSION, **asdict(self)})

@@ -9,9 +9,9 @@ from __future__ import annotations
 import json
 import os
 import time
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from pathlib import Path
-from typing import Any, Callable, Iterator, Mapping, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -19,12 +19,12 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from freezeframe.core.errors import StorageError, first_line
-from freezeframe.core.files import replacing
 from freezeframe.store.cells import Row, from_cell, size_of, to_column
+from freezeframe.store.parquet import open_parquet, parquet_writer, read_parquet
 
 # A shard is held in memory until it is written, so these bound both memory and what a kill can lose.
 SHARD_ROWS, _SHARD_BYTES, _SHARD_SECONDS = 512, 32 << 20, 60.0
-_OPEN_FILES = 64
+_OPEN_FILES, _COPIES_A_SHARD = 64, 512
 _INDEX = b"freezeframe.index"
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError, pa.ArrowException)
 
@@ -40,38 +40,77 @@ def shards_in(folder: Path) -> list[Path]:
     return sorted(folder.glob("part-*.parquet"))
 
 
-def read_index(path: Path) -> tuple[list[str], list[str]]:
-    """A shard's keys and stamps. A stamp changes whenever what the row was made from does."""
+class Label(NamedTuple):
+    """What a row is found by, and what it was made from."""
+
+    key: str
+    stamp: str  # The fingerprint of a file's content. It is empty for a caption, and for a clip that is no file.
+
+    @property
+    def is_version_1(self) -> bool:
+        """That version's stamp is a file's size and time of change, with a colon between."""
+        return ":" in self.stamp
+
+
+def read_labels(path: Path) -> list[Label]:
+    """Of each row of a shard."""
     try:
-        keys, stamps = json.loads(pq.read_metadata(path).metadata[_INDEX])
+        with open_parquet(path) as file:
+            keys, stamps = json.loads(file.metadata.metadata[_INDEX])
     except _UNREADABLE as error:
         raise DamagedShardError(path, first_line(error)) from None
-    return keys, stamps
+    return list(map(Label, keys, stamps))
+
+
+def read_shard(path: Path) -> tuple[pa.Table, list[Label]]:
+    """All its rows, and the label of each."""
+    try:
+        table = read_parquet(path).replace_schema_metadata()
+        return table, list(map(Label, table["key"].to_pylist(), table["stamp"].to_pylist()))
+    except _UNREADABLE as error:
+        raise DamagedShardError(path, first_line(error)) from None
+
+
+def relabel(path: Path, changes: Mapping[Label, Label | None], by_row: bool) -> None:
+    """Rewrites a shard with new labels for some rows; None drops them."""
+    table, labels = read_shard(path)
+    kept = [(row, new) for row, label in enumerate(labels) if (new := changes.get(label, label)) is not None]
+    if kept:
+        _write(path, _labelled(table, kept), by_row)
+    else:
+        path.unlink()
+
+
+def copy_rows(source: Path, pairs: Sequence[tuple[Label, Label]], folder: Path, by_row: bool) -> None:
+    """Adds shards to the table in `folder`. Under each pair's second label, they have the rows of its first."""
+    table, labels = read_shard(source)
+    rows_of = defaultdict(list)
+    for row, label in enumerate(labels):
+        rows_of[label].append(row)
+    if any(old not in rows_of for old, _ in pairs):
+        raise DamagedShardError(source, "it changed while it was being read")
+    for start in range(0, len(pairs), _COPIES_A_SHARD):
+        rows = [(row, new) for old, new in pairs[start : start + _COPIES_A_SHARD] for row in rows_of[old]]
+        _write(_new_shard(folder), _labelled(table, rows), by_row)
+
+
+def _labelled(table: pa.Table, rows: Sequence[tuple[int, Label]]) -> pa.Table:
+    table = table.take([row for row, _ in rows])
+    table = table.set_column(0, "key", pa.array([label.key for _, label in rows]))
+    return table.set_column(1, "stamp", pa.array([label.stamp for _, label in rows]))
+
+
+def _new_shard(folder: Path) -> Path:
+    return folder / f"part-{time.time_ns():016x}-{os.urandom(4).hex()}.parquet"
 
 
 def _write(path: Path, table: pa.Table, by_row: bool) -> None:
     index = json.dumps([table["key"].to_pylist(), table["stamp"].to_pylist()])
     # Frames and floats hardly compress, and the checksums keep a damaged row from being misread.
     options = {"compression": "none", "use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
-    with replacing(path) as draft, pq.ParquetWriter(draft, table.schema, store_schema=False, **options) as file:
+    with parquet_writer(path, table.schema, store_schema=False, **options) as file:
         file.write_table(table, row_group_size=1 if by_row else len(table))
         file.add_key_value_metadata({_INDEX: index})
-
-
-def rekey(path: Path, changes: Mapping[str, str | None]) -> None:
-    """Rewrites a shard with new keys for some rows; None drops them."""
-    before = read_index(path)[0]
-    keys = pa.array([changes.get(key, key) for key in before], pa.string())
-    if keys.null_count == len(keys):
-        path.unlink()
-    elif keys.to_pylist() != before:
-        try:
-            table = pq.read_table(path, page_checksum_verification=True)
-        except _UNREADABLE as error:
-            raise DamagedShardError(path, first_line(error)) from None
-        _write(
-            path, table.set_column(0, "key", keys).filter(keys.is_valid()), pq.read_metadata(path).num_row_groups > 1
-        )
 
 
 class ShardWriter:
@@ -96,7 +135,7 @@ class ShardWriter:
         rows, self._rows, self._bytes, self._since = self._rows, [], 0, time.monotonic()
         if rows:
             table = pa.table({name: to_column([row[name] for row in rows]) for name in rows[0]})
-            _write(self._folder / f"part-{time.time_ns():016x}-{os.urandom(4).hex()}.parquet", table, self._by_row)
+            _write(_new_shard(self._folder), table, self._by_row)
 
 
 class ShardReader:
@@ -104,7 +143,7 @@ class ShardReader:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._paths = folder, shards_in(folder)
-        parts = [pa.array(read_index(path)[0], pa.large_string()) for path in self._paths]
+        parts = [pa.array([label.key for label in read_labels(path)], pa.large_string()) for path in self._paths]
         self.keys = pa.concat_arrays([pa.array([], pa.large_string()), *parts])
         self._starts = np.cumsum([0, *map(len, parts)])
         self._order = pc.sort_indices(self.keys).to_numpy()
@@ -146,14 +185,6 @@ class ShardReader:
         if shard not in self._open:
             if len(self._open) >= _OPEN_FILES:
                 self._open.popitem(last=False)[1].close()
-            self._open[shard] = pq.ParquetFile(self._paths[shard], pre_buffer=False, page_checksum_verification=True)
+            self._open[shard] = open_parquet(self._paths[shard])
         self._open.move_to_end(shard)
         return self._open[shard]
-
-
-def stamps_in(folder: Path, on_damage: Callable[[Path], None]) -> Iterator[tuple[str, str]]:
-    for path in shards_in(folder):
-        try:
-            yield from zip(*read_index(path))
-        except DamagedShardError:
-            on_damage(path)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import time
 import zlib
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Iterable, Iterator, TypeVar
 
 from freezeframe.core.errors import StorageError, TrainingError, first_line
 from freezeframe.core.files import write_text
+from freezeframe.core.names import native_path
 from freezeframe.training.settings import Job
 
 Item = TypeVar("Item")
@@ -32,10 +33,12 @@ class MetricLog:
         kept = [row for row in read_history(path) if step and row["step"] <= step]
         write_text(path, "".join(json.dumps(row) + "\n" for row in kept))
         self._board = self._wandb = None
+        self._held = ExitStack()
         if job.log.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
-            self._board = SummaryWriter(str(path.with_name("tensorboard")), purge_step=step + 1 if step else None)
+            folder = self._held.enter_context(native_path(path.parent))
+            self._board = SummaryWriter(f"{folder}/tensorboard", purge_step=step + 1 if step else None)
         if job.log.wandb:
             self._wandb = _start_wandb(path.parent, job, resuming=step > 0)
 
@@ -57,6 +60,7 @@ class MetricLog:
             self._board.close()
         if self._wandb is not None:
             self._wandb.finish()
+        self._held.close()
 
 
 def _start_wandb(folder: Path, job: Job, resuming: bool) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, Mapping
 from freezeframe.core.console import say, warn
 from freezeframe.core.errors import ConfigError, TrainingError
 from freezeframe.datasets.catalogue import SPLIT_VERSION
-from freezeframe.models.formats.folder import find_model
+from freezeframe.models.formats.locating import find_model
 from freezeframe.training.checkpoints import Checkpoint, load_newest
 from freezeframe.training.run_folder import PATH_SETTINGS, RunFolder
 from freezeframe.training.settings import Job

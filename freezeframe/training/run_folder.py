@@ -56,6 +56,7 @@ class RunFolder:
         self.path = expand(output)
         self.config, self.metrics = self.path / "config.yaml", self.path / "metrics.jsonl"
         self.results, self.report = self.path / "results.json", self.path / "report.html"
+        self.contents = [self.path / name for name in _CONTENTS]
         self.model, self.checkpoints = self.path / "model", self.path / "checkpoints"
         # Tells a run that was killed before its first checkpoint from one whose checkpoints were deleted.
         self.unsaved = self.checkpoints / ".none-yet"

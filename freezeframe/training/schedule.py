@@ -27,7 +27,9 @@ class Schedule:
         rows = min(videos, settings.samples_per_epoch or videos)
         if rows < arithmetic.rows_per_call:
             counts = astuple(arithmetic)
-            keys = ("train.batch_size", "train.accumulation", "ipu.replicas", "ipu.device_iterations")
+            # Only torchrun's processes gather their negatives.
+            replicas = "the number of processes" if arithmetic.gathered else "ipu.replicas"
+            keys = ("train.batch_size", "train.accumulation", replicas, "ipu.device_iterations")
             factors = [f"{key} ({count})" for key, count in zip(keys, counts) if count > 1]
             raise TrainingError(
                 f"An epoch has {rows} training video(s), but one {'call' if arithmetic.steps_per_call > 1 else 'step'} "

@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
 from freezeframe.backends.settings import MachineSettings, StepSettings
-from freezeframe.core.settings import Settings, a_name
+from freezeframe.core.settings import Settings, a_name, a_path
 from freezeframe.datasets.settings import DataSettings, MixupSettings
 from freezeframe.evaluation.settings import EvalSettings
 from freezeframe.models.settings import LossSettings, ModelSettings
@@ -89,7 +89,7 @@ class LogSettings(Settings):
 
 
 class Job(MachineSettings):
-    output: str = Field("runs/run", min_length=1)
+    output: str = "runs/run"
     """The run folder. Default: `runs/` and the config's name."""
     seed: NonNegativeInt = 0
     """Decides new weights, order, augmentation, dropout, subsampling and the hold-out."""
@@ -100,3 +100,5 @@ class Job(MachineSettings):
     eval: EvalSettings = EvalSettings()
     preprocess: PreprocessSettings = PreprocessSettings()
     log: LogSettings = LogSettings()
+
+    _not_empty = field_validator("output")(a_path)

@@ -25,9 +25,9 @@ from freezeframe.store.manifest import is_store, read_splits, write_splits
 from freezeframe.training.settings import Job
 
 
-def preprocess(job: Job, root: Path, team: Team) -> dict[str, Any]:
+def preprocess(job: Job, root: Path, team: Team, prune: bool) -> dict[str, Any]:
     """Fills stores under `root`, and reports what was kept, read, written and rejected."""
-    filled = _fill_stores(job, open_data_sets(job.data, job.seed), root, team)
+    filled = _fill_stores(job, open_data_sets(job.data, job.seed), root, team, prune)
     stores = {split: {"path": str(one.store.folder), "tables": one.tables} for split, one in filled.items()}
     tables = [table for one in filled.values() for table in one.tables.values()]
     totals = {key: sum(table[key] for table in tables) for key in ("kept", "read", "written")}
@@ -56,7 +56,9 @@ def open_run_splits(job: Job, team: Team, version: int, require_videos: Callable
     return stored.split(data.holdout, job.seed, version)
 
 
-def _fill_stores(job: Job, sets: DataSets, root: Path | None, team: Team) -> dict[str, FilledStore]:
+def _fill_stores(
+    job: Job, sets: DataSets, root: Path | None, team: Team, prune: bool = False
+) -> dict[str, FilledStore]:
     """Fills `train`, and `val` and `test` if the data has them, under `root` or else in the cache.
 
     Nothing is held out, so that one store serves every seed.
@@ -79,7 +81,9 @@ def _fill_stores(job: Job, sets: DataSets, root: Path | None, team: Team) -> dic
             filling = Filling(
                 folder, catalogue, sets.set_of_caption(split), extractors, team, workers, job.eval.batch_size, job.data
             )
-            filled[split] = filling.run(is_cache=root is None)
+            # A video may have moved to another split, and a cached table's name changes with its folder.
+            others = [other for other in sorted(folder.parent.glob("*")) if other != folder and is_store(other)]
+            filled[split] = filling.run(root is None, prune, others)
         if root is not None and team.is_writer:
             write_splits(root, names)
     return filled

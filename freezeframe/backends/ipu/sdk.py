@@ -12,21 +12,22 @@ from freezeframe.core.errors import DeviceError, first_line
 
 
 class MissingSdkError(DeviceError):
-    def __init__(self, cause: str) -> None:
+    def __init__(self, cause: str, is_installed: bool = True) -> None:
         super().__init__(
             f"The IPU back ends need PopTorch, and {cause}. It comes with Graphcore's Poplar SDK 3.4, not from pip: "
             "download that from downloads.graphcore.ai, source its `enable` script, and install its poptorch wheel "
             "into Python 3.8 (see docs/ipu.md). To rehearse the same batches without it, set backend=cpu."
         )
-        self.cause = cause
+        self.cause, self.is_installed = cause, is_installed
 
 
 def poptorch() -> Any:
     try:
         module = import_module("poptorch")
     except (ImportError, AssertionError) as error:  # It asserts torch's version.
-        absent = isinstance(error, ModuleNotFoundError) and error.name == "poptorch"
-        raise MissingSdkError("it is not installed" if absent else f"it does not load ({first_line(error)})") from None
+        if isinstance(error, ModuleNotFoundError) and error.name == "poptorch":
+            raise MissingSdkError("it is not installed", is_installed=False) from None
+        raise MissingSdkError(f"it does not load ({first_line(error)})") from None
     if not hasattr(module, "trainingModel"):
         raise MissingSdkError("the package of that name here is not Graphcore's")
     return module

@@ -14,22 +14,18 @@ from torch import Tensor
 from freezeframe import __version__
 from freezeframe.core.console import warn, warn_once
 from freezeframe.core.errors import ModelError, first_line
-from freezeframe.core.files import checksum, replacing, settled
+from freezeframe.core.files import checksum, replacing
 from freezeframe.core.versions import read_versioned
 from freezeframe.models.architecture import Architecture
 from freezeframe.models.assembly import Draft
 from freezeframe.models.dual_encoder import Model
+from freezeframe.models.formats.locating import find_model
 from freezeframe.models.formats.tensors import read_tensors, write_tensors
 from freezeframe.models.tokenizer import Tokenizer, lower_cased
 
 FORMAT_VERSION = 2
 # Beside those, it may have frozen weights in a file of their own, a speech model, and a query bank.
 FROZEN, SPEECH, _BANK = "frozen.safetensors", "speech", "bank.safetensors"
-
-
-def find_model(path: Path) -> Path | None:
-    """The model folder that `path` is, or that a run at `path` holds."""
-    return next((f for f in (settled(path), settled(path / "model")) if (f / "model.json").is_file()), None)
 
 
 def has_audio(path: Path) -> bool:

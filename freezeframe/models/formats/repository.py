@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +12,10 @@ from torch import Tensor
 from freezeframe.core.console import warn_once
 from freezeframe.core.errors import ModelError, first_line
 from freezeframe.core.files import expand
+from freezeframe.models.formats.locating import require_hub_name
 from freezeframe.models.formats.tensors import read_tensors
 from freezeframe.models.tokenizer import lower_cased, siglip_tokenizer
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-_FILE_SUFFIXES = (".pt", ".pth", ".tar", ".ckpt", ".bin", ".safetensors")
 # Taking one of these for absent would put defaults in its place.
 _DESCRIPTIONS = ("config.json", "preprocessor_config.json", "tokenizer_config.json")
 
@@ -27,10 +25,8 @@ class Repository:
         self.name = name
         self._revision: str | None = None
         self._folder = expand(name) if expand(name).is_dir() else None
-        # A mistyped path must not fetch a stranger's model of that name.
-        local = name.endswith(_FILE_SUFFIXES) or Path(name.partition("/")[0]).exists()
-        if self._folder is None and (local or not _HUB_NAME.fullmatch(name)):
-            raise ModelError(f"{name} does not exist. Give a run or model folder, a checkpoint or a hub name.")
+        if self._folder is None:
+            require_hub_name(name)
 
     def file(self, name: str) -> Path | None:
         if self._folder is not None:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from freezeframe.core.errors import ModelError, StorageError, first_line
+from freezeframe.core.names import native_path
 from freezeframe.core.pickles import DataUnpickler
 
 _STORAGES = ("Float", "Half", "BFloat16", "Double", "Long", "Int", "Short", "Char", "Byte", "Bool")
@@ -41,7 +42,8 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         with path.open("rb") as file:
             head = file.read(9)
             if head[8:] == b"{":
-                return safetensors.torch.load_file(str(path))
+                with native_path(path) as name:
+                    return safetensors.torch.load_file(name)
             if not head.startswith((b"PK", b"\x80")) or _hands_over(path, head):
                 raise ModelError(f"{path} is not a checkpoint: it is neither safetensors nor from torch.save.")
             file.seek(0)
@@ -70,7 +72,8 @@ def _hands_over(path: Path, head: bytes) -> bool:
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     plain = {name: value.detach().cpu().contiguous() for name, value in tensors.items()}
     try:
-        safetensors.torch.save_file(plain, str(path))
+        with native_path(path.parent) as folder:
+            safetensors.torch.save_file(plain, f"{folder}/{path.name}")
     except safetensors.SafetensorError as error:  # It wraps the system's errors, a full disk among them.
         raise StorageError(f"Cannot write {path}: {first_line(error)}") from None
     # Newer versions write through a private temporary file, which colleagues could not read.

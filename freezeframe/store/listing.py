@@ -1,0 +1,71 @@
+"""`files.parquet`: the files that a store or an index has seen, and the fingerprint of each one's content."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Dict, Mapping, NamedTuple
+
+import pyarrow as pa
+
+from freezeframe.core.content import content_fingerprints
+from freezeframe.core.files import file_state
+from freezeframe.store.parquet import read_parquet, write_parquet
+
+NAME = "files.parquet"
+
+
+class ListedFile(NamedTuple):
+    state: str  # As `file_state` gives it. It is empty while the file is away.
+    fingerprint: str  # Empty if the file cannot be read.
+    recorded: str | None = None  # For an index: the date in its metadata, or empty; None until that has been read.
+
+    @property
+    def version_1_stamp(self) -> str:
+        """Its size and time of change, which are all that version 1 knew a file by."""
+        return ":".join(self.state.split(":")[:2])
+
+    @property
+    def inode(self) -> tuple[str, str]:
+        """What a renamed file keeps, and a copy does not."""
+        return self.version_1_stamp, self.state.rpartition(":")[2]
+
+
+Listing = Dict[str, ListedFile]
+
+
+def read_listing(folder: Path) -> Listing | None:
+    """None if there is none that can be read. The files themselves can give another."""
+    try:
+        table = read_parquet(folder / NAME)
+        keys, *columns = (table[name].to_pylist() for name in ("key", *ListedFile._fields))
+    except (OSError, KeyError, pa.ArrowException):
+        return None
+    return dict(zip(keys, map(ListedFile, *columns)))
+
+
+def write_listing(folder: Path, listing: Listing) -> None:
+    columns = {name: [getattr(file, name) for file in listing.values()] for name in ListedFile._fields}
+    schema = pa.schema([(name, pa.large_string()) for name in ("key", *columns)])
+    write_parquet(folder / NAME, pa.table({"key": list(listing), **columns}, schema=schema))
+
+
+def survey(paths: Mapping[str, str], before: Listing, forget: bool = False) -> Listing:
+    """The files at `paths`, by key, and unless it is to `forget` them, those of `before` that are away.
+
+    Only files whose state has changed are read.
+    """
+    states = {key: state for key, path in paths.items() if (state := file_state(path))}
+    known = {key: file.state for key, file in before.items() if file.fingerprint}
+    changed = [key for key, state in states.items() if known.get(key) != state]
+    fingerprints = dict(zip(changed, content_fingerprints([paths[key] for key in changed])))
+    dates = {file.fingerprint: file.recorded for file in before.values() if file.recorded is not None}
+    listing = {
+        key: ListedFile(state, fingerprints[key], dates.get(fingerprints[key])) if key in fingerprints else before[key]
+        for key, state in states.items()
+    }
+    if not forget:
+        renamed = {listing[key].inode for key in changed}
+        for key, file in before.items():
+            if key not in listing and file.inode not in renamed:
+                listing[key] = file._replace(state="")
+    return listing

@@ -1,0 +1,348 @@
+"""Indexes and stores follow a library as it changes, and embed no content twice."""
+
+import json
+import os
+import random
+import shutil
+import signal
+import sys
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from PIL import Image
+
+import freezeframe
+from freezeframe import make_index, make_stores, open_index
+from freezeframe.core import content
+from freezeframe.core.content import content_fingerprint
+from freezeframe.core.errors import StorageError
+from freezeframe.core.signals import Interrupted
+from freezeframe.datasets import Source
+from freezeframe.datasets.registry import open_split
+from freezeframe.media import reading
+from freezeframe.store import shards
+from tests import apart, pretrained, tiny, videos
+from tests.test_search import windows_of
+from tests.tiny import assert_same
+
+LIBRARY, OUT = Path("library"), Path("out")
+FRAMES = {"preprocess.extractors.frames": {"count": 2, "short_side": 16}}
+
+
+def write_clip(path, seed):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    frame = np.random.default_rng(seed).integers(256, size=(16, 16, 3), dtype=np.uint8)
+    return videos.write(path, [np.roll(frame, number // 4, axis=0) for number in range(3 if seed % 3 else 50)])
+
+
+def write_library(folder, seeds, names=None):
+    for seed, name in zip(seeds, names or [f"{number}.mp4" for number in range(len(seeds))]):
+        write_clip(folder / name, seed)
+
+
+def update_index(model, out, library=LIBRARY, **options):
+    return make_index(model, library, out, {"backend": "cpu"}, **options)
+
+
+def update_store(model, out, library=LIBRARY, **options):
+    rows = [(path.absolute(), f"the clip {path.name}") for path in sorted(library.rglob("*.mp4"))]
+    return make_stores(tiny.config(videos.write_table(Path("t.csv"), rows), "run"), out, FRAMES, **options)
+
+
+def searchable(out):
+    hits = open_index(out, rescore="none").search("clip n1", 1000)
+    return {(hit["path"], hit["start"], hit["end"], hit["version"], hit["date"]): hit["score"] for hit in hits}
+
+
+def readable(out):
+    catalogue = open_split(Source(path=str(out)), "train")
+    paths = catalogue.paths.to_pylist()
+    return {path: catalogue.source(0).read(path, [0.25, 0.75]).astype(int) for path in paths}
+
+
+class Kind:
+    def __init__(self, name, model):
+        self.is_index = name == "index"
+        self.update = partial(update_index if self.is_index else update_store, model)
+        self.table = "windows" if self.is_index else "train/frames"
+
+    def assert_as_fresh(self, library=LIBRARY, all_rows=False):
+        shutil.rmtree("fresh", ignore_errors=True)
+        self.update("fresh", library)
+        observe = searchable if self.is_index else readable
+        assert_same(observe(OUT), observe("fresh"), atol=1e-4)
+        if all_rows:
+            ours, fresh = (pq.read_table(Path(out, self.table), columns=["key", "stamp"]) for out in (OUT, "fresh"))
+            assert sorted(map(str, ours.to_pylist())) == sorted(map(str, fresh.to_pylist()))
+
+
+@pytest.fixture(params=["index", "store"])
+def kind(request, trained):
+    return Kind(request.param, trained)
+
+
+def logging_writes(update, *arguments, **options):
+    """Writes a shard for each file, and notes the content of each that was embedded once it is on the disk."""
+    real = shards.ShardWriter.add
+
+    def add(self, key, stamp, *rows):
+        real(self, key, stamp, *rows)
+        self.close()
+        with Path("embedded.log").open("a") as log:
+            log.write(f"{stamp}\n")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(shards.ShardWriter, "add", add)
+        return update(*arguments, **options)
+
+
+def embedded():
+    """The contents that were embedded since the last call."""
+    log = Path("embedded.log")
+    found = log.read_text().split() if log.exists() else []
+    log.unlink(missing_ok=True)
+    return found
+
+
+def contents_under(folder):
+    return {path.relative_to(folder): content_fingerprint(path) for path in folder.rglob("*.mp4")}
+
+
+def change_at_random(rng, new_seed):
+    files = sorted(path for path in LIBRARY.rglob("*.mp4") if path.name != "always.mp4")
+    folders = [LIBRARY, *(path for path in LIBRARY.iterdir() if path.is_dir())]
+    somewhere = rng.choice(folders) / f"{rng.randrange(5)}.mp4"
+    action = rng.choice(["add", "add", "edit", "copy", "rename", "swap", "touch", "delete", "mount", "mount"])
+    if action == "mount":
+        name = rng.choice("ab")
+        here, away = LIBRARY / name, Path("unmounted", name)
+        source, target = (here, away) if here.exists() else (away, here)
+        source.rename(target)
+    elif action == "add" or len(files) < 2:
+        write_clip(somewhere, new_seed)
+    else:
+        one, other = rng.sample(files, 2)
+        if action == "edit":
+            write_clip(one, new_seed)
+        elif action == "copy" and one != somewhere:
+            shutil.copyfile(one, somewhere)
+        elif action == "rename":
+            one.replace(somewhere)
+        elif action == "swap":
+            for source, target in ((one, "held"), (other, one), ("held", other)):
+                Path(source).rename(target)
+        elif action == "touch":
+            os.utime(one, (1e9 + new_seed * 1e5,) * 2)
+        elif action == "delete":
+            one.unlink()
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("LIBRARY_SEEDS", 2))))
+def test_any_history_ends_as_a_fresh_one_and_embeds_nothing_twice(kind, seed):
+    rng, counts, seen, kills = random.Random(seed), Counter(), set(), 0
+    Path("unmounted").mkdir()
+    # A folder in which nothing at all stays would be taken for another camera card.
+    write_library(LIBRARY, range(3), ["always.mp4", "a/always.mp4", "b/always.mp4"])
+    for step in range(14):
+        for change in range(rng.randint(1, 4)):
+            change_at_random(rng, 10 * step + change + 3)
+        # Content may be dropped when no file has it, or only one that went away before any run had seen it.
+        reachable = set(contents_under(LIBRARY).values())
+        reachable |= {stamp for name, stamp in contents_under(Path("unmounted")).items() if (name, stamp) in seen}
+        counts = Counter({stamp: count for stamp, count in counts.items() if stamp in reachable})
+        if step % 3 == 1:
+            result = apart.call(partial(apart.kill_at, OUT, rng.randint(3, 22)), logging_writes, kind.update, OUT)
+            assert not isinstance(result, Exception), result
+            kills += result is None
+        else:
+            logging_writes(kind.update, OUT)
+            seen |= set(contents_under(LIBRARY).items())
+        counts.update(embedded())
+        assert max(counts.values()) == 1, step
+        if step % 6 == 5:
+            kind.assert_as_fresh()
+    assert kills
+    logging_writes(kind.update, OUT, prune=True)
+    assert not counts.keys() & set(embedded())
+    kind.assert_as_fresh(all_rows=True)
+
+
+@pytest.mark.parametrize("way", ["emptied", "dangling links", "closed"])
+def test_files_that_are_away_are_kept_and_come_back(trained, close_folder, monkeypatch, way):
+    write_library(LIBRARY, [1, 2], ["here.mp4", "there/away.mp4"])
+    if way == "dangling links":
+        Path("drive").mkdir()
+        (LIBRARY / "there/away.mp4").rename("drive/away.mp4")
+        (LIBRARY / "there/away.mp4").symlink_to(Path("drive/away.mp4").absolute())
+    drive = Path("drive") if way == "dangling links" else LIBRARY / "there"
+    update_index(trained, OUT)
+    before = searchable(OUT)
+    monkeypatch.delattr("freezeframe.search.indexing.build_model")
+    if way == "closed":
+        close_folder(drive)
+    else:
+        drive.rename("unmounted")
+    # A folder that cannot be listed says nothing about its files, so even pruning keeps them.
+    report = update_index(trained, OUT, prune=way == "closed")
+    assert [report[key] for key in ("kept", "away", "removed", "skipped")] == [1, 1, 0, []]
+    assert [Path(path).name for path, *_ in searchable(OUT)] == ["here.mp4"]
+    if way == "closed":
+        return
+    Path("unmounted").rename(drive)
+    assert update_index(trained, OUT)["kept"] == 2 and searchable(OUT) == before
+    shutil.rmtree(drive)
+    assert update_index(trained, OUT, prune=True)["removed"] == 1
+    assert {key for key, *_ in windows_of(OUT)} == {"here.mp4"}
+
+
+def test_a_copy_without_its_times_and_with_other_names_is_recognised(kind):
+    write_library(LIBRARY / "2023", range(4))
+    kind.update(OUT)
+    copy = shutil.copytree(LIBRARY, Path("copy"), copy_function=shutil.copyfile)
+    for path in (copy / "2023").rename(copy / "old").iterdir():
+        path.rename(path.with_name(f"renamed {path.name}"))
+    assert logging_writes(kind.update, OUT, copy)["kept"] == 4 and not embedded()
+    kind.assert_as_fresh(copy, all_rows=True)
+
+
+def test_another_file_with_the_same_name_size_and_time_is_not_mistaken_for_it(trained):
+    def write_picture(colour):
+        Image.new("RGB", (16, 16), colour).save(LIBRARY / "a.bmp")
+        os.utime(LIBRARY / "a.bmp", (1e9, 1e9))
+
+    LIBRARY.mkdir()
+    for colour in ("red", "blue"):
+        write_picture(colour)
+        assert update_index(trained, OUT)["added"] == 1
+    Kind("index", trained).assert_as_fresh(all_rows=True)
+
+
+def test_a_large_files_fingerprint_takes_in_its_ends_and_its_middle(monkeypatch):
+    monkeypatch.setattr(content, "_BLOCK_BYTES", 4)
+    found = set()
+    for changed in (slice(0), slice(0, 1), slice(-1, None), slice(500, 540)):
+        data = np.zeros(1000, np.uint8)
+        data[changed] = 1
+        Path("a").write_bytes(data.tobytes())
+        found.add(content_fingerprint("a"))
+    assert len(found) == 4
+
+
+@pytest.mark.parametrize("place", ["elsewhere", "the same", "a subfolder"])
+def test_another_camera_card_with_the_same_names_is_refused(kind, place):
+    card = LIBRARY / "card" if place == "a subfolder" else LIBRARY
+    write_library(card, [1, 2, 3])
+    if place == "a subfolder":
+        write_clip(LIBRARY / "other.mp4", 9)
+    kind.update(OUT)
+    before = {path: path.read_bytes() for path in OUT.rglob("*.*")}
+    library = Path("card2") if place == "elsewhere" else LIBRARY
+    write_library(library if place == "elsewhere" else card, [4, 5, 6])
+    with pytest.raises(StorageError, match=r"other videos|is the index of"):
+        kind.update(OUT, library)
+    assert {path: path.read_bytes() for path in OUT.rglob("*.*")} == before
+    if place != "elsewhere":
+        kind.update(OUT, prune=True)
+        kind.assert_as_fresh(all_rows=True)
+
+
+KILLED_ONCE = """
+import os, pathlib, signal
+from freezeframe.media import decoding
+real = decoding.decode
+def decode(path, **request):
+    if path.endswith("1.mp4") and not pathlib.Path("killed").exists():
+        pathlib.Path("killed").touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+    return real(path, **request)
+decoding.decode = decode
+decoding.serve()
+"""
+
+
+def test_a_file_whose_decoder_was_killed_is_tried_on_the_next_run(kind, monkeypatch):
+    monkeypatch.setattr(reading, "DECODER_COMMAND", [sys.executable, "-c", KILLED_ONCE])
+    write_library(LIBRARY, [1, 2])
+    assert "crashed (SIGKILL)" in json.dumps(kind.update(OUT))
+    assert "crashed" not in json.dumps(logging_writes(kind.update, OUT)) and len(embedded()) == 1
+
+
+@pytest.mark.parametrize("overwrite_again", [True, False])
+def test_a_stopped_overwrite_carries_on(trained, siglip, monkeypatch, overwrite_again):
+    write_library(LIBRARY, range(5))
+    update_index(siglip, OUT)
+    real, added = shards.ShardWriter.add, []
+
+    def stopping(*given):
+        added.append(real(*given))
+        if len(added) == 2:
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(shards.ShardWriter, "add", stopping)
+    with pytest.raises(Interrupted, match="the same command carries on"):
+        update_index(trained, OUT, overwrite=True)
+    assert update_index(trained, OUT, overwrite=overwrite_again)["kept"] == 2 and len(added) == 5
+    assert update_index(trained, OUT, overwrite=True)["added"] == 5
+
+
+def test_system_folders_are_passed_over_and_unknown_files_are_named(trained, close_folder, capsys):
+    hidden = ["@eaDir/a.mp4/b.mp4", "#recycle/a.mp4", "$Recycle.Bin/S-1/a.mp4", "lost+found/a.mp4", "private/a.mp4"]
+    write_library(LIBRARY, range(6), ["a.mp4", *hidden])
+    for name in ("camcorder.MOD", "dvd.VOB"):
+        videos.write(Path("made.mpg"), 5 + len(name), "mpeg2video").rename(LIBRARY / name)
+    for name in ("raw.CR3", "notes.txt"):
+        (LIBRARY / name).write_text("something")
+    close_folder(LIBRARY / "lost+found")
+    close_folder(LIBRARY / "private")
+    update_index(trained, OUT)
+    assert {key for key, *_ in windows_of(OUT)} == {"a.mp4", "camcorder.MOD", "dvd.VOB"}
+    said = capsys.readouterr().err
+    assert "1 .cr3." in said and "private, which cannot be listed" in said and "lost+found" not in said
+
+
+def test_a_cached_store_lends_its_rows_after_its_folder_is_renamed(table, monkeypatch, tmp_path):
+    monkeypatch.setenv("FREEZEFRAME_CACHE", str(tmp_path / "cache"))
+    settings = {**FRAMES, "data.store": "auto", "train.max_steps": 1}
+    tiny.train(table, "first", settings)
+    logging_writes(tiny.train, table.parent.rename("renamed") / table.name, "second", settings)
+    assert not embedded()
+    assert_same(tiny.last_weights(Path("first")), tiny.last_weights(Path("second")))
+
+
+def test_a_video_that_moves_to_another_split_keeps_its_rows(table):
+    for val in (range(4), range(2, 8)):
+        rows = [(f"clip{n:02d}.mp4", f"clip n{n}", "val" if n in val else "train") for n in range(24)]
+        report = make_stores(
+            tiny.config(videos.write_table(table, rows, ("video", "caption", "split")), "run"), OUT, FRAMES
+        )
+    assert (report["kept"], report["read"]) == (24, 0)
+
+
+def test_captions_that_were_stored_with_their_capitals_are_encoded_again(table, siglip, capsys):
+    pretrained.use_cased_tokenizer(shutil.copytree(siglip, Path("siglip")))
+    table.write_text(table.read_text().replace(",clip n", ",Clip n"))
+    settings = {"model.init": "siglip", "data.train": str(table)}
+    make_stores("finetune-cached", OUT, settings)
+    pretrained.use_cased_tokenizer(Path("siglip"), do_lower_case=True)
+    expected = freezeframe.evaluate("siglip", table)["t2v"]
+    assert freezeframe.evaluate("siglip", OUT)["t2v"] == expected, "the stored text vectors are not used"
+    tables = make_stores("finetune-cached", OUT, settings)["stores"]["train"]["tables"]
+    assert (tables["vision"]["read"], tables["text"]["read"]) == (0, 48) and "tokenized" in capsys.readouterr().err
+    assert freezeframe.evaluate("siglip", OUT)["t2v"] == expected
+
+
+def test_a_store_knows_its_animations_without_the_files(siglip, tmp_path):
+    first, *rest = (Image.fromarray(videos.numbered(number)) for number in (0, 255, 4095, 7))
+    first.save("a.webp", save_all=True, append_images=rest, lossless=True)
+    first.save("b.webp")
+    table = videos.write_table(tmp_path / "t.csv", [("a.webp", "moving"), ("b.webp", "still")])
+    make_stores("finetune-cached", OUT, {"model.init": siglip, "data.train": str(table)})
+    expected = freezeframe.load(siglip).encode_video(["a.webp", "b.webp"]).numpy()
+    for name in ("a.webp", "b.webp"):
+        Path(name).unlink()
+    freezeframe.evaluate(siglip, OUT, export="export")
+    np.testing.assert_allclose(pq.read_table("export/videos.parquet")["embedding"].to_pylist(), expected, atol=1e-5)

@@ -1,0 +1,261 @@
+"""The search page, in a real browser."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from PIL import Image
+from playwright.sync_api import expect, sync_playwright
+
+from freezeframe import make_index, open_index
+from tests import videos
+from tests.serving import Server
+
+MARKUP = "<img src=x onerror=alert(1)>"
+# The number that a frame of `videos.numbered` spells, in a video or an img element; -1 while it has none.
+NUMBER_SHOWN = """(selector) => {
+  const element = document.querySelector(selector);
+  if (!element || !(element.naturalWidth || (element.readyState >= 2 && !element.seeking))) return -1;
+  const canvas = new OffscreenCanvas(96, 48).getContext("2d");
+  canvas.drawImage(element, 0, 0, 96, 48);
+  const isSet = (bit) => canvas.getImageData(8 * bit + 4, 12, 1, 1).data[1] > 128;
+  return [...Array(12).keys()].reduce((sum, bit) => sum + (isSet(bit) << bit), 0);
+}"""
+expect.set_options(timeout=20_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = shutil.which("chromium") or pytest.skip("needs chromium on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+def open_page(browser, server):
+    page = browser.new_page(base_url=server.address, viewport={"width": 900, "height": 600})
+    page.add_init_script("HTMLMediaElement.prototype.play = async () => {}")  # Held still, it shows where it was put.
+    return page
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory, trained):
+    """A server whose library no test changes."""
+    library = tmp_path_factory.mktemp("served") / "library"
+    for folder in ("cats", "cars"):
+        (library / folder).mkdir(parents=True)
+        for number in range(8):
+            videos.write(library / f"{folder}/{number}.mp4", 2 + number + 8 * (folder == "cats"))
+    videos.write(library / f"{MARKUP}.mp4", 200)
+    videos.write(library / "old.avi", 200, "mpeg4")  # No browser plays it.
+    videos.write_with_tones(library / "late.mp4", 200, video_starts=8, sound_starts=8)
+    videos.write_with_tones(library / "late.mkv", 201, video_starts=8, sound_starts=8)
+    videos.write_with_tones(library / "sound first.mp4", 202, video_starts=3)
+    make_index(trained, library, library.with_name("index"), {"backend": "cpu"})
+    with Server(library.with_name("index")) as server:
+        yield server, open_index(library.with_name("index"))
+
+
+@pytest.fixture
+def page(browser, served):
+    page = open_page(browser, served[0])
+    requests, errors = [], []
+    page.on("request", lambda request: requests.append(request.url))
+    page.on("pageerror", lambda error: errors.append(error))
+    yield page
+    page.close()
+    assert not errors and all(url.startswith((served[0].address, "data:")) for url in requests)
+
+
+def search(page, text):
+    page.locator("input[name=q]").fill(text)
+    page.keyboard.press("Enter")
+    expect(page.locator("#status")).to_contain_text(f"“{text}”")
+
+
+def number_shown(page, selector="video"):
+    for _ in range(400):
+        if (number := page.evaluate(NUMBER_SHOWN, selector)) >= 0:
+            return number
+        page.wait_for_timeout(50)
+    raise TimeoutError(page.locator("#note").text_content())
+
+
+def paths_listed(page):
+    folders, names = (page.locator(f"#hits .{part}").all_text_contents() for part in ("folder", "name"))
+    return [folder + name for folder, name in zip(folders, names)]
+
+
+def paths_found(index, text, **filters):
+    return [str(Path(hit["path"]).relative_to(index.library)) for hit in index.search(text, 24, **filters)]
+
+
+def test_search_click_and_play_from_the_moment(page, served):
+    page.goto("/")
+    expect(page.locator("#status")).to_contain_text("Search 21 files")
+    search(page, f"clip n3 {MARKUP}")
+    hits = served[1].search(f"clip n3 {MARKUP}", 24)
+    assert paths_listed(page) == paths_found(served[1], f"clip n3 {MARKUP}") and page.locator("img[src=x]").count() == 0
+
+    number = next(n for n, hit in enumerate(hits) if hit["start"] > 0 and MARKUP in hit["path"])
+    page.locator(".hit").nth(number).click()
+    for _ in range(2):  # The second time, from the address alone.
+        expect(page.locator("video")).to_have_js_property("currentTime", hits[number]["start"])
+        expect(page.locator("#title")).to_have_text(f"{MARKUP}.mp4")
+        page.reload()
+    expect(page.locator("dialog")).to_be_visible()
+    page.keyboard.press("Escape")
+    expect(page.locator("dialog")).to_be_hidden()
+    page.wait_for_url(lambda url: "play=" not in url)
+
+    page.keyboard.press("/")
+    expect(page.locator(".hit")).to_have_count(len(hits))
+    page.keyboard.press("ArrowDown")
+    number = next(n for n, hit in enumerate(hits) if hit["path"].endswith(".avi"))
+    for _ in range(number):
+        page.keyboard.press("ArrowRight")
+    page.keyboard.press("Enter")
+    expect(page.locator("#note")).to_contain_text("a preview")
+    assert number_shown(page) == 10 * hits[number]["start"]
+    page.locator("#like").click()
+    expect(page.locator("#status")).to_contain_text("like the one you chose: old.avi at 0:")
+    assert number_shown(page, "#chosen") == 10 * hits[number]["best"]
+    page.goto("/?like=nothing")
+    expect(page.locator("#status.error")).to_contain_text("No indexed file")
+
+
+@pytest.mark.parametrize("name", ["late.mp4", "late.mkv", "sound first.mp4"])
+def test_a_clock_that_starts_late_plays_the_hits_own_scene(page, served, name):
+    hit = next(hit for hit in served[1].search("clip n5", 99) if hit["path"].endswith(name) and hit["start"] > 0)
+    page.goto(f"/?q=clip+n5&k=99&play={hit['id']}&at={hit['best']}")
+    assert number_shown(page) == round(10 * hit["start"])
+
+
+def test_back_closes_the_player_and_keeps_the_search(page):
+    page.goto("/")
+    search(page, "clip n1")
+    listed = paths_listed(page)
+    page.locator(".hit").first.click()
+    expect(page.locator("dialog")).to_be_visible()
+    page.go_back()
+    expect(page.locator("dialog")).to_be_hidden()
+    assert paths_listed(page) == listed and page.url.endswith("?q=clip+n1")
+    page.go_forward()
+    page.locator("#close").click()
+    page.wait_for_url("**/?q=clip+n1")
+    page.go_back()
+    expect(page.locator("#status")).to_contain_text("Search 21 files")
+
+
+def test_back_during_a_search_shows_the_hits_of_the_address(page, served):
+    page.goto("/")
+    search(page, "clip n1")
+    held = []
+    page.route("**/api/search?q=clip+n2*", lambda route: held.append(route))
+    page.locator("input[name=q]").fill("clip n2")
+    with page.expect_request("**/api/search?q=clip+n2*"):
+        page.keyboard.press("Enter")
+    page.go_back()
+    expect(page.locator("input[name=q]")).to_have_value("clip n1")
+    held[0].continue_()
+    page.wait_for_timeout(500)
+    expect(page.locator("#hits")).to_have_attribute("aria-busy", "false")
+    expect(page.locator("#status")).to_contain_text("“clip n1”")
+    assert paths_listed(page) == paths_found(served[1], "clip n1") != paths_found(served[1], "clip n2")
+
+
+def test_a_new_search_starts_at_its_best_hits_and_back_returns_to_the_same_place(page):
+    page.goto("/")
+    search(page, "clip n1")
+    page.evaluate("scrollTo(0, 700)")
+    search(page, "clip n2")
+    assert page.evaluate("scrollY") == 0
+    expect(page.locator(".hit").first).to_be_in_viewport()
+    page.go_back()
+    expect(page.locator("#status")).to_contain_text("“clip n1”")
+    assert page.evaluate("scrollY") > 500
+
+
+@pytest.mark.parametrize("number", [0, 4], ids=["beside the player", "under the player"])
+def test_a_double_click_leaves_the_player_open(page, number):
+    page.goto("/?q=clip")
+    page.locator(".hit").nth(number).dblclick(position={"x": 3, "y": 60}, delay=30)
+    page.wait_for_timeout(300)
+    expect(page.locator("dialog")).to_be_visible()
+    page.mouse.click(2, 2)
+    expect(page.locator("dialog")).to_be_hidden()
+
+
+def test_filters_are_part_of_the_address(page, served):
+    page.goto("/?q=clip")
+    page.locator("summary").click()
+    page.locator("[name=folder]").select_option("cats")
+    for _ in range(2):
+        expect(page.locator(".hit")).to_have_count(8)
+        assert paths_listed(page) == paths_found(served[1], "clip", folder="cats")
+        page.reload()
+    page.locator("[name=until]").fill("2001-01-01")
+    expect(page.locator("#status")).to_contain_text("Nothing matches these filters")
+    page.locator("#clear").click()
+    expect(page.locator(".hit")).to_have_count(24)
+
+
+def test_a_hit_is_saved_from_the_player(page, served):
+    hit = next(hit for hit in served[1].search("clip", 99) if hit["path"].endswith("late.mkv"))
+    page.goto(f"/?q=clip&k=99&play={hit['id']}&at={hit['best']}")
+    with page.expect_download() as download:
+        page.locator("#save").click()
+    download.value.save_as("saved.mp4")
+    assert download.value.suggested_filename.startswith("late_") and videos.pitches_in("saved.mp4")
+    assert videos.numbers_in(videos.decode_all("saved.mp4")) == list(
+        range(round(10 * hit["start"]), round(10 * hit["end"]))
+    )
+
+
+def test_the_page_follows_a_library_that_changes_under_a_warm_cache(browser, trained, tmp_path):
+    def write_clip(first):
+        videos.write(tmp_path / "library/a.mp4", map(videos.numbered, range(first, first + 30)))
+
+    def play(name):
+        page.get_by_role("button", name=f"Play {name}").click()
+
+    def assert_shows(first):
+        search(page, f"clip {first}")
+        assert number_shown(page, "li:has([aria-label*='a.mp4']) img") == first + 15
+        play("a.mp4")
+        assert number_shown(page) == first
+        page.go_back()
+
+    (tmp_path / "library").mkdir()
+    write_clip(100)
+    Image.fromarray(videos.numbered(7)).save("library/b.png")
+    make_index(trained, "library", "index", {"backend": "cpu"})
+    with Server("index") as server:
+        page = open_page(browser, server)
+        page.goto("/")
+        assert_shows(100)
+        play("b.png")
+        assert number_shown(page, "dialog > img") == 7
+        link = page.url
+        page.go_back()
+
+        write_clip(200)
+        Path("library/b.png").unlink()
+        for name, cause in (("a.mp4", "changed since it was indexed"), ("b.png", "moved or deleted")):
+            play(name)
+            expect(page.locator("#note.error")).to_contain_text(cause)
+            expect(page.locator("video")).to_be_hidden()
+            page.go_back()
+
+        make_index(trained, "library", "index", {"backend": "cpu"})
+        assert_shows(200)
+        page.goto(link)
+        expect(page.locator("#status")).to_contain_text("no longer among the hits")
+    play("a.mp4")
+    expect(page.locator("#note")).to_contain_text("The server does not answer")
+
+    write_clip(300)  # As another library with the same names would be, on the same port.
+    make_index(trained, "library", "other", {"backend": "cpu"})
+    with Server("other", port=server.port):
+        page.goto("/")
+        assert_shows(300)
+    page.close()
