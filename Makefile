@@ -20,7 +20,7 @@ demo: $(STAMP)
 install: $(STAMP)
 
 test: $(STAMP)-test
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
 
 # These download pretrained models, or read real clips from ../shared.
 test-real: $(STAMP)-test

@@ -2,6 +2,8 @@
 
 python -m benchmarks.search moments ../shared/data/msrvtt400/queries.csv
 python -m benchmarks.search indexing runs/demo
+python -m benchmarks.search length runs/demo
+python -m benchmarks.search hits runs/demo
 python -m benchmarks.search lookup
 """
 
@@ -10,7 +12,11 @@ from __future__ import annotations
 import argparse
 import statistics
 import tempfile
+import time
+from fractions import Fraction
+from functools import partial
 from pathlib import Path
+from typing import Any, Callable
 
 import av
 import numpy as np
@@ -25,6 +31,7 @@ from freezeframe.search import approximate
 from freezeframe.search.lookup import WINDOW, Lookup
 
 SIGLIP, CLIPS, RATE = "google/siglip-base-patch16-224", 30, 3
+MINUTES, FRAME_RATE = 12, 25
 
 
 def moments(table: str, folder: Path) -> None:
@@ -61,6 +68,51 @@ def indexing(model: str, folder: Path) -> None:
         print(f"{name}: {cost.megabytes:.0f} MB")
 
 
+def length(model: str, folder: Path) -> None:
+    """Indexing one video of each container, at a usual length and at ten times that."""
+    frames = np.concatenate([shapes.render(scene, np.random.default_rng(0)) for scene in shapes.SCENES[:10]])
+    codecs = {"mp4": "libx264", "mkv": "libx264", "ts": "libx264", "avi": "mpeg4"}
+    for suffix, codec in codecs.items():
+        seconds = []
+        for minutes in (0.1, MINUTES, 10 * MINUTES):  # The first warms up.
+            library = folder / f"{suffix}-{minutes}"
+            library.mkdir()
+            _write_with_b_frames(library / f"long.{suffix}", codec, frames, round(60 * minutes * FRAME_RATE))
+            start = time.perf_counter()
+            freezeframe.make_index(model, library, folder / f"{library.name}-index")
+            seconds.append(time.perf_counter() - start)
+        _, usual, long = seconds
+        print(f"{suffix}: {usual:.1f} s for {MINUTES} minutes, {long:.1f} s for {10 * MINUTES} ({long / usual:.1f}x)")
+
+
+def _write_with_b_frames(path: Path, codec: str, frames: np.ndarray, count: int) -> None:
+    pictures = [av.VideoFrame.from_ndarray(frame, format="rgb24").reformat(format="yuv420p") for frame in frames]
+    options = {"bf": "2", "g": "250", **({"preset": "ultrafast"} if codec == "libx264" else {})}
+    with av.open(str(path), "w") as container:
+        stream: Any = container.add_stream(codec, rate=FRAME_RATE, options=options)
+        stream.height, stream.width = frames.shape[1:3]
+        for number in range(count):
+            picture = pictures[number % len(pictures)]
+            picture.pts, picture.time_base = number, Fraction(1, FRAME_RATE)
+            container.mux(stream.encode(picture))
+        container.mux(stream.encode(None))
+
+
+def hits(model: str, folder: Path, films: int = 14, windows: int = 3600) -> None:
+    """A query's time against k, over two-hour films of random vectors, without the text tower's time."""
+    (folder / "library").mkdir()
+    for film in range(films):
+        write_video(folder / f"library/{film}.mp4", shapes.render(shapes.SCENES[film], np.random.default_rng(0)), RATE)
+    freezeframe.make_index(model, folder / "library", folder / "index")
+    index = freezeframe.open_index(folder / "index")
+    rows = np.array([(film, 2 * n, 2 * n + 4, 0) for film in range(films) for n in range(windows)], WINDOW)
+    vectors = np.random.default_rng(0).standard_normal((len(rows), 64), np.float32)
+    index._lookup = Lookup(index._lookup.files, rows, vectors / np.linalg.norm(vectors, axis=1, keepdims=True))
+    file_id = index.indexed_files.id_of(0)
+    calls = {f"k={k}": partial(index.more_like, file_id, 0, k) for k in (10, 20, 100, 200, 1000)}
+    print("; ".join(f"{k}: {1000 * statistics.median(times):.1f} ms" for k, times in in_turn(calls, 9).items()))
+
+
 def lookup(count: int = 1_000_000, width: int = 768, clusters: int = 2000) -> None:
     rng = np.random.default_rng(0)
     centres = rng.standard_normal((clusters, width), np.float32)
@@ -88,13 +140,19 @@ def lookup(count: int = 1_000_000, width: int = 768, clusters: int = 2000) -> No
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["moments", "indexing", "lookup"])
-    parser.add_argument("source", nargs="?", help="A caption table for moments, a model for indexing.")
+    tasks: dict[str, Callable[[str, Path], None]] = {
+        "moments": moments,
+        "indexing": indexing,
+        "length": length,
+        "hits": hits,
+    }
+    parser.add_argument("what", choices=[*tasks, "lookup"])
+    parser.add_argument("source", nargs="?", help="A caption table for moments, and otherwise a model.")
     arguments = parser.parse_args()
     if arguments.what == "lookup":
         return lookup()
     with tempfile.TemporaryDirectory() as folder:
-        return (moments if arguments.what == "moments" else indexing)(arguments.source, Path(folder))
+        return tasks[arguments.what](arguments.source, Path(folder))
 
 
 if __name__ == "__main__":

@@ -255,8 +255,9 @@ import os, pathlib, signal
 from freezeframe.media import decoding
 real = decoding.decode
 def decode(path, **request):
-    if path.endswith("1.mp4") and not pathlib.Path("killed").exists():
-        pathlib.Path("killed").touch()
+    killed = pathlib.Path(path).with_name(".killed")
+    if path.endswith("1.mp4") and not killed.exists():
+        killed.touch()
         os.kill(os.getpid(), signal.SIGKILL)
     return real(path, **request)
 decoding.decode = decode

@@ -21,6 +21,7 @@ NUMBER_SHOWN = """(selector) => {
   const isSet = (bit) => canvas.getImageData(8 * bit + 4, 12, 1, 1).data[1] > 128;
   return [...Array(12).keys()].reduce((sum, bit) => sum + (isSet(bit) << bit), 0);
 }"""
+pytestmark = pytest.mark.xdist_group("page")  # Its server takes long to start, so one worker runs them all.
 expect.set_options(timeout=20_000)
 
 

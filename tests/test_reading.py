@@ -254,6 +254,15 @@ def test_reading_goes_on_after_a_decoder_is_lost(tmp_path, monkeypatch, name, re
     assert numbers_in(reader.read(str(write(tmp_path / "a.mp4", 8)), MIDDLES)) == [1, 3, 5, 7]
 
 
+def test_a_decoder_that_dies_while_idle_costs_no_file(tmp_path):
+    path = str(write(tmp_path / "a.mp4", 8))
+    reading.Reader().read(path, MIDDLES)
+    for decoder in reading._idle_decoders._idle:
+        decoder.kill()
+        decoder.cause_of_death()
+    assert numbers_in(reading.Reader().read(path, MIDDLES)) == [1, 3, 5, 7]
+
+
 @pytest.mark.shared
 def test_real_clips_give_frames_of_a_sequential_decode():
     for path in sorted((SHARED / "data/fullrate").glob("*/*.*")):

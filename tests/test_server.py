@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -183,4 +184,7 @@ def test_many_clients_share_a_few_decoders_and_nothing_is_left_behind(own, numbe
         server.process.send_signal(number)
         server.process.wait(30)
     assert not list(server.temporary.glob("freezeframe-*"))
-    assert not [pid for pid in decoders if Path(f"/proc/{pid}/exe").exists()]
+    deadline = time.monotonic() + 20  # An idle decoder ends when it finds its parent gone.
+    while any(Path(f"/proc/{pid}/exe").exists() for pid in decoders):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)

@@ -21,10 +21,11 @@ from freezeframe.media.geometry import Sides
 from freezeframe.media.inspection import inspect_file
 from freezeframe.media.pictures import Animation, read_picture
 from freezeframe.media.pyav_reader import Video
+from freezeframe.media.reading import IDLE_DECODER_SECONDS
 from freezeframe.media.sound import read_sound
 from freezeframe.media.suffixes import has_picture_suffix, is_picture
 
-_IDLE_SECONDS = 2.0  # An open file would keep its drive from being unmounted.
+_SECONDS_HELD_OPEN = 2.0  # An open file would keep its drive from being unmounted.
 
 
 class _LatestVideo:
@@ -110,8 +111,10 @@ def serve() -> None:
     os.dup2(2, 1)  # Native code may print.
     _reply(replies, {})
     while True:
-        if not select.select([sys.stdin], [], [], _IDLE_SECONDS)[0]:
+        if not _is_asked_within(_SECONDS_HELD_OPEN):
             _latest.close()
+            if not _is_asked_within(IDLE_DECODER_SECONDS):
+                return
         line = sys.stdin.buffer.readline()
         if not line:
             return
@@ -132,6 +135,10 @@ def serve() -> None:
             else:
                 _reply(replies, {"value": found})
         signal.alarm(0)
+
+
+def _is_asked_within(seconds: float) -> bool:
+    return bool(select.select([sys.stdin], [], [], seconds)[0])
 
 
 def _reply(replies: BinaryIO, message: dict[str, Any], arrays: Sequence[np.ndarray] = ()) -> None:

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 # Not multiprocessing: a loader's workers may not have such children, and this one needs no torch.
 DECODER_COMMAND = [sys.executable, "-m", "freezeframe.media.decoding"]
+IDLE_DECODER_SECONDS = 120.0
 _SECONDS_TO_START = 120.0
 _SECONDS_TO_ENCODE_A_SECOND = 30.0
 
@@ -37,7 +38,9 @@ class _Decoder:
     """One child process, and a socket to it."""
 
     def __init__(self) -> None:
-        self._owner = os.getpid()
+        self._owner, self._command = os.getpid(), list(DECODER_COMMAND)
+        self._last_used = time.monotonic()
+        self.last_path = ""
         self._socket, theirs = socket.socketpair()
         search_path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
         with theirs:
@@ -70,6 +73,7 @@ class _Decoder:
         deadline = time.monotonic() + request["deadline"]
         self._socket.sendall(json.dumps(request).encode() + b"\n")
         reply = json.loads(self._line(deadline))
+        self.last_path, self._last_used = path, time.monotonic()
         if "reason" in reply:
             return MediaError(path, reply["reason"], MediaErrorKind(reply["kind"]))
         if "value" in reply:
@@ -81,7 +85,10 @@ class _Decoder:
 
     def is_ready(self) -> bool:
         """A child that died between two files is no fault of the next one. A forked worker needs its own."""
-        return self._owner == os.getpid() and self._process.poll() is None
+        if self._owner != os.getpid() or self._command != DECODER_COMMAND:
+            return False
+        # It ends by itself when it is left idle, and must not be asked just then.
+        return time.monotonic() - self._last_used < IDLE_DECODER_SECONDS / 2 and self._process.poll() is None
 
     def kill(self) -> None:
         self._process.kill()
@@ -115,18 +122,45 @@ class _Decoder:
                 raise TimeoutError
 
 
+class _IdleDecoders:
+    """Starting a decoder takes longer than reading most clips, so all of a process's readers share them."""
+
+    def __init__(self) -> None:
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._idle: list[_Decoder] = []
+
+    def take(self, path: str) -> _Decoder:
+        """The one that read this file last still has it open."""
+        with self._lock:
+            self._idle = [decoder for decoder in self._idle if decoder.is_ready()]
+            if self._idle:
+                paths = [decoder.last_path for decoder in self._idle]
+                return self._idle.pop(paths.index(path) if path in paths else 0)
+        return _Decoder()
+
+    def put_back(self, decoder: _Decoder) -> None:
+        with self._lock:
+            self._idle.append(decoder)
+
+
+_idle_decoders = _IdleDecoders()
+
+
 class Reader:
     """Reads frames in a child process that is replaced if it crashes or misses its deadline.
 
-    Each thread and each forked or spawned worker gets a child of its own.
+    Reads that go on at the same time, in threads or in workers, each have a child of their own.
     """
 
     def __init__(self, library: str = "pyav", deadline: float = 60.0) -> None:
         if library == "decord":
             require("decord", "data.reader=decord")
         self.library, self.deadline = library, deadline
-        self._local = threading.local()
-        self._decoders: weakref.WeakSet[_Decoder] = weakref.WeakSet()
+        self._busy: set[_Decoder] = set()
         self._closed = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -162,24 +196,20 @@ class Reader:
         self._ask(path, task="clip", start=start, end=end, out=str(out.absolute()), preview=preview, deadline=deadline)
 
     def close(self) -> None:
-        """Ends every thread's child for good, and with it any read that is under way."""
+        """Ends any read that is under way in another thread, and refuses all later ones."""
         self._closed = True
-        for decoder in list(self._decoders):
+        for decoder in list(self._busy):
             decoder.kill()
 
     def _ask(self, path: str, **arguments: Any) -> Any:
         if self._closed:
             raise MediaError(path, "the reader has been closed", MediaErrorKind.CRASHED)
-        decoder = getattr(self._local, "decoder", None)
-        if decoder is None or not decoder.is_ready():
-            decoder = _Decoder()
-            self._decoders.add(decoder)
-        # Put back only after a whole exchange: an interrupted one leaves pixels in the socket.
-        self._local.decoder = None
+        decoder = _idle_decoders.take(path)
+        self._busy.add(decoder)
         request = {"path": str(Path(path).absolute()), "deadline": self.deadline, **arguments}
         try:
             answer = decoder.ask(path, request)
-            self._local.decoder = decoder
+            _idle_decoders.put_back(decoder)  # Only after a whole exchange: an interrupted one leaves pixels unread.
         except TimeoutError:
             reason = f"the decoder did not finish within {request['deadline']:g} s (data.deadline)"
             answer = MediaError(path, reason, MediaErrorKind.TIMED_OUT)
@@ -187,6 +217,8 @@ class Reader:
         except (EOFError, ConnectionError):
             answer = MediaError(path, f"the decoder crashed ({decoder.cause_of_death()})", MediaErrorKind.CRASHED)
             decoder.close()
+        finally:
+            self._busy.discard(decoder)
         if isinstance(answer, MediaError):
             raise answer
         return answer

@@ -209,7 +209,8 @@ class Indexing:
         if not keys:
             return
         workers = min(cores(), 8)
-        with closing(Reader(deadline=self.job.data.deadline)) as files, ThreadPoolExecutor(workers) as pool:
+        files = Reader(deadline=self.job.data.deadline)
+        with ThreadPoolExecutor(workers) as pool:
 
             def date_of(key: str) -> str | None:
                 try:

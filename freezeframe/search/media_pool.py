@@ -75,7 +75,7 @@ class Encoding:
 
 
 class MediaPool:
-    """Each thread of its pools has one decoder process. Call its methods from the event loop."""
+    """Each thread of its pools uses one decoder process at a time. Call its methods from the event loop."""
 
     def __init__(self) -> None:
         self._reader = Reader()
