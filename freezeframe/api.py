@@ -23,6 +23,7 @@ from freezeframe.evaluation.report_file import require_report_target
 from freezeframe.models.formats.locating import require_model
 from freezeframe.search.library import find_library
 from freezeframe.search.manifest import IndexManifest
+from freezeframe.store.planning import Consent
 from freezeframe.training.run_folder import is_run_config
 
 if TYPE_CHECKING:
@@ -57,11 +58,17 @@ def train_checked(job: RunConfig, resume: bool, overwrite: bool) -> dict[str, An
 
 
 def make_stores(
-    config: ConfigLike, out: str | os.PathLike[str], overrides: Overrides = (), *, prune: bool = False
+    config: ConfigLike,
+    out: str | os.PathLike[str],
+    overrides: Overrides = (),
+    *,
+    prune: bool = False,
+    replace: bool = False,
 ) -> dict[str, Any]:
     """Fills stores for the config's data under `out`, and returns what was kept, read, written and rejected.
 
-    `prune` drops the rows of videos and captions that the data no longer lists.
+    `prune` drops the rows of videos and captions that the data no longer lists. `replace` accepts a folder whose
+    files have new content under their old names, which is otherwise taken for another camera card.
     """
     job = load_config(config, overrides, "preprocess")
     require_data(job)
@@ -69,7 +76,7 @@ def make_stores(
     from freezeframe.training.stores import preprocess
 
     team = choose_torch(job, together=True).team
-    report = preprocess(job, expand(out), team, prune)
+    report = preprocess(job, expand(out), team, Consent(prune, replace))
     return report if team.is_writer else {}
 
 
@@ -134,17 +141,21 @@ def make_index(
     *,
     overwrite: bool = False,
     prune: bool = False,
+    replace: bool = False,
 ) -> dict[str, Any]:
     """Embeds the videos and pictures under `folder` into the index `out`, or brings that up to date.
 
-    Files that are away keep their windows, out of results, until a run with `prune`.
+    Files that are away keep their windows, out of results, until a run with `prune`. `replace` accepts a folder
+    whose files have new content under their old names, which is otherwise taken for another camera card.
     """
     config = _inference_config(model, overrides, "index")
     library = find_library(os.fspath(folder))
     from freezeframe.search.indexing import Indexing
 
     backend = _inference_backend(config, together=True)
-    return Indexing(os.fspath(model), library, expand(out), config, config.index, backend).run(overwrite, prune)
+    return Indexing(os.fspath(model), library, expand(out), config, config.index, backend).run(
+        overwrite, Consent(prune, replace)
+    )
 
 
 def open_index(
@@ -170,17 +181,6 @@ def open_index(
 
 def _inference_config(model: str | os.PathLike[str], overrides: Overrides, command: str) -> RunConfig:
     config = load_config(None, overrides, command)
-    idle = sorted(config.model_fields_set & {"train", "loss", "log", "output", "preprocess"})
-    idle += [
-        f"data.{name}" for name in ("train", "val", "test", "holdout", "store") if name in config.data.model_fields_set
-    ]
-    idle += [
-        f"model.{name}"
-        for name in ("init", "video", "text", "embed_dim", "reranker")
-        if name in config.model.model_fields_set
-    ]
-    if idle:
-        raise ConfigError(f"'{idle[0]}' is for training only. Embedding reads the eval, model and data settings.")
     if config.eval.is_sweep and command != "eval":
         raise ConfigError("A sweep is for scoring. Here, give one eval.frames, and model.image_size for another size.")
     if not os.fspath(model):

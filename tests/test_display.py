@@ -18,7 +18,7 @@ import freezeframe
 from freezeframe.core.errors import MediaError
 from freezeframe.datasets import Source
 from freezeframe.datasets.registry import open_split
-from freezeframe.media import decoding, packets, scanning
+from freezeframe.media import decoding, packets, pictures, scanning
 from freezeframe.media.dates import recording_date
 from freezeframe.media.reading import Reader
 from freezeframe.media.sampling import even_positions
@@ -57,6 +57,14 @@ def test_joined_recordings_play_one_after_another(tmp_path, monkeypatch, way, su
     assert decoding.duration(str(joined)) == pytest.approx(total / 10, abs=0.15)
     np.testing.assert_allclose(every_frame(joined, total), range(total), atol=1)
     np.testing.assert_allclose(numbers_in(decode(str(joined), MIDDLES)), (MIDDLES * total).astype(int), atol=1)
+
+
+@pytest.mark.parametrize("muxer", [{}, {"mpegts_pmt_start_pid": "4200", "mpegts_service_id": "7"}])
+def test_recordings_joined_with_other_stream_ids_are_named(tmp_path, muxer):
+    parts = [write(tmp_path / "a.ts", 40), write(tmp_path / "b.ts", 40, muxer={"mpegts_start_pid": "768", **muxer})]
+    Path("joined.ts").write_bytes(b"".join(part.read_bytes() for part in parts))
+    with pytest.raises(MediaError, match="different stream ids"):
+        decode("joined.ts", MIDDLES)
 
 
 def test_a_long_stream_with_a_steady_clock_is_not_scanned(tmp_path, monkeypatch):
@@ -305,6 +313,12 @@ def test_deep_tiffs_are_scaled(kind, white):
 def test_heic(name):
     pillow_heif.from_pillow(Image.fromarray(PATCHES)).save(name, quality=95)
     np.testing.assert_allclose(colours_in(name), COLOURS, atol=6)
+
+
+def test_avif():
+    assert "AVIF" in pictures._formats()  # Which also teaches an older Pillow to write it.
+    Image.fromarray(PATCHES).save("a.avif", quality=95)
+    np.testing.assert_allclose(colours_in("a.avif"), COLOURS, atol=6)
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))

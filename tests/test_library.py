@@ -55,7 +55,7 @@ def update_store(model, out, library=LIBRARY, **options):
 
 def searchable(out):
     hits = open_index(out, rescore="none").search("clip n1", 1000)
-    return {(hit["path"], hit["start"], hit["end"], hit["version"], hit["date"]): hit["score"] for hit in hits}
+    return {(hit["path"], hit["start"], hit["end"], hit["version"]): hit["score"] for hit in hits}
 
 
 def readable(out):
@@ -145,7 +145,7 @@ def change_at_random(rng, new_seed):
 def test_any_history_ends_as_a_fresh_one_and_embeds_nothing_twice(kind, seed):
     rng, counts, seen, kills = random.Random(seed), Counter(), set(), 0
     Path("unmounted").mkdir()
-    # A folder in which nothing at all stays would be taken for another camera card.
+    # A library in which nothing at all stays would be taken for another camera card.
     write_library(LIBRARY, range(3), ["always.mp4", "a/always.mp4", "b/always.mp4"])
     for step in range(14):
         for change in range(rng.randint(1, 4)):
@@ -246,8 +246,47 @@ def test_another_camera_card_with_the_same_names_is_refused(kind, place):
         kind.update(OUT, library)
     assert {path: path.read_bytes() for path in OUT.rglob("*.*")} == before
     if place != "elsewhere":
-        kind.update(OUT, prune=True)
+        kind.update(OUT, replace=True)
         kind.assert_as_fresh(all_rows=True)
+
+
+@pytest.mark.parametrize("card", ["a logo in common", "a single clip", "elsewhere, with a clip in common"])
+def test_another_card_is_refused_whatever_else_it_holds(kind, card):
+    write_library(LIBRARY, [1, 2, 3, 4])
+    kind.update(OUT)
+    shutil.rmtree(LIBRARY)
+    library = Path("card2") if card.startswith("elsewhere") else LIBRARY
+    write_library(library, {"a logo in common": [5, 6, 7, 4], "a single clip": [5]}.get(card, [5, 1]))
+    with pytest.raises(StorageError, match=r"other videos|is the index of"):
+        kind.update(OUT, library)
+
+
+def test_replacing_files_costs_none_that_are_away(kind):
+    write_library(LIBRARY / "trip", [1, 2, 3])
+    write_library(LIBRARY / "usb", [4, 5])
+    kind.update(OUT)
+    (LIBRARY / "usb").rename("unmounted")
+    write_library(LIBRARY / "trip", [6, 7, 8])
+    kind.update(OUT, replace=True)
+    Path("unmounted").rename(LIBRARY / "usb")
+    assert kind.update(OUT)["kept"] == 5
+
+
+def test_a_library_may_move_while_most_of_it_is_away(kind):
+    write_library(LIBRARY, [1, 2, 3], ["0.mp4", "card/0.mp4", "card/1.mp4"])
+    kind.update(OUT)
+    (LIBRARY / "card").rename("unmounted")
+    moved = LIBRARY.rename("moved")
+    assert kind.update(OUT, moved)["kept"] == 1
+    Path("unmounted").rename(moved / "card")
+    assert kind.update(OUT, moved)["kept"] == 3
+
+
+def test_a_copy_without_its_times_keeps_its_dates(trained):
+    os.utime(write_clip(LIBRARY / "a.mp4", 1), (1.43e9, 1.43e9))
+    update_index(trained, OUT)
+    update_index(trained, OUT, shutil.copytree(LIBRARY, Path("copy"), copy_function=shutil.copyfile))
+    assert len(open_index(OUT).search("clip", since="2015", until="2015")) == 1
 
 
 KILLED_ONCE = """

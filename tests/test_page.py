@@ -187,14 +187,14 @@ def test_a_double_click_leaves_the_player_open(page, number):
 
 
 def test_filters_are_part_of_the_address(page, served):
-    page.goto("/?q=clip")
-    page.locator("summary").click()
+    page.goto("/?q=clip&since=2001-02")
+    expect(page.locator("[name=since]")).to_have_value("2001-02-01")
     page.locator("[name=folder]").select_option("cats")
     for _ in range(2):
         expect(page.locator(".hit")).to_have_count(8)
         assert paths_listed(page) == paths_found(served[1], "clip", folder="cats")
         page.reload()
-    page.locator("[name=until]").fill("2001-01-01")
+    page.locator("[name=until]").fill("2002-01-01")
     expect(page.locator("#status")).to_contain_text("Nothing matches these filters")
     page.locator("#clear").click()
     expect(page.locator(".hit")).to_have_count(24)

@@ -293,6 +293,8 @@ def test_a_hit_is_saved_as_a_clip_with_its_sound(tmp_path, trained, run):
     videos.write_with_tones(source, 120, first_frame=500)
     with pytest.raises(MediaError, match="changed since it was indexed"):
         index.save_clip(next(hit for hit in hits if hit["end"]), "later")
+    status, out, error = run("search", INDEX, "clip", "--save", "later")
+    assert status == 1 and "a.mkv" in out and "was not saved" in error and len(list(Path("later").iterdir())) == 1
 
 
 def test_faiss_finds_what_exact_search_does(library, trained):

@@ -38,6 +38,7 @@ DATA = typer.Argument(..., metavar="DATA", help="A caption table, a data set's f
 OVERRIDES = typer.Argument(None, metavar="[KEY=VALUE]...", help="Settings, such as backend=cpu.")
 JSON = typer.Option(None, "--json", metavar="FILE", help="Write the result as JSON; - is standard output.")
 VIDEOS = typer.Option(None, metavar="DIR", help="The folder of the video files; the same as data.videos=DIR.")
+REPLACE = typer.Option(False, "--replace", help="Accept a folder whose files have new content under their old names.")
 
 
 def _show_version(asked: bool) -> None:
@@ -141,6 +142,7 @@ def preprocess(
     prune: bool = typer.Option(
         False, "--prune", help="Drop the rows of videos and captions that are no longer listed."
     ),
+    replace: bool = REPLACE,
 ) -> None:
     """Decode or encode a config's data once, into stores.
 
@@ -151,7 +153,9 @@ def preprocess(
     from freezeframe.store.manifest import SPLITS
 
     require_json_target(json_file, reserved=[expand(out) / name for name in (SPLITS, "train", "val", "test")])
-    output.emit(api.make_stores(config, out, overrides or [], prune=prune), json_file, output.describe_stores)
+    output.emit(
+        api.make_stores(config, out, overrides or [], prune=prune, replace=replace), json_file, output.describe_stores
+    )
 
 
 @app.command(epilog="Example: freezeframe bench frozen-b32 train.precision=fp32")

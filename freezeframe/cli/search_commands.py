@@ -1,15 +1,18 @@
 """The commands of an index."""
 
 # ruff: noqa: FA100 - typer reads annotations at run time, on Python 3.8 too.
-from typing import Any, Dict, List, Optional
+from typing import TYPE_CHECKING, Any, Dict, List, Optional
 
 import typer
 
-from freezeframe.cli.commands import JSON, MODEL, OVERRIDES, app
+from freezeframe.cli.commands import JSON, MODEL, OVERRIDES, REPLACE, app
 from freezeframe.cli.json_files import require_json_target
 from freezeframe.core import limits
-from freezeframe.core.errors import ConfigError, DataError
+from freezeframe.core.errors import ConfigError, DataError, MediaError
 from freezeframe.core.files import expand
+
+if TYPE_CHECKING:
+    from freezeframe.search.index import Index
 
 INDEX = typer.Argument(..., metavar="INDEX", help="A folder that `freezeframe index` wrote.")
 LIBRARY = typer.Option(None, metavar="DIR", help="Where the videos are now, if they have moved.")
@@ -30,6 +33,7 @@ def index(
     prune: bool = typer.Option(
         False, "--prune", help="Drop the files that are away, instead of keeping them for their return."
     ),
+    replace: bool = REPLACE,
 ) -> None:
     """Embed a folder of videos for searching. Run it again to resume, or to take in changes."""
     from freezeframe import api
@@ -38,7 +42,7 @@ def index(
 
     require_json_target(json_file, reserved=[expand(out) / name for name in CONTENTS])
     output.emit(
-        api.make_index(model, folder, out, overrides or [], overwrite=overwrite, prune=prune),
+        api.make_index(model, folder, out, overrides or [], overwrite=overwrite, prune=prune, replace=replace),
         json_file,
         output.describe_index,
     )
@@ -79,10 +83,7 @@ def search(
     texts = [text or ""] if queries is None else _read_queries(queries)
     opened = api.open_index(index, library=library, model=model, exact=exact, rescore=rescore, rerank=rerank)
     found = opened.search_many(texts, k, **filters) if like is None else [opened.search_like(like, k, **filters)]
-    if save is not None:
-        for hit in (hit for hits in found for hit in hits):
-            hit["clip"] = str(opened.save_clip(hit, save))
-            say(f"Saved {hit['clip']}")
+    all_saved = save is None or _save_clips(opened, [hit for hits in found for hit in hits], save)
     if not any(found):
         say("Nothing matches.")
     if queries is None:
@@ -90,6 +91,22 @@ def search(
     else:
         answers = [{"query": query, "hits": hits} for query, hits in zip(texts, found)]
         output.emit(answers, json_file, output.describe_answers)
+    if not all_saved:
+        raise typer.Exit(1)
+
+
+def _save_clips(index: "Index", hits: List[Dict[str, Any]], folder: str) -> bool:
+    """Gives each hit its `clip`, and says whether all have one. One that fails does not cost the others theirs."""
+    from freezeframe.core.console import say, warn
+
+    expand(folder).mkdir(parents=True, exist_ok=True)  # It is a folder, whatever its name ends in.
+    for hit in hits:
+        try:
+            hit["clip"] = str(index.save_clip(hit, folder))
+            say(f"Saved {hit['clip']}")
+        except (MediaError, ConfigError) as error:
+            warn(f"a hit was not saved: {error}")
+    return all("clip" in hit for hit in hits)
 
 
 def _read_queries(file: str) -> List[str]:

@@ -6,6 +6,7 @@ from typing import Any, Iterable, Iterator, Mapping
 
 from freezeframe.config.run_config import RunConfig
 from freezeframe.core.console import warn
+from freezeframe.core.errors import ConfigError
 from freezeframe.datasets.settings import SourceOptions
 from freezeframe.training.settings import TrainSettings
 
@@ -39,11 +40,20 @@ READ_BY = {
     "bench": [*_MODEL, *_STEP, *_EMBEDDING, "data.augment"],
     "plan": [*_MODEL, *_STEP],
 }
+# Where a MODEL is given, these would seem to choose another model or other data, so they are an error.
+_FOR_TRAINING_ONLY = [
+    *("train", "loss", "log", "output", "preprocess"),
+    *_under("data", ["train", "val", "test", "holdout", "store"]),
+    *_under("model", ["init", "video", "text", "embed_dim", "reranker"]),
+]
 
 
 def warn_unread(command: str, config: RunConfig, overrides: Iterable[tuple[str, Any]]) -> None:
     """A config file serves several commands, so only the overrides count."""
     typed = sorted({leaf for key, value in overrides for leaf in _leaves(key, value)})
+    for setting in _FOR_TRAINING_ONLY:
+        if command in ("eval", "load", "index") and any(_is_under(key, [setting]) for key in typed):
+            raise ConfigError(f"'{setting}' is for training only. Embedding reads the eval, model and data settings.")
     unread = [key for key in typed if not _is_under(key, READ_BY[command])]
     if unread:
         warn(f"{command} does not read {' or '.join(unread)}.")

@@ -82,22 +82,28 @@ def link_or_copy(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
 
 
-def stamp_of(path: str | os.PathLike[str]) -> str:
-    """Changes when a file does; empty if there is none."""
-    try:
-        status = Path(path).stat()
-    except (OSError, ValueError):
-        return ""
-    return f"{status.st_size}:{status.st_mtime_ns}"
-
-
 def file_state(path: str | os.PathLike[str]) -> str:
-    """Like the stamp, but it also changes when another file with the same size and time takes the name."""
+    """Changes when a file does, and when another of the same size and time takes its name; empty if there is none."""
     try:
         status = Path(path).stat()
     except (OSError, ValueError):
         return ""
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{status.st_ino}"
+
+
+def stamp_of(path: str | os.PathLike[str]) -> str:
+    """The size and the time of change alone, which a careful copy keeps."""
+    return ":".join(file_state(path).split(":")[:2])
+
+
+def size_of(state: str) -> int | None:
+    """From a file's state or stamp."""
+    return int(state.partition(":")[0]) if state else None
+
+
+def modified_of(state: str) -> int:
+    """Its time of change in nanoseconds, from the state or stamp of a file that exists."""
+    return int(state.split(":")[1])
 
 
 def checksum(path: Path) -> int:

@@ -1,11 +1,11 @@
-"""What the structure of an MP4, Matroska or AVI file says, where PyAV does not tell."""
+"""What the structure of a container says, where PyAV does not tell."""
 
 from __future__ import annotations
 
 import os
 import struct
 from enum import Enum
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 from typing import BinaryIO, Callable, Iterator, NamedTuple
 
@@ -15,7 +15,8 @@ _MP4_FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"wide")
 _VISUAL_SAMPLE_ENTRY_BYTES = 78  # Its fixed fields, which come before the boxes that it holds.
 _SEGMENT, _TRACKS, _TRACK_ENTRY, _VIDEO = b"\x18\x53\x80\x67", b"\x16\x54\xae\x6b", b"\xae", b"\xe0"
 _PIXEL_CROP = (b"\x54\xcc", b"\x54\xbb", b"\x54\xdd", b"\x54\xaa")  # Left, top, right and bottom.
-_MOST_SIBLINGS = 64
+_TS_SYNC, _TS_PACKET_BYTES, _TS_PACKETS_SAMPLED, _TS_FEWEST_FRAMES = 0x47, 188, 4096, 4
+_MOST_SIBLINGS, _SHORT_HEADER_BYTES = 64, 1 << 16
 
 
 class ContainerFamily(Enum):
@@ -23,6 +24,7 @@ class ContainerFamily(Enum):
     MATROSKA = "matroska"
     RIFF = "riff"
     GIF = "gif"
+    TRANSPORT_STREAM = "ts"
     OTHER = "other"
 
     @classmethod
@@ -30,7 +32,8 @@ class ContainerFamily(Enum):
         if head[4:8] in _MP4_FIRST_BOXES:
             return cls.MP4
         signatures = {b"\x1a\x45\xdf\xa3": cls.MATROSKA, b"RIFF": cls.RIFF, b"GIF8": cls.GIF}
-        return signatures.get(head[:4], cls.OTHER)
+        in_packets = _TS_SYNC in head[:1] + head[4:5]  # Camcorders put four bytes before each packet.
+        return signatures.get(head[:4], cls.TRANSPORT_STREAM if in_packets else cls.OTHER)
 
     @property
     def lists_its_streams(self) -> bool:
@@ -67,6 +70,31 @@ def declared_size(file: BinaryIO, family: ContainerFamily, size: int) -> int:
     return 0
 
 
+def changes_video_stream(file: BinaryIO, size: int) -> bool:
+    """Whether a transport stream ends with other video streams than it began with. PyAV would show only the first."""
+    file.seek(0)
+    prefix = 0 if file.read(1)[0] == _TS_SYNC else 4
+    stride = prefix + _TS_PACKET_BYTES
+    tail = max(_TS_PACKETS_SAMPLED, size // stride - _TS_PACKETS_SAMPLED)
+    ids = _video_stream_ids(file, prefix, stride) + _video_stream_ids(file, prefix + tail * stride, stride)
+    # A broadcast interleaves the streams of several programmes, and a cover has hardly any frames.
+    runs = [len(list(run)) for _, run in groupby(ids)]
+    return len(runs) == len(set(ids)) > 1 and min(runs[0], runs[-1]) >= _TS_FEWEST_FRAMES
+
+
+def _video_stream_ids(file: BinaryIO, start: int, stride: int) -> list[int]:
+    """The stream (PID) of each packet, among some from `start`, in which a frame of video begins."""
+    file.seek(start)
+    data = file.read(_TS_PACKETS_SAMPLED * stride)
+    found = []
+    for at in range(0, len(data) - _TS_PACKET_BYTES + 1, stride):
+        if data[at] == _TS_SYNC and data[at + 1] & 0x40:  # Its payload starts here.
+            payload = at + 4 + (1 + data[at + 4] if data[at + 3] & 0x20 else 0)
+            if b"\0\0\1\xe0" <= data[payload : payload + 4] <= b"\0\0\1\xef":
+                found.append((data[at + 1] & 0x1F) << 8 | data[at + 2])
+    return found
+
+
 def stated_crop(path: str, family: ContainerFamily, track: int, width: int, height: int) -> Crop:
     """The part of a decoded frame that the container tells players to show.
 
@@ -84,7 +112,13 @@ def stated_crop(path: str, family: ContainerFamily, track: int, width: int, heig
 
 
 def _clean_aperture(file: BinaryIO, root: _Element, track_id: int, width: int, height: int) -> Crop | None:
-    for track in _find(file, _boxes, root, b"moov", b"trak"):
+    movie = next(_find(file, _boxes, root, b"moov"), None)
+    if movie is None:
+        return None
+    # Few files have one, and searching a short header's bytes is faster than walking its boxes.
+    if movie.end - movie.start <= _SHORT_HEADER_BYTES and b"clap" not in _read(file, movie, _SHORT_HEADER_BYTES):
+        return None
+    for track in _find(file, _boxes, movie, b"trak"):
         header = next((_read(file, box, 24) for box in _find(file, _boxes, track, b"tkhd")), b"")
         own_id = header[20:24] if header.startswith(b"\1") else header[12:16]
         if int.from_bytes(own_id, "big") != track_id:

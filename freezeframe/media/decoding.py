@@ -68,9 +68,9 @@ def decode(path: str, positions: Sequence[float], sides: Sides = (None,), reader
 
             if decord_reader.shows_rightly(video):
                 return [decord_reader.read_video(video, positions, side) for side in sides]  # It scales as it decodes.
-        rising, order = np.unique(positions, return_inverse=True)
-        frames = list(video.frames(rising.tolist(), sides))
-    return [np.stack([frames[number][side] for number in order]) for side in range(len(sides))]
+        rising = sorted(set(positions))
+        frames = dict(zip(rising, list(video.frames(rising, sides))))
+    return [np.stack([frames[position][side] for position in positions]) for side in range(len(sides))]
 
 
 def decode_sound(path: str, seconds: float) -> np.ndarray:

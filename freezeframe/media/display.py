@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
+import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
@@ -11,8 +13,8 @@ from freezeframe.media import colour
 from freezeframe.media.geometry import Crop, Orientation, Sides, display_size
 
 _FULL_RANGE = 2
-# PyAV 12 takes every frame for limited-range BT.601 unless told otherwise. Later versions read the frame's own tags.
-_READS_TAGS = "threads" in (VideoReformatter.reformat.__doc__ or "")
+# From version 17, PyAV's scaler reads a frame's matrix and range, and starts threads. Earlier ones must be told those.
+_READS_TAGS = int(av.__version__.partition(".")[0]) >= 17
 _MATRIX_NAMES = {1: "ITU709", 4: "FCC", 7: "SMPTE240M"}
 
 
@@ -32,7 +34,6 @@ class Display:
             or first.colorspace == colour.BT2020_MATRIX
         )
         self._has_alpha = first.format.has_palette or any(part.is_alpha for part in first.format.components)
-        self._scalers: dict[int | None, VideoReformatter] = {}
 
     @property
     def only_rotates(self) -> bool:
@@ -51,9 +52,8 @@ class Display:
         whole_height = round(self._size[1] * height / crop.height)
         left = min(round(crop.left * width / crop.width), whole_width - width)
         top = min(round(crop.top * height / crop.height), whole_height - height)
-        if side not in self._scalers:
-            self._scalers[side] = VideoReformatter()
-        pixels = self._rgb(self._scalers[side], frame, whole_width, whole_height)
+        scaler = _scaler(side, frame.format.name, frame.colorspace, frame.color_range)
+        pixels = self._rgb(scaler, frame, whole_width, whole_height)
         return pixels[top : top + height, left : left + width]
 
     def _rgb(self, scaler: VideoReformatter, frame: Any, width: int, height: int) -> np.ndarray:
@@ -63,6 +63,15 @@ class Display:
         layout = "rgba" if self._has_alpha else "rgb24"
         pixels = scaler.reformat(frame, width, height, layout, **_conversion(frame)).to_ndarray()
         return colour.over_white(pixels) if self._has_alpha else pixels
+
+
+@lru_cache(maxsize=32)
+def _scaler(side: int | None, pixel_format: str, matrix: int, colour_range: int) -> VideoReformatter:
+    """Setting one up costs as much as scaling a small frame, so clips of one kind share it.
+
+    PyAV 12's keeps the matrix and range that it was last given, which is why those tell kinds apart.
+    """
+    return VideoReformatter()
 
 
 def _orientation(frame: Any) -> Orientation:

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 
 from freezeframe.core.errors import MediaError, MediaErrorKind
-from freezeframe.media.containers import ContainerFamily, declared_size
+from freezeframe.media.containers import ContainerFamily, changes_video_stream, declared_size
 from freezeframe.media.geometry import require_usual_size
 
 # Some muxers are a few bytes out about their own size.
@@ -30,6 +30,7 @@ def inspect_file(path: str) -> ContainerFamily:
             head = file.read(64)
             family = ContainerFamily.of(head)
             declared = declared_size(file, family, status.st_size)
+            mixed = family is ContainerFamily.TRANSPORT_STREAM and changes_video_stream(file, status.st_size)
     except (FileNotFoundError, NotADirectoryError):
         raise MediaError(path, f"the file does not exist{_near_match(Path(path))}", MediaErrorKind.MISSING) from None
     except (OSError, ValueError) as error:
@@ -44,6 +45,8 @@ def inspect_file(path: str) -> ContainerFamily:
         require_usual_size(path, int.from_bytes(head[6:8], "little"), int.from_bytes(head[8:10], "little"))
     if status.st_size < declared * _WHOLE_ENOUGH:
         raise MediaError(path, f"the file is cut short: {status.st_size:,} of {declared:,} bytes")
+    if mixed:
+        raise MediaError(path, "it joins recordings with different stream ids (PIDs); use them as separate files")
     return family
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import bisect
 from abc import ABC, abstractmethod
 from collections import deque
+from contextlib import suppress
 from itertools import chain, groupby, islice
 from typing import Any, Iterable, Iterator, Sequence
 
@@ -35,7 +36,8 @@ class UntimedError(Exception):
 
 
 def demux(container: Any, stream: Any) -> Iterator[Any]:
-    return (packet for packet in container.demux(stream) if packet.size)
+    with suppress(IndexError):  # At the end of a file, PyAV trips over any stream that turned up after its start.
+        yield from (packet for packet in container.demux(stream) if packet.size)
 
 
 def _shown(packets: Iterable[Any]) -> list[tuple[int, int]]:

@@ -24,10 +24,8 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "HEIF", "AVIF")
 _JPEGS = ("JPEG", "MPO")
 _JPEG_END = b"\xff\xd9"
 _EXIF_ORIENTATION = 0x0112
-_SHORTEST_FRAME_MS, _USUAL_FRAME_MS = (
-    10,
-    100,
-)  # Browsers show a frame that claims no more than the first for the second.
+# Many animations state no time for their frames, or next to none. Browsers show each of those for 100 ms.
+_SHORTEST_FRAME_MS, _USUAL_FRAME_MS = 10, 100
 _UNDECODABLE = (OSError, ValueError, SyntaxError, EOFError, RuntimeError)
 
 

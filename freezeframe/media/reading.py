@@ -136,10 +136,11 @@ class _IdleDecoders:
     def take(self, path: str) -> _Decoder:
         """The one that read this file last still has it open."""
         with self._lock:
-            self._idle = [decoder for decoder in self._idle if decoder.is_ready()]
-            if self._idle:
+            while self._idle:
                 paths = [decoder.last_path for decoder in self._idle]
-                return self._idle.pop(paths.index(path) if path in paths else 0)
+                decoder = self._idle.pop(paths.index(path) if path in paths else 0)
+                if decoder.is_ready():
+                    return decoder
         return _Decoder()
 
     def put_back(self, decoder: _Decoder) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from typing import Sequence
 
 import numpy as np
@@ -35,7 +36,7 @@ class FrameTimes:
 
     def __init__(self, starts: Sequence[float] | np.ndarray, last_length: float = 0) -> None:
         self.starts = np.asarray(starts)
-        self._usual_length = float(np.median(np.diff(self.starts))) if len(self.starts) > 1 else 1.0
+        self._usual_length = float(statistics.median(np.diff(self.starts).tolist())) if len(self.starts) > 1 else 1.0
         self.duration = float(self.starts[-1] + (last_length or self._usual_length) - self.starts[0])
 
     def shown_at(self, positions: Sequence[float]) -> list[int]:

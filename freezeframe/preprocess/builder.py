@@ -61,6 +61,14 @@ class TableBuilder:
         self.plan = Planner(keys, listing).plan(_entries(self._folder, self._damaged.append), donated, prunes)
         return self.plan
 
+    def give_up_on(self, key: str) -> None:
+        """For content that is known to fail."""
+        del self.plan.to_make[key]
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._damaged or self.plan.to_make or self.plan.copies or self.plan.relabelled)
+
     @property
     def takes_rows_away(self) -> bool:
         """Whether some key will lose its rows. Rows that are only added leave a table usable as it was."""

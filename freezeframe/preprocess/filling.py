@@ -25,14 +25,14 @@ from freezeframe.datasets.faults import Skipped
 from freezeframe.datasets.loader import load_batches
 from freezeframe.datasets.settings import DataSettings
 from freezeframe.datasets.stored import CAPTIONS, Store, read_captions
-from freezeframe.datasets.texts import texts_of
+from freezeframe.datasets.texts import file_names, texts_of
 from freezeframe.media.reading import Reader
 from freezeframe.preprocess.builder import BuildResult, Outcome, TableBuilder
 from freezeframe.preprocess.extractor import Clip, Extractor
 from freezeframe.store.listing import read_listing, survey, write_listing
 from freezeframe.store.manifest import Manifest, differences, is_store
 from freezeframe.store.parquet import write_parquet
-from freezeframe.store.planning import Plan
+from freezeframe.store.planning import Consent, Plan
 
 _CAPTIONS_A_CLIP = 8  # In a batch of the same cost.
 
@@ -77,12 +77,12 @@ class Filling:
     batch_size: int
     data: DataSettings
 
-    def run(self, is_cache: bool, prune: bool = False, others: Sequence[Path] = ()) -> FilledStore:
+    def run(self, is_cache: bool, consent: Consent, others: Sequence[Path]) -> FilledStore:
         """A cache takes any data. `others` are stores that may already have some of the rows."""
         builders = {name: TableBuilder(self.folder / name, self.team) for name in self.extractors}
         skipped = Skipped(self.catalogue, self.data.strict, self.data.max_skipped)
         with locked(self.folder) if self.team.is_writer else nullcontext():
-            manifest = self._prepare(builders, is_cache, prune, others) if self.team.is_writer else None
+            manifest = self._prepare(builders, is_cache, consent, others) if self.team.is_writer else None
             results = {
                 name: builder.build(partial(self._rows, name), partial(self._skip, name, skipped), name)
                 for name, builder in builders.items()
@@ -110,19 +110,34 @@ class Filling:
         return self._numbered_keys[self._is_of_videos(name)][1]
 
     def _prepare(
-        self, builders: Mapping[str, TableBuilder], is_cache: bool, prune: bool, others: Sequence[Path]
+        self, builders: Mapping[str, TableBuilder], is_cache: bool, consent: Consent, others: Sequence[Path]
     ) -> Manifest:
         """Plans every table, and marks the store as unfinished if it will be so for a while."""
-        manifest = self._opened()
+        signatures = {name: json.loads(json.dumps(one.signature())) for name, one in self.extractors.items()}
+        manifest = self._opened(signatures)
         of_videos = [name for name in builders if self._is_of_videos(name)]
         before = read_listing(self.folder) or {}
         paths = {key: unescape_name(key) for key in self._numbers(of_videos[0])} if of_videos else {}
-        listing = survey(paths, before, forget=prune)
-        for name, builder in builders.items():
-            donors = [other / name for other in others if _signature_in(other, name) == manifest.signatures[name]]
-            builder.prepare(self._numbers(name), listing if name in of_videos else None, lambda key: prune, donors)
+        listing = survey(paths, before, forget=consent.prune)
+
+        def plan(name: str) -> Plan:
+            donors = [other / name for other in others if _signature_in(other, name) == signatures[name]]
+            files = listing if name in of_videos else None
+            return builders[name].prepare(self._numbers(name), files, lambda key: consent.prune, donors)
+
+        video_plans = [plan(name) for name in of_videos]
         if not is_cache:
-            self._require_same_data(builders[of_videos[0]].plan if of_videos else Plan(), paths, prune)
+            self._require_same_data(video_plans[0] if video_plans else Plan(), paths, consent)
+        remove_drafts(self.folder)
+        for name in builders.keys() - of_videos:
+            if _is_retokenized(manifest.signatures.get(name), signatures[name]):
+                warn(f"the captions of {self.folder} were tokenized in another way, so they are encoded again.")
+                manifest.complete = False
+                manifest.write(self.folder)
+                shutil.rmtree(self.folder / name, ignore_errors=True)
+            plan(name)
+        manifest.complete &= signatures.keys() == manifest.signatures.keys()
+        manifest.signatures = signatures
         if not manifest.complete or any(builder.takes_rows_away for builder in builders.values()):
             manifest.complete = False
             manifest.write(self.folder)
@@ -130,50 +145,39 @@ class Filling:
             write_listing(self.folder, listing)
         return manifest
 
-    def _opened(self) -> Manifest:
+    def _opened(self, signatures: Mapping[str, dict[str, Any]]) -> Manifest:
         if not is_store(self.folder) and any(self.folder.glob("[!.]*")):
             raise StorageError(f"{self.folder} holds files, and is not a store. Choose another folder.")
         manifest = Manifest.read(self.folder) if is_store(self.folder) else Manifest()
-        for name in manifest.signatures.keys() - self.extractors.keys():
-            raise StorageError(
-                f"The store {self.folder} also holds '{name}', which would fall out of date. "
-                "Add that to preprocess.extractors, or choose another folder."
-            )
-        signatures = {name: json.loads(json.dumps(one.signature())) for name, one in self.extractors.items()}
-        retokenized = None
-        for name, signature in signatures.items():
-            stored = manifest.signatures.get(name, signature)
-            if stored != signature and {**stored, "tokenizer": signature.get("tokenizer")} == signature:
-                retokenized = name
-            elif found := differences(stored, signature):
+        for name, stored in manifest.signatures.items():
+            if name not in signatures:
+                raise StorageError(
+                    f"The store {self.folder} also holds '{name}', which would fall out of date. "
+                    "Add that to preprocess.extractors, or choose another folder."
+                )
+            found = differences(stored, signatures[name])
+            if found and (self._is_of_videos(name) or not _is_retokenized(stored, signatures[name])):
                 raise StorageError(
                     f"The '{name}' rows of the store {self.folder} were made with {found}. Choose another folder."
                 )
-        if retokenized is not None:  # As SigLIP 2's were by version 1, which did not lower-case captions.
-            warn(f"the captions of {self.folder} were tokenized in another way, so they are encoded again.")
-            manifest.complete = False
-            manifest.write(self.folder)
-            shutil.rmtree(self.folder / retokenized, ignore_errors=True)
-        manifest.complete &= signatures.keys() == manifest.signatures.keys()
-        manifest.signatures = signatures
-        remove_drafts(self.folder)
         return manifest
 
-    def _require_same_data(self, plan: Plan, paths: Mapping[str, str], prune: bool) -> None:
+    def _require_same_data(self, plan: Plan, paths: Mapping[str, str], consent: Consent) -> None:
         """A store may hold the only copy of its frames and captions, and those are about to be replaced."""
         refusal = StorageError(f"The store {self.folder} holds other videos. Choose another folder, or delete it.")
-        if paths.keys().isdisjoint(plan.recognised | plan.lost) and plan.is_other_collection(paths):
+        if paths.keys().isdisjoint(plan.recognised | plan.unrecognised) and plan.is_other_collection():
             raise refusal
-        if not prune and (swapped := plan.swapped_folder()) is not None:
+        if not consent.replace and (swapped := plan.swapped_folder()) is not None:
             raise StorageError(
                 f"The store {self.folder} holds other videos of the same names as those in {swapped}. Choose another "
-                "folder, or if these are to replace them, run `freezeframe preprocess --prune`."
+                "folder, or if these are to replace them, run `freezeframe preprocess --replace`."
             )
         if not (self.folder / CAPTIONS).is_file():
             return
-        names = {key.rpartition("/")[2] for key in texts_of(self.catalogue.paths)}
-        old = pc.unique(read_captions(self.folder)["video"]).to_pylist()
-        leaving = sum(key not in plan.recognised and key.rpartition("/")[2] not in names for key in old)
+        # The captions may be of videos that have no rows, and those are known only by their names.
+        old = pc.unique(read_captions(self.folder)["video"])
+        namesakes = pc.is_in(file_names(old), value_set=file_names(self.catalogue.paths)).to_pylist()
+        leaving = sum(not (has_one or key in plan.recognised) for key, has_one in zip(texts_of(old), namesakes))
         if leaving == len(old):
             raise refusal
         if leaving:
@@ -228,6 +232,11 @@ class Filling:
             "unlisted": len(plan.away),
             "removed": plan.pruned,
         }
+
+
+def _is_retokenized(stored: Mapping[str, Any] | None, wanted: Mapping[str, Any]) -> bool:
+    """Whether only the tokenizer differs, as for SigLIP 2, whose captions version 1 did not lower-case."""
+    return stored is not None and stored != wanted and {**stored, "tokenizer": wanted.get("tokenizer")} == wanted
 
 
 def _signature_in(store: Path, table: str) -> dict[str, Any] | None:

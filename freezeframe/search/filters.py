@@ -28,7 +28,7 @@ class Filters:
     def of(
         cls, folder: str | os.PathLike[str] | None, since: Day | None, until: Day | None, min_score: float | None
     ) -> Filters:
-        """From values as users give them. An empty text is no filter, as in a form."""
+        """From values as users give them. An empty folder or date is no filter, as in a form."""
         if folder is not None and not isinstance(folder, (str, os.PathLike)):
             raise ConfigError(f"folder must be one path, not {folder!r:.80}.")
         if min_score is not None and not (isinstance(min_score, numbers.Real) and math.isfinite(min_score)):

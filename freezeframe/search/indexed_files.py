@@ -12,7 +12,7 @@ import numpy as np
 
 from freezeframe.core.content import content_fingerprint
 from freezeframe.core.errors import ConfigError, DataError, MediaError, MediaErrorKind, did_you_mean
-from freezeframe.core.files import expand, file_state
+from freezeframe.core.files import expand, file_state, modified_of, size_of
 from freezeframe.core.names import unescape_name
 from freezeframe.search.filters import Filters
 from freezeframe.search.manifest import WINDOWS
@@ -31,7 +31,7 @@ class IndexedFiles:
         self.library, self._keys = library, keys
         if listing is None:
             labels = (label for shard in shards.shards_in(index / WINDOWS) for label in shards.read_labels(shard))
-            listing = {key: ListedFile(stamp, "") if ":" in stamp else ListedFile("", stamp) for key, stamp in labels}
+            listing = {label.key: _as_labelled(label) for label in labels}
         self._listed = [listing[key] for key in keys]
 
     def name(self, number: int) -> str:
@@ -55,7 +55,7 @@ class IndexedFiles:
         listed = self._listed[number]
         if listed.recorded:
             return datetime.date.fromisoformat(listed.recorded)
-        return datetime.date.fromtimestamp(int(listed.state.split(":")[1]) / 1e9) if listed.state else None
+        return datetime.date.fromtimestamp(listed.modified / 1e9) if listed.state else None
 
     def number_of(self, file_id: str) -> int:
         if file_id not in self._numbers:
@@ -64,7 +64,7 @@ class IndexedFiles:
 
     def has_indexed_size(self, number: int) -> bool:
         """A check that reads nothing."""
-        return file_state(self.path(number)).partition(":")[0] == self._listed[number].state.partition(":")[0]
+        return size_of(file_state(self.path(number))) == size_of(self._listed[number].state)
 
     def require_as_indexed(self, number: int, version: str | None = None) -> None:
         """Raises MediaError unless the file has the content that was indexed, and that a hit of `version` was of."""
@@ -116,7 +116,9 @@ class IndexedFiles:
             if chosen.any():
                 return chosen[folder_of_file]
         hint = did_you_mean(folder, self.folders[:50]) if self.folders else "The library has no folders."
-        raise ConfigError(f"No indexed file is in the folder {folder!r:.200}. {hint}")
+        raise ConfigError(
+            f"No indexed file is in the folder {folder!r:.200}, or all of them were away at the last indexing.  {hint}"
+        )
 
     @cached_property
     def _folder_of_file(self) -> tuple[list[str], np.ndarray]:
@@ -132,6 +134,11 @@ class IndexedFiles:
     @cached_property
     def _numbers(self) -> dict[str, int]:
         return {self.id_of(number): number for number in range(len(self._keys))}
+
+
+def _as_labelled(label: shards.Label) -> ListedFile:
+    """What a row's stamp tells of its file."""
+    return ListedFile(label.stamp, "", modified_of(label.stamp)) if label.is_version_1 else ListedFile("", label.stamp)
 
 
 @lru_cache(maxsize=4096)

@@ -36,7 +36,7 @@ from freezeframe.search.settings import IndexSettings
 from freezeframe.search.windows import chunk_loader, embed_chunks
 from freezeframe.store.cells import Row
 from freezeframe.store.listing import Listing, read_listing, survey, write_listing
-from freezeframe.store.planning import Plan
+from freezeframe.store.planning import Consent, Plan
 from freezeframe.training.settings import Job
 
 
@@ -58,7 +58,7 @@ class Indexing:
         built = build_model(self.job.model.model_copy(update={"init": self.model}), self.job.seed)
         return Embedder(built, self.backend, self.job.eval, self.job.data)
 
-    def run(self, overwrite: bool, prune: bool) -> dict[str, Any]:
+    def run(self, overwrite: bool, consent: Consent) -> dict[str, Any]:
         """What was `kept`, `added`, `away`, `removed` and `skipped`; nothing in a process that is not the writer."""
         team = self.backend.team
         builder = TableBuilder(self.folder / WINDOWS, team, by_row=False)
@@ -70,7 +70,7 @@ class Indexing:
             files = scan(self.library)
             stack.enter_context(locked(self.folder, StorageError(f"Another process is writing to {self.folder}.")))
             manifest, library_before = self._opened(overwrite)
-            listing = self._prepare(builder, files, manifest, library_before, prune)
+            listing = self._prepare(builder, files, manifest, library_before, consent)
             result = self._build(builder)
             errors = {**self._errors, **result.errors}
             self._date(listing, errors)
@@ -143,36 +143,36 @@ class Indexing:
             raise StorageError(f"The index {self.folder} was made with {found}. Pass --overwrite to make it afresh.")
 
     def _prepare(
-        self, builder: TableBuilder, files: Scan, manifest: IndexManifest, library_before: str, prune: bool
+        self, builder: TableBuilder, files: Scan, manifest: IndexManifest, library_before: str, consent: Consent
     ) -> Listing:
         """Plans the work, and marks the index as unfinished if there is any."""
         before = read_listing(self.folder) or {}
-        listing = survey(files.paths, before, forget=prune or manifest.overwriting)
+        listing = survey(files.paths, before, forget=consent.prune or manifest.overwriting)
         keys = dict.fromkeys(key for key in files.paths if key in listing and listing[key].state)
-        plan = builder.prepare(keys, listing, lambda key: prune and not key.startswith(files.closed))
-        self._require_same_library(plan, files, library_before, prune)
+        plan = builder.prepare(keys, listing, lambda key: consent.prune and not key.startswith(files.closed))
+        self._require_same_library(plan, library_before, consent)
         for key in files.paths.keys() - keys.keys() - plan.away:  # A dangling link is away, if it was ever there.
             self._errors[key] = MediaError(files.paths[key], "the file does not exist", MediaErrorKind.MISSING)
         self._file_count = len(keys) + len(self._errors)
         for key, stamp in list(plan.to_make.items()):
             if (error := manifest.lasting_error(key, stamp)) is not None:
                 self._errors[key] = error
-                del plan.to_make[key]
+                builder.give_up_on(key)
         if plan.to_make:  # A hub model has no stamp to go by.
             self._require_same(manifest, signature_of(self._embedder))
-        if plan.to_make or plan.copies or plan.relabelled or builder.takes_rows_away or listing != before:
+        if builder.has_work or listing != before:
             manifest.complete = False
             manifest.write(self.folder)
             write_listing(self.folder, listing)
         return listing
 
-    def _require_same_library(self, plan: Plan, files: Scan, library_before: str, prune: bool) -> None:
-        if library_before != str(self.library) and plan.is_other_collection(files.paths):
+    def _require_same_library(self, plan: Plan, library_before: str, consent: Consent) -> None:
+        if library_before != str(self.library) and plan.is_other_collection():
             raise StorageError(f"{self.folder} is the index of {library_before}. Choose another, or pass --overwrite.")
-        if not prune and (swapped := plan.swapped_folder()) is not None:
+        if not consent.replace and (swapped := plan.swapped_folder()) is not None:
             raise StorageError(
                 f"{self.folder} is the index of other files with the same names as those in {self.library / swapped}. "
-                "Choose another, or if these are to replace them, pass --prune."
+                "Choose another, or if these are to replace them, pass --replace."
             )
 
     def _build(self, builder: TableBuilder) -> BuildResult:

@@ -70,13 +70,16 @@ class Lookup:
         return best if rows is None else rows[best], scores[best]
 
 
-def _source(index: Path, listing: Listing | None) -> list[str]:
-    """Changes whenever the cache should."""
-    source = [f"{path.name} {stamp_of(path)}" for path in shards_in(index / WINDOWS)]
-    if listing is not None:
-        present = json.dumps([(key, file.fingerprint) for key, file in listing.items() if file.state])
-        source.append(f"files {hashlib.sha256(present.encode()).hexdigest()}")
-    return source
+def _source(index: Path) -> list[str]:
+    return [f"{path.name} {stamp_of(path)}" for path in shards_in(index / WINDOWS)]
+
+
+def _presence(listing: Listing | None) -> str | None:
+    """Changes when a file comes, goes or is edited."""
+    if listing is None:
+        return None
+    present = [(key, file.fingerprint) for key, file in listing.items() if file.state]
+    return hashlib.sha256(json.dumps(present).encode()).hexdigest()
 
 
 def _is_current(label: Label, listing: Listing | None) -> bool:
@@ -87,7 +90,7 @@ def _is_current(label: Label, listing: Listing | None) -> bool:
     if file is None or not file.state:
         return False
     # A file that cannot be opened just now is taken to be as it was.
-    return label.stamp in (file.fingerprint, file.version_1_stamp) or not file.fingerprint
+    return label.stamp in (file.fingerprint, file.size_and_time) or not file.fingerprint
 
 
 def _parts(index: Path, listing: Listing | None, files: dict[str, int]) -> Iterator[list[np.ndarray]]:
@@ -116,7 +119,8 @@ def _current(index: Path, listing: Listing | None) -> dict[str, Any] | None:
         whole = is_sealed(about) and all(
             (index / LOOKUP / name).stat().st_size == size for name, size in about["sizes"].items()
         )
-        return about if whole and about["source"] == _source(index, listing) else None
+        current = about["source"] == _source(index) and about.get("presence") == _presence(listing)
+        return about if whole and current else None
     except (OSError, ValueError, KeyError):
         return None
 
@@ -144,7 +148,13 @@ def refresh(index: Path, with_faiss: bool) -> int:
         if with_faiss and count:
             approximate.save(approximate.build(_mapped(draft, count)[1]), draft / "vectors.faiss")
         sizes = {path.name: path.stat().st_size for path in draft.iterdir()}
-        about = {"source": _source(index, listing), "count": count, "sizes": sizes, "files": list(files)}
+        about = {
+            "source": _source(index),
+            "presence": _presence(listing),
+            "count": count,
+            "sizes": sizes,
+            "files": list(files),
+        }
         (draft / "about.json").write_text(json.dumps(sealed(about)))
     return count
 

@@ -26,7 +26,7 @@ from freezeframe.core.errors import ConfigError, FreezeframeError, MediaError
 from freezeframe.search.clips import Stretch
 from freezeframe.search.index import Hit, Index
 from freezeframe.search.indexed_files import UnknownFileError
-from freezeframe.search.media_pool import MediaPool
+from freezeframe.search.media_pool import Encoding, MediaPool
 
 _WEB = Path(__file__).with_name("web")
 _PREVIEW_SECONDS, _MOST_FOLDERS, _SECONDS_TO_STOP = 20, 500, 1
@@ -73,7 +73,9 @@ def make_app(index: Index, hosts: Optional[List[str]] = None) -> FastAPI:
         yield
         media.close()
 
-    app = FastAPI(docs_url=None, redoc_url=None, title="freezeframe", lifespan=lifespan)
+    app = FastAPI(
+        docs_url=None, redoc_url=None, title="freezeframe", lifespan=lifespan, dependencies=[Depends(_add_headers)]
+    )
     if hosts:  # Else any web page could reach a loopback server through a name of its own.
         app.add_middleware(TrustedHostMiddleware, allowed_hosts=hosts)
     _add_error_handlers(app)
@@ -97,8 +99,7 @@ def make_app(index: Index, hosts: Optional[List[str]] = None) -> FastAPI:
     checked = Depends(indexed_file)
 
     @app.get("/api/info")
-    def info(response: Response, current: Index = latest) -> Dict[str, Any]:
-        response.headers.update(_HEADERS)
+    def info(current: Index = latest) -> Dict[str, Any]:
         folders = sorted(current.indexed_files.folders, key=lambda folder: folder.count("/"))[:_MOST_FOLDERS]
         return {
             "library": printable(current.library.name),
@@ -109,7 +110,6 @@ def make_app(index: Index, hosts: Optional[List[str]] = None) -> FastAPI:
 
     @app.get("/api/search")
     async def search(
-        response: Response,
         q: str = "",
         like: Optional[str] = None,
         t: float = _SECONDS,
@@ -121,7 +121,6 @@ def make_app(index: Index, hosts: Optional[List[str]] = None) -> FastAPI:
         current: Index = latest,
     ) -> List[Dict[str, Any]]:
         """By the sentence `q`, or `like` an indexed file at `t` seconds. Paths are relative to the library."""
-        response.headers.update(_HEADERS)
         find = partial(current.search, q) if like is None else partial(current.more_like, like, t)
         job = searching.submit(
             lambda: _served(find(k, folder=folder, since=since, until=until, min_score=min_score), current)
@@ -129,9 +128,8 @@ def make_app(index: Index, hosts: Optional[List[str]] = None) -> FastAPI:
         return await asyncio.wrap_future(job)
 
     @app.get("/api/file/{file_id}")
-    async def describe(response: Response, file: _File = checked) -> Dict[str, Any]:
+    async def describe(file: _File = checked) -> Dict[str, Any]:
         """`plain` says that a browser's clock for the file is the index's. Any other must be played as a preview."""
-        response.headers.update(_HEADERS)
         picture = file.duration == 0
         return {
             "path": printable(file.index.indexed_files.name(file.number)),
@@ -160,16 +158,9 @@ def make_app(index: Index, hosts: Optional[List[str]] = None) -> FastAPI:
         stretch = file.stretch(max(0.0, min(t, file.duration - 0.1)), end)
         if stretch.is_picture:
             raise ConfigError("A picture has no preview. Ask for its thumbnail.")
-        encoding = media.encoding(stretch, preview=True)
         # Safari asks for ranges, and those need the whole file.
-        await encoding.wait(request.headers.get("range", "bytes=0-") != "bytes=0-", request.is_disconnected)
-        if encoding.abandoned:
-            return Response(status_code=204)
-        if encoding.job.done():
-            return FileResponse(encoding.path, media_type="video/mp4", headers=_HEADERS)
-        return StreamingResponse(
-            encoding.stream(), media_type="video/mp4", headers={**_HEADERS, "Cache-Control": "no-store"}
-        )
+        wants_range = request.headers.get("range", "bytes=0-") != "bytes=0-"
+        return await _encoded(media.encoding(stretch, preview=True), request, whole=wants_range)
 
     @app.get("/api/clip/{file_id}")
     async def clip(
@@ -180,13 +171,25 @@ def make_app(index: Index, hosts: Optional[List[str]] = None) -> FastAPI:
         name = printable(stretch.file_name)
         if stretch.is_picture:
             return FileResponse(file.path, media_type="application/octet-stream", filename=name, headers=_HEADERS)
-        encoding = media.encoding(stretch, preview=False)
-        await encoding.wait(True, request.is_disconnected)
-        if encoding.abandoned:
-            return Response(status_code=204)
-        return FileResponse(encoding.path, media_type="video/mp4", filename=name, headers=_HEADERS)
+        return await _encoded(media.encoding(stretch, preview=False), request, whole=True, name=name)
 
     return app
+
+
+def _add_headers(response: Response) -> None:
+    """To the answers of the routes that return JSON."""
+    response.headers.update(_HEADERS)
+
+
+async def _encoded(encoding: Encoding, request: Request, whole: bool, name: Optional[str] = None) -> Response:
+    """Unless it must be `whole`, an MP4 is sent as soon as it has begun. With a `name`, it is for saving."""
+    await encoding.wait(whole, request.is_disconnected)
+    if encoding.abandoned:
+        return Response(status_code=204)
+    if encoding.job.done():
+        return FileResponse(encoding.path, media_type="video/mp4", filename=name, headers=_HEADERS)
+    headers = {**_HEADERS, "Cache-Control": "no-store"}  # It may yet be cut short.
+    return StreamingResponse(encoding.stream(), media_type="video/mp4", headers=headers)
 
 
 def _served(hits: List[Hit], index: Index) -> List[Hit]:
@@ -209,7 +212,9 @@ def _add_error_handlers(app: FastAPI) -> None:
 
     @app.exception_handler(RequestValidationError)
     def invalid(request: Request, error: RequestValidationError) -> Response:
-        return JSONResponse({"detail": "; ".join(f"{one['loc'][-1]}: {one['msg']}" for one in error.errors())}, 400)
+        return JSONResponse(
+            {"detail": "; ".join(f"{one['loc'][-1]}: {one['msg']}" for one in error.errors())}, 400, _HEADERS
+        )
 
 
 def _add_page(app: FastAPI) -> None:

@@ -8,7 +8,7 @@ from typing import Dict, Mapping, NamedTuple
 import pyarrow as pa
 
 from freezeframe.core.content import content_fingerprints
-from freezeframe.core.files import file_state
+from freezeframe.core.files import file_state, modified_of
 from freezeframe.store.parquet import read_parquet, write_parquet
 
 NAME = "files.parquet"
@@ -17,17 +17,18 @@ NAME = "files.parquet"
 class ListedFile(NamedTuple):
     state: str  # As `file_state` gives it. It is empty while the file is away.
     fingerprint: str  # Empty if the file cannot be read.
+    modified: int = 0  # The earliest time of change that its content was seen with, in nanoseconds.
     recorded: str | None = None  # For an index: the date in its metadata, or empty; None until that has been read.
 
     @property
-    def version_1_stamp(self) -> str:
-        """Its size and time of change, which are all that version 1 knew a file by."""
+    def size_and_time(self) -> str:
+        """All that version 1 knew a file by."""
         return ":".join(self.state.split(":")[:2])
 
     @property
-    def inode(self) -> tuple[str, str]:
-        """What a renamed file keeps, and a copy does not."""
-        return self.version_1_stamp, self.state.rpartition(":")[2]
+    def identity_on_disk(self) -> tuple[str, str]:
+        """Its size, time and inode, which a renamed file keeps and a copy does not."""
+        return self.size_and_time, self.state.rpartition(":")[2]
 
 
 Listing = Dict[str, ListedFile]
@@ -45,7 +46,7 @@ def read_listing(folder: Path) -> Listing | None:
 
 def write_listing(folder: Path, listing: Listing) -> None:
     columns = {name: [getattr(file, name) for file in listing.values()] for name in ListedFile._fields}
-    schema = pa.schema([(name, pa.large_string()) for name in ("key", *columns)])
+    schema = pa.schema([(name, pa.int64() if name == "modified" else pa.large_string()) for name in ("key", *columns)])
     write_parquet(folder / NAME, pa.table({"key": list(listing), **columns}, schema=schema))
 
 
@@ -58,14 +59,19 @@ def survey(paths: Mapping[str, str], before: Listing, forget: bool = False) -> L
     known = {key: file.state for key, file in before.items() if file.fingerprint}
     changed = [key for key, state in states.items() if known.get(key) != state]
     fingerprints = dict(zip(changed, content_fingerprints([paths[key] for key in changed])))
-    dates = {file.fingerprint: file.recorded for file in before.values() if file.recorded is not None}
-    listing = {
-        key: ListedFile(state, fingerprints[key], dates.get(fingerprints[key])) if key in fingerprints else before[key]
-        for key, state in states.items()
-    }
+    # Dates belong to the content, so a copy that lost its times keeps them.
+    earliest = {file.fingerprint: file for file in sorted(before.values(), key=lambda file: -file.modified)}
+    listing = {}
+    for key, state in states.items():
+        if key not in fingerprints:
+            listing[key] = before[key]
+            continue
+        file = ListedFile(state, fingerprints[key], modified_of(state))
+        seen = earliest.get(file.fingerprint, file) if file.fingerprint else file
+        listing[key] = file._replace(modified=min(file.modified, seen.modified), recorded=seen.recorded)
     if not forget:
-        renamed = {listing[key].inode for key in changed}
+        renamed = {listing[key].identity_on_disk for key in changed}
         for key, file in before.items():
-            if key not in listing and file.inode not in renamed:
+            if key not in listing and file.identity_on_disk not in renamed:
                 listing[key] = file._replace(state="")
     return listing

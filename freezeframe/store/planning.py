@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Callable, Collection, Iterable, NamedTuple, Sequence
 
+from freezeframe.core.files import size_of
 from freezeframe.store.listing import ListedFile, Listing
 from freezeframe.store.shards import Label
 
@@ -32,29 +33,35 @@ class Plan:
     away: set[str] = field(default_factory=set)  # Keys that keep their rows though they are not wanted now.
     pruned: int = 0
     recognised: set[str] = field(default_factory=set)  # Held keys whose content is still wanted, under any key.
-    lost: set[str] = field(default_factory=set)  # The other held keys.
-    replaced: set[str] = field(default_factory=set)  # Those of them that other content now has.
+    unrecognised: set[str] = field(default_factory=set)  # The other held keys.
+    replaced: set[str] = field(default_factory=set)  # Those of them that now name other content.
 
     @property
     def takes_rows_from_keys(self) -> bool:
         return any(new is None or new.key != entry.label.key for entry, new in self.relabelled.items())
 
-    def is_other_collection(self, keys: Iterable[str]) -> bool:
+    def is_other_collection(self) -> bool:
         """For files in a new place: whether they are others than the table's, and not the same ones moved."""
-        names = {_name(key) for key in keys}
-        namesakes = sum(_name(key) in names for key in self.lost)
-        return bool(self.lost) and (not self.recognised or namesakes > len(self.recognised))
+        new = sum(map(bool, self.to_make.values()))
+        return len(self.unrecognised) > len(self.recognised) and new >= len(self.recognised)
 
     def swapped_folder(self) -> str | None:
-        """For files in the same place: a folder whose files all have new content, as on another camera card.
+        """For files in the same place: a folder that has new content under its old names, as another card would.
 
-        Edits look the same, so it takes three files, or two if nothing else is left.
+        Edits look the same. So it takes three such files that are most of their folder, or nothing else being left.
         """
-        intact = {_folder(key) for key in self.recognised}
-        if not intact and len(self.replaced) >= 2:
+        if self.replaced and not self.recognised and len(self.unrecognised) >= 2:
             return _folder(min(self.replaced))
-        counts = Counter(map(_folder, self.replaced))
-        return next((folder for folder, count in counts.items() if count >= 3 and folder not in intact), None)
+        intact, replaced = (Counter(map(_folder, keys)) for keys in (self.recognised, self.replaced))
+        return next((folder for folder, count in replaced.items() if count >= 3 and count > 2 * intact[folder]), None)
+
+
+@dataclass(frozen=True)
+class Consent:
+    """Which losses the user has agreed to."""
+
+    prune: bool = False  # The rows of files that are away or no longer listed may go.
+    replace: bool = False  # Rows may be replaced even if that looks like another camera card.
 
 
 class Planner:
@@ -99,33 +106,20 @@ class Planner:
         """What each entry was made from; empty if that cannot be told."""
         if self._listing is None:
             return {entry: entry.label.key for entry in entries}
-        contents = {entry: entry.label.stamp for entry in entries}
         old = [entry for entry in entries if entry.label.is_version_1]
-        contents.update(dict.fromkeys(old, ""))
-        # Version 1 stamped a row with its file's size and time. Those, with as much of the key as still matches, find
-        # the file, as long as they fit no other.
-        for part_of in (str, _name, lambda key: "") if old else ():
-            candidates = defaultdict(set)
-            for key, file in self._listing.items():
-                candidates[part_of(key), file.version_1_stamp].add(file.fingerprint)
-            claims = Counter((part_of(entry.label.key), entry.label.stamp) for entry in old)
-            for entry in old:
-                clue = part_of(entry.label.key), entry.label.stamp
-                if not contents[entry] and claims[clue] == 1 and len(candidates.get(clue, ())) == 1:
-                    (contents[entry],) = candidates[clue]
-        return contents
+        return {**{entry: entry.label.stamp for entry in entries}, **_version_1_contents(old, self._listing)}
 
     def _compare(self, plan: Plan, held: Sequence[Entry], contents: dict[Entry, str]) -> None:
         wanted = {self._wanted(key) for key in self._keys} - {""}
-        sizes = {(_name(key), file.state.partition(":")[0]) for key, file in (self._listing or {}).items()}
+        sizes = {(_name(key), size_of(file.state)) for key, file in (self._listing or {}).items()}
         for entry in held:
             key, stamp = entry.label
             # A copy without its times cannot be proved to be version 1's file, but is no sign of other files either.
-            alike = entry.label.is_version_1 and (_name(key), stamp.partition(":")[0]) in sizes
+            alike = entry.label.is_version_1 and (_name(key), size_of(stamp)) in sizes
             untold = key in self._keys and not (stamp and self._wanted(key))
-            (plan.recognised if contents[entry] in wanted or alike or untold else plan.lost).add(key)
-        plan.lost -= plan.recognised
-        plan.replaced = {key for key in plan.lost if key in self._keys}
+            (plan.recognised if contents[entry] in wanted or alike or untold else plan.unrecognised).add(key)
+        plan.unrecognised -= plan.recognised
+        plan.replaced = {key for key in plan.unrecognised if key in self._keys}
 
     def _supply(
         self,
@@ -157,24 +151,46 @@ class Planner:
         self, plan: Plan, spare: list[Entry], contents: dict[Entry, str], prunes: Callable[[str], bool]
     ) -> None:
         """Drops the rows that were replaced or are pruned, unless a file that is away would need them back."""
-        kept = plan.away
         replaced = []
         for entry in spare:
             key = entry.label.key
-            if key in self._keys or key in kept:
+            if key in self._keys or key in plan.away:
                 replaced.append(entry)
             elif prunes(key):
                 plan.relabelled[entry] = None
                 plan.pruned += 1
             else:
-                kept.add(key)
-        away = (self._listing or {}).items() if replaced else ()
-        awaited = {file.fingerprint: key for key, file in away if not (file.state or key in kept or key in self._keys)}
+                plan.away.add(key)
+        awaited = {}
+        for key, file in (self._listing or {}).items():
+            if not file.state and key not in plan.away and key not in self._keys:
+                awaited[file.fingerprint] = key
         for entry in replaced:
             owner = awaited.pop(contents[entry], None) if contents[entry] else None
             plan.relabelled[entry] = None if owner is None else Label(owner, contents[entry])
             if owner is not None:
-                kept.add(owner)
+                plan.away.add(owner)
+
+
+def _version_1_contents(entries: Sequence[Entry], listing: Listing) -> dict[Entry, str]:
+    """Version 1 stamped a row with its file's size and time. They give the fingerprint if they fit just one content.
+
+    They are tried with the whole key, then with the file's name, as after a move, and then alone, as after renaming.
+    """
+    contents = dict.fromkeys(entries, "")
+    clues: list[Callable[[str], str]] = [lambda key: key, _name, lambda key: ""]
+    for clue_of in clues:
+        if all(contents.values()):
+            break
+        candidates = defaultdict(set)
+        for key, file in listing.items():
+            candidates[clue_of(key), file.size_and_time].add(file.fingerprint)
+        claims = Counter((clue_of(key), stamp) for _, (key, stamp) in entries)
+        for entry in entries:
+            clue = clue_of(entry.label.key), entry.label.stamp
+            if not contents[entry] and claims[clue] == 1 and len(candidates[clue]) == 1:
+                (contents[entry],) = candidates[clue]
+    return contents
 
 
 def _name(key: str) -> str:

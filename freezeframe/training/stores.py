@@ -22,12 +22,13 @@ from freezeframe.preprocess.extractors.audio import ModelAudio
 from freezeframe.preprocess.filling import FilledStore, Filling
 from freezeframe.preprocess.registry import checked_config, extractor_kind
 from freezeframe.store.manifest import is_store, read_splits, write_splits
+from freezeframe.store.planning import Consent
 from freezeframe.training.settings import Job
 
 
-def preprocess(job: Job, root: Path, team: Team, prune: bool) -> dict[str, Any]:
+def preprocess(job: Job, root: Path, team: Team, consent: Consent) -> dict[str, Any]:
     """Fills stores under `root`, and reports what was kept, read, written and rejected."""
-    filled = _fill_stores(job, open_data_sets(job.data, job.seed), root, team, prune)
+    filled = _fill_stores(job, open_data_sets(job.data, job.seed), root, team, consent)
     stores = {split: {"path": str(one.store.folder), "tables": one.tables} for split, one in filled.items()}
     tables = [table for one in filled.values() for table in one.tables.values()]
     totals = {key: sum(table[key] for table in tables) for key in ("kept", "read", "written")}
@@ -51,14 +52,12 @@ def open_run_splits(job: Job, team: Team, version: int, require_videos: Callable
     to_split = sets.merged() if version == 1 else sets
     with quiet(warnings=True):
         require_videos(len(to_split.split(data.holdout, job.seed, version).train))
-    filled = _fill_stores(job, sets, None if data.store == "auto" else expand(data.store), team)
+    filled = _fill_stores(job, sets, None if data.store == "auto" else expand(data.store), team, Consent())
     stored = to_split.map(lambda split, catalogue: catalogue.reading_from(filled[split].store))
     return stored.split(data.holdout, job.seed, version)
 
 
-def _fill_stores(
-    job: Job, sets: DataSets, root: Path | None, team: Team, prune: bool = False
-) -> dict[str, FilledStore]:
+def _fill_stores(job: Job, sets: DataSets, root: Path | None, team: Team, consent: Consent) -> dict[str, FilledStore]:
     """Fills `train`, and `val` and `test` if the data has them, under `root` or else in the cache.
 
     Nothing is held out, so that one store serves every seed.
@@ -83,7 +82,7 @@ def _fill_stores(
             )
             # A video may have moved to another split, and a cached table's name changes with its folder.
             others = [other for other in sorted(folder.parent.glob("*")) if other != folder and is_store(other)]
-            filled[split] = filling.run(root is None, prune, others)
+            filled[split] = filling.run(root is None, consent, others)
         if root is not None and team.is_writer:
             write_splits(root, names)
     return filled

@@ -83,13 +83,21 @@ function card(hit) {
   return item;
 }
 
+// An address may give a year or a month, which a date field cannot hold.
+function wholeDay(name, value) {
+  const [, year, month] = value.match(/^(\d{4})(?:-(\d\d?))?$/) ?? [];
+  if (!year || form.elements[name].type !== "date") return value;
+  const day = name === "since" ? Date.UTC(year, (month ?? 1) - 1, 1) : Date.UTC(year, month ?? 12, 0);
+  return new Date(day).toISOString().slice(0, 10);
+}
+
 function fillForm(query, folders) {
   const select = form.elements.folder;
   const names = new Set(folders ?? [...select.options].map((option) => option.value));
   names.add(query.get("folder") ?? "").delete("");
   select.replaceChildren(select.options[0], ...[...names].map((name) => new Option(name, name)));
   for (const name of FILTERS) {
-    const value = query.get(name) ?? "";
+    const value = wholeDay(name, query.get(name) ?? "");
     if (form.elements[name].value !== value) form.elements[name].value = value; // Setting it would move the caret.
   }
   const active = FILTERS.filter((name) => query.get(name)).length;
