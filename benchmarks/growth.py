@@ -18,13 +18,15 @@ COUNTS, CAPTIONS_EACH = (1_000, 10_000), 5
 
 
 def library(folder: Path, count: int) -> Path:
-    """The table of `count` links to `shapes` clips, with captions that a model of those can all tell apart."""
+    """The table of `count` copies of `shapes` clips, with captions that a model of those can all tell apart."""
     shapes, _ = open_first(Source(path="shapes"), ["test"])
     words = sorted({word for row in range(len(shapes)) for word in shapes.caption(row).split()})
     folder.mkdir()
     lines = ["video,caption"]
     for number in range(count):
-        (folder / f"{number}.mp4").symlink_to(shapes.path(number % len(shapes)))
+        # An empty box at the end makes each copy another content, which would otherwise be embedded only once.
+        mark = b"\0\0\0\x10free" + number.to_bytes(8, "big")
+        (folder / f"{number}.mp4").write_bytes(Path(shapes.path(number % len(shapes))).read_bytes() + mark)
         for row in range(number * CAPTIONS_EACH, (number + 1) * CAPTIONS_EACH):
             ending = " ".join(words[row // len(words) ** place % len(words)] for place in range(4))
             lines.append(f"{number}.mp4,{shapes.caption(number % len(shapes))} {ending}")

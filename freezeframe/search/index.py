@@ -71,7 +71,7 @@ class Index:
         """This index; or if `freezeframe index` has since finished with its folder, the new one."""
         if file_state(self._folder / NAME) == self._state:
             return self
-        with suppress(StorageError):  # It is being replaced just now.
+        with suppress(StorageError, OSError):  # It is being replaced just now.
             if IndexManifest.read(self._folder).complete:
                 newer = Index(str(self._folder), *self._arguments)
                 if "_embedder" in vars(self) and newer._manifest.signature == self._manifest.signature:
