@@ -18,6 +18,7 @@ NUMBER_SHOWN = """(selector) => {
   if (!element || !(element.naturalWidth || (element.readyState >= 2 && !element.seeking))) return -1;
   const canvas = new OffscreenCanvas(96, 48).getContext("2d");
   canvas.drawImage(element, 0, 0, 96, 48);
+  if (canvas.getImageData(48, 40, 1, 1).data[1] < 10) return -1; // Its lower half is never black once it is painted.
   const isSet = (bit) => canvas.getImageData(8 * bit + 4, 12, 1, 1).data[1] > 128;
   return [...Array(12).keys()].reduce((sum, bit) => sum + (isSet(bit) << bit), 0);
 }"""

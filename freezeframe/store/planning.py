@@ -50,7 +50,8 @@ class Plan:
 
         Edits look the same. So it takes three such files that are most of their folder, or nothing else being left.
         """
-        if self.replaced and not self.recognised and len(self.unrecognised) >= 2:
+        nothing_left = not self.recognised and (len(self.replaced) >= 2 or len(self.unrecognised) >= 3)
+        if self.replaced and nothing_left:
             return _folder(min(self.replaced))
         intact, replaced = (Counter(map(_folder, keys)) for keys in (self.recognised, self.replaced))
         return next((folder for folder, count in replaced.items() if count >= 3 and count > 2 * intact[folder]), None)
