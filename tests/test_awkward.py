@@ -53,7 +53,8 @@ def test_libraries(name, facts, trained, close_folder):
     if "closed" in facts:
         close_folder(FOLDER / name / facts["closed"])
     freezeframe.make_index(trained, FOLDER / name, "index")
-    found = {Path(hit["path"]).relative_to(FOLDER / name) for hit in freezeframe.open_index("index").search("kite", 99)}
+    index = freezeframe.open_index("index")
+    found = {Path(hit["path"]).relative_to(index.library) for hit in index.search("kite", 99)}
     assert sorted(map(str, found)) == facts["indexed"]
 
 
