@@ -93,7 +93,12 @@ def file_state(path: str | os.PathLike[str]) -> str:
 
 def stamp_of(path: str | os.PathLike[str]) -> str:
     """The size and the time of change alone, which a careful copy keeps."""
-    return ":".join(file_state(path).split(":")[:2])
+    return stamp_in(file_state(path))
+
+
+def stamp_in(state: str) -> str:
+    """The part of a file's state that is its stamp."""
+    return ":".join(state.split(":")[:2])
 
 
 def size_of(state: str) -> int | None:

@@ -8,7 +8,7 @@ from typing import Dict, Mapping, NamedTuple
 import pyarrow as pa
 
 from freezeframe.core.content import content_fingerprints
-from freezeframe.core.files import file_state, modified_of
+from freezeframe.core.files import file_state, modified_of, stamp_in
 from freezeframe.store.parquet import read_parquet, write_parquet
 
 NAME = "files.parquet"
@@ -23,7 +23,7 @@ class ListedFile(NamedTuple):
     @property
     def size_and_time(self) -> str:
         """All that version 1 knew a file by."""
-        return ":".join(self.state.split(":")[:2])
+        return stamp_in(self.state)
 
     @property
     def identity_on_disk(self) -> tuple[str, str]:

@@ -19,9 +19,9 @@ def open_parquet(path: Path) -> pq.ParquetFile:
         return pq.ParquetFile(name, pre_buffer=False, page_checksum_verification=True)
 
 
-def read_parquet(path: Path, columns: list[str] | None = None) -> pa.Table:
+def read_parquet(path: Path) -> pa.Table:
     with open_parquet(path) as file:
-        return file.read(columns, use_threads=False)
+        return file.read(use_threads=False)
 
 
 @contextmanager
