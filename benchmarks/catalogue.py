@@ -41,12 +41,12 @@ def _worker_megabytes(catalogue: Catalogue) -> float:
     """What a loader's worker has of its own, after 20,000 samples from all over the catalogue."""
     from freezeframe.datasets.clips import TrainingClips
     from freezeframe.datasets.loader import load_batches
-    from freezeframe.datasets.transforms import TrainView
+    from freezeframe.datasets.transforms import TrainTransform
     from freezeframe.models.tokenizer import Tokenizer, word_tokenizer
 
     multiprocessing.set_start_method("fork", force=True)  # As in a process that was not spawned.
     grey = replace(catalogue, sources=(_Grey(),))
-    clips = TrainingClips(grey, _Grey(), TrainView(8, Augment()), Tokenizer(word_tokenizer([CAPTION]), 0, 36))
+    clips = TrainingClips(grey, _Grey(), TrainTransform(8, Augment()), Tokenizer(word_tokenizer([CAPTION]), 0, 36))
     with load_batches(
         clips, RunSampler(np.zeros(len(grey), bool), 0, 1, 500, len(grey) // 500, 0, 90), 500, 2
     ) as batches:

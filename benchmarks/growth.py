@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.timing import cost_of
-from freezeframe.core.machine import processor_name
+from freezeframe.core.host import processor_name
 from freezeframe.datasets.registry import open_first
 from freezeframe.datasets.settings import Source
 

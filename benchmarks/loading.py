@@ -21,11 +21,11 @@ from freezeframe import make_stores
 from freezeframe.datasets import Catalogue, Source
 from freezeframe.datasets.clips import TrainingClips
 from freezeframe.datasets.registry import open_first
-from freezeframe.datasets.sampler import Draw
+from freezeframe.datasets.sampler import SampleKey
 from freezeframe.datasets.settings import Augment
-from freezeframe.datasets.transforms import TrainView
+from freezeframe.datasets.transforms import TrainTransform
+from freezeframe.media.frames import random_positions
 from freezeframe.media.reading import Reader
-from freezeframe.media.sampling import random_positions
 from freezeframe.models.tokenizer import Tokenizer, word_tokenizer
 
 FRAMES, SIZE = 4, 224
@@ -54,12 +54,12 @@ def baseline(catalogue: Catalogue) -> Callable[[], object]:
 def ours(catalogue: Catalogue) -> Callable[[], object]:
     """The trainer's own samples, captions included. They stay bytes: the device normalises them."""
     tokenizer = Tokenizer(word_tokenizer(catalogue.captions.to_pylist()), 0, 36)
-    clips, epochs = TrainingClips(catalogue, Reader(), TrainView(SIZE, Augment()), tokenizer), itertools.count()
+    clips, epochs = TrainingClips(catalogue, Reader(), TrainTransform(SIZE, Augment()), tokenizer), itertools.count()
 
     def epoch() -> None:
         number = next(epochs)
         for video in range(len(catalogue)):
-            if clips[Draw(0, number, video, FRAMES)]["video_id"] != video:
+            if clips[SampleKey(0, number, video, FRAMES)]["video_id"] != video:
                 raise RuntimeError(f"{catalogue.path(video)} cannot be read")
 
     return epoch

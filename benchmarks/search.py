@@ -25,9 +25,9 @@ import freezeframe
 from benchmarks.timing import cost_of, in_turn
 from freezeframe.datasets import Source
 from freezeframe.datasets.registry import open_first
-from freezeframe.datasets.sources import shapes
+from freezeframe.datasets.sources import synthetic
 from freezeframe.media.writing import write_video
-from freezeframe.search import approximate
+from freezeframe.search import lookup
 from freezeframe.search.lookup import WINDOW, Lookup
 
 SIGLIP, CLIPS, RATE = "google/siglip-base-patch16-224", 30, 3
@@ -60,7 +60,7 @@ def moments(table: str, folder: Path) -> None:
 
 def indexing(model: str, folder: Path) -> None:
     rng = np.random.default_rng(0)
-    clips = np.concatenate([shapes.render(shapes.SCENES[number], rng) for number in range(180)])  # Six minutes.
+    clips = np.concatenate([synthetic.render(synthetic.SCENES[number], rng) for number in range(180)])  # Six minutes.
     for name, repeats in (("six minutes", 1), ("an hour", 10)):
         (folder / name).mkdir()
         write_video(folder / name / "long.mp4", np.concatenate([clips] * repeats), 4)
@@ -70,7 +70,7 @@ def indexing(model: str, folder: Path) -> None:
 
 def length(model: str, folder: Path) -> None:
     """Indexing one video of each container, at a usual length and at ten times that."""
-    frames = np.concatenate([shapes.render(scene, np.random.default_rng(0)) for scene in shapes.SCENES[:10]])
+    frames = np.concatenate([synthetic.render(scene, np.random.default_rng(0)) for scene in synthetic.SCENES[:10]])
     codecs = {"mp4": "libx264", "mkv": "libx264", "ts": "libx264", "avi": "mpeg4"}
     for suffix, codec in codecs.items():
         seconds = []
@@ -102,7 +102,9 @@ def hits(model: str, folder: Path, films: int = 14, windows: int = 3600) -> None
     """A query's time against k, over two-hour films of random vectors, without the text tower's time."""
     (folder / "library").mkdir()
     for film in range(films):
-        write_video(folder / f"library/{film}.mp4", shapes.render(shapes.SCENES[film], np.random.default_rng(0)), RATE)
+        write_video(
+            folder / f"library/{film}.mp4", synthetic.render(synthetic.SCENES[film], np.random.default_rng(0)), RATE
+        )
     freezeframe.make_index(model, folder / "library", folder / "index")
     index = freezeframe.open_index(folder / "index")
     rows = np.array([(film, 2 * n, 2 * n + 4, 0) for film in range(films) for n in range(windows)], WINDOW)
@@ -113,7 +115,7 @@ def hits(model: str, folder: Path, films: int = 14, windows: int = 3600) -> None
     print("; ".join(f"{k}: {1000 * statistics.median(times):.1f} ms" for k, times in in_turn(calls, 9).items()))
 
 
-def lookup(count: int = 1_000_000, width: int = 768, clusters: int = 2000) -> None:
+def time_lookup(count: int = 1_000_000, width: int = 768, clusters: int = 2000) -> None:
     rng = np.random.default_rng(0)
     centres = rng.standard_normal((clusters, width), np.float32)
 
@@ -125,7 +127,7 @@ def lookup(count: int = 1_000_000, width: int = 768, clusters: int = 2000) -> No
     for start in range(0, count, 10_000):
         vectors[start : start + 10_000] = draw(10_000)
     queries, windows = draw(30), np.zeros(count, WINDOW)
-    ways = {"exact": Lookup([], windows, vectors), "FAISS": Lookup([], windows, vectors, approximate.build(vectors))}
+    ways = {"exact": Lookup([], windows, vectors), "FAISS": Lookup([], windows, vectors, lookup.build_faiss(vectors))}
     found: dict[str, list[np.ndarray]] = {name: [] for name in ways}
 
     def asking(name: str) -> None:
@@ -150,7 +152,7 @@ def main() -> None:
     parser.add_argument("source", nargs="?", help="A caption table for moments, and otherwise a model.")
     arguments = parser.parse_args()
     if arguments.what == "lookup":
-        return lookup()
+        return time_lookup()
     with tempfile.TemporaryDirectory() as folder:
         return tasks[arguments.what](arguments.source, Path(folder))
 

@@ -11,7 +11,7 @@ import time
 from contextlib import contextmanager
 from typing import Any, Callable, ContextManager, Iterator, Mapping, NamedTuple
 
-from freezeframe.core.machine import processor_name
+from freezeframe.core.host import processor_name
 
 Call = Callable[[], Any]
 

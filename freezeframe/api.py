@@ -9,16 +9,14 @@ import os
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
-from freezeframe.config.inputs import require_data, require_models
 from freezeframe.config.loading import ConfigLike, Overrides, load_config
-from freezeframe.config.run_config import RunConfig
-from freezeframe.core.console import quiet, say
+from freezeframe.config.run_config import RunConfig, require_data, require_models
+from freezeframe.core.console import logger, quiet
 from freezeframe.core.errors import ConfigError
-from freezeframe.core.files import expand
-from freezeframe.datasets.record import trained_on
+from freezeframe.core.paths import expand
 from freezeframe.datasets.registry import warn_unread_options
 from freezeframe.datasets.settings import Source
-from freezeframe.datasets.splits import open_for_scoring
+from freezeframe.datasets.splits import open_for_scoring, trained_on
 from freezeframe.evaluation.report_file import require_report_target
 from freezeframe.models.formats.locating import require_model
 from freezeframe.search.library import find_library
@@ -75,9 +73,9 @@ def make_stores(
     from freezeframe.backends.choosing import choose_torch
     from freezeframe.training.stores import preprocess
 
-    team = choose_torch(job, together=True).team
-    report = preprocess(job, expand(out), team, Consent(prune, replace))
-    return report if team.is_writer else {}
+    distributed = choose_torch(job, use_torchrun=True).distributed
+    report = preprocess(job, expand(out), distributed, Consent(prune, replace))
+    return report if distributed.is_main else {}
 
 
 def load(model: str | os.PathLike[str], overrides: Overrides = ()) -> LoadedModel:
@@ -114,15 +112,15 @@ def evaluate(
 
     if export is not None:
         exporting.require_replaceable(expand(export))
-    embedder = _embedder(model, config, together=True)
-    writer = embedder.backend.team.is_writer
+    embedder = _embedder(model, config, use_torchrun=True)
+    writer = embedder.backend.distributed.is_main
     about: dict[str, Any] = {"model": os.fspath(model), "model_fingerprint": fingerprint(embedder.model.network)}
     for run in (expand(model), *list(expand(model).parents)[:2]):  # A run, its model, or one of its checkpoints.
         if writer and is_run_config(run / "config.yaml") and (seen := trained_on(run, catalogue)) is not None:
             about["videos_trained_on"] = seen
             break
     with closing(embedder), quiet(not writer):
-        say(f"Back end: {embedder.backend.summary()}")
+        logger.info(f"Back end: {embedder.backend.summary()}")
         evaluation = score(embedder, catalogue, config.eval, about)
     if not writer:
         return {}
@@ -150,10 +148,10 @@ def make_index(
     """
     config = _inference_config(model, overrides, "index")
     library = find_library(os.fspath(folder))
-    from freezeframe.search.indexing import Indexing
+    from freezeframe.search.index_builder import IndexBuilder
 
-    backend = _inference_backend(config, together=True)
-    return Indexing(os.fspath(model), library, expand(out), config, config.index, backend).run(
+    backend = _inference_backend(config, use_torchrun=True)
+    return IndexBuilder(os.fspath(model), library, expand(out), config, config.index, backend).run(
         overwrite, Consent(prune, replace)
     )
 
@@ -189,21 +187,21 @@ def _inference_config(model: str | os.PathLike[str], overrides: Overrides, comma
     return config
 
 
-def _embedder(model: str | os.PathLike[str], config: RunConfig, together: bool = False) -> Embedder:
+def _embedder(model: str | os.PathLike[str], config: RunConfig, use_torchrun: bool = False) -> Embedder:
     from freezeframe.inference.embedder import Embedder
     from freezeframe.models.building import build_model
 
-    backend = _inference_backend(config, together)
+    backend = _inference_backend(config, use_torchrun)
     built = build_model(config.model.model_copy(update={"init": os.fspath(model)}), config.seed)
     return Embedder(built, backend, config.eval, config.data, config.model.grow_frames)
 
 
-def _inference_backend(config: RunConfig, together: bool) -> Backend:
+def _inference_backend(config: RunConfig, use_torchrun: bool) -> Backend:
     from freezeframe.backends.choosing import choose_backend
 
     if config.ipu and (config.ipu.compile_only or config.ipu.synthetic_data):
         raise ConfigError("ipu.compile_only and ipu.synthetic_data give no embeddings. They are for train and bench.")
-    backend = choose_backend(config, together=together)
-    if not backend.team.can_agree:
+    backend = choose_backend(config, use_torchrun=use_torchrun)
+    if not backend.distributed.can_communicate:
         raise ConfigError("Embedding runs in one instance. Start it without poprun, and set ipu.replicas.")
     return backend

@@ -10,7 +10,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from freezeframe.cli import main
-from freezeframe.core.console import warn_once
+from freezeframe.core.console import logging_to_terminal, warn_once
 from tests import videos
 
 settings.register_profile(
@@ -51,6 +51,8 @@ def _isolated(request, monkeypatch, tmp_path):
     if not request.node.get_closest_marker("hub"):
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with logging_to_terminal():  # Tests read messages as the command line prints them.
+        yield
 
 
 @pytest.fixture

@@ -6,12 +6,12 @@ from types import SimpleNamespace
 
 import typer
 
-from freezeframe.cli.search_commands import app
+from freezeframe.cli.commands import app
+from freezeframe.config.loading import recipes
 from freezeframe.config.run_config import RunConfig
-from freezeframe.config.shipped import recipes
 from freezeframe.datasets.registry import kinds
 from freezeframe.inference.loaded import LoadedModel
-from freezeframe.preprocess.registry import extractor_kind
+from freezeframe.preprocess.extractor import extractor_kind
 from freezeframe.search.index import Index
 from freezeframe.search.server import make_app
 from scripts import config_reference

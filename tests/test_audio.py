@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import freezeframe
 from freezeframe.core.errors import ConfigError
-from freezeframe.media.decoding import decode_sound
+from freezeframe.media.decoding import decode_audio
 from freezeframe.preprocess import make_extractor
 from tests import pretrained, videos
 from tests.conftest import SHARED
@@ -30,15 +30,15 @@ def noise(samples):
 
 
 def test_sound_becomes_16_khz_mono(tmp_path):
-    path = videos.write_with_sound(tmp_path / "a.mkv", np.repeat(tone(440, 2, 44100), 2, axis=0), 44100)
-    sound = decode_sound(str(path), 30)
+    path = videos.write_with_audio(tmp_path / "a.mkv", np.repeat(tone(440, 2, 44100), 2, axis=0), 44100)
+    sound = decode_audio(str(path), 30)
     assert sound.dtype == np.float32 and len(sound) == pytest.approx(32000, abs=2)
     assert np.abs(np.fft.rfft(sound)).argmax() == 2 * 440
-    assert np.array_equal(decode_sound(str(path), 0.5), sound[:8000])
+    assert np.array_equal(decode_audio(str(path), 0.5), sound[:8000])
 
 
 def test_silence_is_absent_not_failed(tmp_path, speech):
-    paths = [videos.write(tmp_path / "mute.mp4", 3), videos.write_with_sound(tmp_path / "zeros.mkv", 0 * tone(1))]
+    paths = [videos.write(tmp_path / "mute.mp4", 3), videos.write_with_audio(tmp_path / "zeros.mkv", 0 * tone(1))]
     for row in make_extractor("audio", {"model": speech})(paths):
         assert not row["present"] and row["features"].shape == (0, 32) and not row["mean"].any()
 
@@ -81,7 +81,7 @@ def test_real_clips_with_sound():
     heard = [(row, path) for row, path in zip(extractor(paths), paths) if row["present"]]
     assert 5 < len(heard) < len(paths)
     for row, path in heard:
-        assert_equals_transformers(row, model, decode_sound(str(path), 6), -1, 1e-3)
+        assert_equals_transformers(row, model, decode_audio(str(path), 6), -1, 1e-3)
 
 
 def tones(folder, takes):
@@ -91,7 +91,7 @@ def tones(folder, takes):
     for note in range(12):
         for take in range(takes):
             sound = tone(200 * 1.3**note * rng.uniform(0.99, 1.01), rng.uniform(0.4, 0.6), phase=rng.uniform(0, 6))
-            videos.write_with_sound(folder / f"{note}-{take}.mkv", sound + 0.01 * rng.normal(size=sound.shape))
+            videos.write_with_audio(folder / f"{note}-{take}.mkv", sound + 0.01 * rng.normal(size=sound.shape))
             rows.append((f"{note}-{take}.mkv", f"note n{note}"))
     return videos.write_table(folder / "captions.csv", rows)
 

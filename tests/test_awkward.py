@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import freezeframe
-from freezeframe.datasets import Source, checking
+from freezeframe.datasets import Source
+from freezeframe.datasets.errors import check_clips, open_whole
 from freezeframe.datasets.settings import DataSettings
 from freezeframe.media.reading import Reader
 from tests.conftest import SHARED
@@ -44,7 +45,7 @@ def test_frames(name, facts):
 
 @pytest.mark.parametrize(("name", "facts"), list(cases("videos")))
 def test_tables(name, facts):
-    result = checking.check(checking.open_whole(Source(path=str(FOLDER / name)), 0), DataSettings())
+    result = check_clips(open_whole(Source(path=str(FOLDER / name)), 0), DataSettings())
     assert (result["videos"], result["captions"]) == (facts["videos"], facts["captions"])
 
 

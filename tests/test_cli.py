@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from freezeframe.backends.base import Arithmetic
+from freezeframe.backends.base import BatchLayout
 from freezeframe.core.errors import TrainingError
 from freezeframe.training.schedule import Schedule
 from freezeframe.training.settings import TrainSettings
@@ -153,7 +153,7 @@ def test_a_mistake_in_json_is_named_in_its_terms(run, name, content, message):
 def test_too_large_a_step_under_torchrun_names_no_ipu_setting():
     settings = TrainSettings(batch_size=8)
     with pytest.raises(TrainingError, match=r"lower train\.batch_size \(8\) or the number of processes \(4\)\.$"):
-        Schedule.of(settings, Arithmetic.of(settings, None, processes=4), videos=20)
+        Schedule.of(settings, BatchLayout.of(settings, None, processes=4), videos=20)
 
 
 def test_help_and_check_import_no_more_than_they_need(clips):

@@ -3,10 +3,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from freezeframe.config.loading import load_config
-from freezeframe.config.shipped import recipes
+from freezeframe.config.loading import load_config, recipes
 from freezeframe.core.errors import ConfigError
-from freezeframe.core.files import expand
+from freezeframe.core.paths import expand
 from scripts import config_reference
 
 

@@ -19,13 +19,13 @@ from freezeframe.core.errors import MediaError
 from freezeframe.datasets import Source
 from freezeframe.datasets.registry import open_split
 from freezeframe.media import decoding, packets, pictures, scanning
-from freezeframe.media.dates import recording_date
+from freezeframe.media.decoding import recording_date
+from freezeframe.media.frames import uniform_positions
 from freezeframe.media.reading import Reader
-from freezeframe.media.sampling import even_positions
 from tests import videos
 from tests.videos import decode, numbered, numbers_in, write
 
-MIDDLES = even_positions(4)[0]
+MIDDLES = uniform_positions(4)[0]
 B_FRAMES = {"g": "12", "bf": "2", "sc_threshold": "1000000000"}
 COLOURS = np.array([(200, 40, 40), (40, 170, 60), (40, 60, 200), (220, 170, 130), (30, 30, 30), (225, 225, 225)])
 PATCHES = COLOURS.astype(np.uint8)[None].repeat(32, axis=0).repeat(16, axis=1)

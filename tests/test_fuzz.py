@@ -20,11 +20,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import freezeframe
-from freezeframe.config.loading import load_config
-from freezeframe.config.shipped import recipes
+from freezeframe.config.loading import load_config, recipes
 from freezeframe.core.errors import FreezeframeError
 from freezeframe.datasets.sources.msrvtt import _caption_index
-from freezeframe.media.inspection import inspect_file
+from freezeframe.media.containers import inspect_file
 from freezeframe.models.formats.tensors import read_tensors
 from tests import interface, test_compat, test_tables, videos
 from tests.test_released import RELEASED

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from freezeframe.backends.base import Arithmetic, Shape
+from freezeframe.backends.base import BatchLayout, Shape
 from freezeframe.backends.choosing import choose_backend
 from freezeframe.backends.parameter_groups import parameter_groups
 from freezeframe.backends.settings import MachineSettings, StepSettings
@@ -151,6 +151,6 @@ def test_cuda_without_a_gpu_says_so(monkeypatch):
 
 @pytest.mark.parametrize(("decay", "late"), [("cosine", 0.1464), ("linear", 0.25), ("constant", 1)])
 def test_the_rate_warms_up_and_decays(decay, late):
-    schedule = Schedule.of(TrainSettings(epochs=4, warmup_steps=4, decay=decay), Arithmetic(8), videos=95)
+    schedule = Schedule.of(TrainSettings(epochs=4, warmup_steps=4, decay=decay), BatchLayout(8), videos=95)
     assert (schedule.steps_per_epoch, schedule.last_step) == (11, 44)
     assert [schedule.rate(step) for step in (0, 3, 4, 34)] == pytest.approx([0.2, 0.8, 1, late], abs=1e-4)

@@ -17,10 +17,10 @@ from PIL import Image
 
 import freezeframe
 from freezeframe import make_index, make_stores, open_index
-from freezeframe.core import content
-from freezeframe.core.content import content_fingerprint
+from freezeframe.core import fingerprints
 from freezeframe.core.errors import StorageError
-from freezeframe.core.signals import Interrupted
+from freezeframe.core.fingerprints import content_fingerprint
+from freezeframe.core.host import Interrupted
 from freezeframe.datasets import Source
 from freezeframe.datasets.registry import open_split
 from freezeframe.media import reading
@@ -181,7 +181,7 @@ def test_files_that_are_away_are_kept_and_come_back(trained, close_folder, monke
     drive = Path("drive") if way == "dangling links" else LIBRARY / "there"
     update_index(trained, OUT)
     before = searchable(OUT)
-    monkeypatch.delattr("freezeframe.search.indexing.build_model")
+    monkeypatch.delattr("freezeframe.search.index_builder.build_model")
     if way == "closed":
         close_folder(drive)
     else:
@@ -222,7 +222,7 @@ def test_another_file_with_the_same_name_size_and_time_is_not_mistaken_for_it(tr
 
 
 def test_a_large_files_fingerprint_takes_in_its_ends_and_its_middle(monkeypatch):
-    monkeypatch.setattr(content, "_BLOCK_BYTES", 4)
+    monkeypatch.setattr(fingerprints, "_BLOCK_BYTES", 4)
     found = set()
     for changed in (slice(0), slice(0, 1), slice(-1, None), slice(500, 540)):
         data = np.zeros(1000, np.uint8)

@@ -22,7 +22,7 @@ import freezeframe
 from freezeframe.config.loading import load_config
 from freezeframe.core import limits
 from freezeframe.core.errors import DataError, FreezeframeError, MediaError
-from freezeframe.media import streams
+from freezeframe.media import packets
 from freezeframe.media.reading import Reader
 from freezeframe.preprocess import make_extractor
 from tests import apart, videos
@@ -78,7 +78,7 @@ def test_a_stream_that_grows_past_the_limit_midway(tmp_path, monkeypatch):
     large = videos.write(tmp_path / "b.ts", [videos.numbered(0, 480, 960)] * 100, times=range(100, 200)).read_bytes()
     Path("both.ts").write_bytes(small + large)
     assert videos.decode("both.ts", [0.1, 0.9]).shape == (2, 48, 96, 3)
-    monkeypatch.setitem(streams._BOUNDED, "max_pixels", "100000")
+    monkeypatch.setitem(packets._BOUNDED, "max_pixels", "100000")
     with pytest.raises(MediaError, match="cannot be decoded"):
         videos.decode("both.ts", [0.1, 0.9])
 
@@ -185,7 +185,7 @@ def test_no_file_or_name_makes_the_reader_open_an_address(tmp_path, library):
             Path(name).write_text(text)
         reader = Reader(library, deadline=10)
         for name in [*posing, f"http://{place}/a.mp4", f"tcp:{place}", f"concat:tcp://{place}|a.mp4"]:
-            for read in (partial(reader.read, positions=[0.5]), partial(reader.read_sound, seconds=1), reader.duration):
+            for read in (partial(reader.read, positions=[0.5]), partial(reader.read_audio, seconds=1), reader.duration):
                 with pytest.raises(MediaError):
                     read(name)
         with pytest.raises(DataError, match="Download it"):
@@ -201,7 +201,7 @@ class Trap:
 
 
 def test_a_speech_model_runs_nothing_that_its_files_name(speech, tmp_path):
-    path = str(videos.write_with_sound(tmp_path / "a.mkv", np.sin(np.arange(4000) / 5)[None]))
+    path = str(videos.write_with_audio(tmp_path / "a.mkv", np.sin(np.arange(4000) / 5)[None]))
     folder = shutil.copytree(speech, tmp_path / "speech")
     torch.save({**load_file(folder / "model.safetensors"), "extra": Trap()}, folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()

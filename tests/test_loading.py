@@ -10,12 +10,12 @@ from torchvision import transforms
 from freezeframe.core.errors import MediaErrorKind
 from freezeframe.datasets import Catalogue, Source, init_transform_dict, memory
 from freezeframe.datasets.clips import TrainingClips
-from freezeframe.datasets.faults import errors_in
+from freezeframe.datasets.errors import errors_in
 from freezeframe.datasets.loader import load_batches
 from freezeframe.datasets.registry import open_split
-from freezeframe.datasets.sampler import Draw, RunSampler
+from freezeframe.datasets.sampler import RunSampler, SampleKey
 from freezeframe.datasets.settings import Augment
-from freezeframe.datasets.transforms import EvalView, TrainView
+from freezeframe.datasets.transforms import EvalTransform, TrainTransform
 from freezeframe.media.reading import Reader
 from tests import tiny
 
@@ -55,8 +55,8 @@ def test_the_training_transform_draws_once_for_a_clip():
 @given(height=st.integers(1, 90), width=st.integers(1, 90), squash=st.booleans(), seed=st.integers(0, 99))
 def test_views_of_any_frame_are_square_bytes(height, width, squash, seed):
     clip = noise(2, 3, height, width)
-    trained = TrainView(8, Augment(crop_scale=(0.05, 1)), squash)(clip, np.random.default_rng(seed))
-    for view in (trained, EvalView(8, 10, None if squash else 10, "bicubic")(clip)):
+    trained = TrainTransform(8, Augment(crop_scale=(0.05, 1)), squash)(clip, np.random.default_rng(seed))
+    for view in (trained, EvalTransform(8, 10, None if squash else 10, "bicubic")(clip)):
         assert view.shape == (2, 3, 8, 8) and view.dtype == torch.uint8
 
 
@@ -71,8 +71,8 @@ class BrightOnTheLeft:
 )
 def test_mirroring_never_makes_a_caption_false(caption, flips):
     catalogue = Catalogue.from_rows("one", ["a"], [caption], BrightOnTheLeft())
-    samples = TrainingClips(catalogue, None, TrainView(16, Augment()), tiny.model().tokenizer)
-    rows = [samples[Draw(0, epoch, 0, 1)]["video"][0, 0, 0] for epoch in range(20)]
+    samples = TrainingClips(catalogue, None, TrainTransform(16, Augment()), tiny.model().tokenizer)
+    rows = [samples[SampleKey(0, epoch, 0, 1)]["video"][0, 0, 0] for epoch in range(20)]
     assert any(row[0] < row[-1] for row in rows) == flips
 
 
@@ -99,7 +99,7 @@ def test_frames_in_memory_are_those_in_the_file(clips, monkeypatch, room):
 
 
 def batches_of(catalogue, workers):
-    samples = TrainingClips(catalogue, Reader(), TrainView(16, Augment()), tiny.model().tokenizer)
+    samples = TrainingClips(catalogue, Reader(), TrainTransform(16, Augment()), tiny.model().tokenizer)
     draws = RunSampler(catalogue.is_picture, 0, 2, 4, len(catalogue) // 4, 0, 2 * (len(catalogue) // 4))
     with load_batches(samples, draws, 4, workers) as batches:
         return list(batches)

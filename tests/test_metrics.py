@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 
 from freezeframe import retrieval_metrics
 from freezeframe.core.errors import DataError
-from freezeframe.evaluation import ranking, rescoring
-from freezeframe.evaluation.metrics import intervals
-from freezeframe.evaluation.ranking import Ranks, cosine_scorer, rank_both_ways
+from freezeframe.evaluation import metrics, rescoring
+from freezeframe.evaluation.metrics import Ranks, cosine_scorer, intervals, rank_both_ways
 
 
 def test_a_worked_example():
@@ -56,7 +55,7 @@ def test_blocks_change_nothing(monkeypatch):
     rng = np.random.default_rng(0)
     scores, owners = rng.integers(9, size=(70, 30)), rng.integers(30, size=70)
     whole = retrieval_metrics(scores, owners)
-    monkeypatch.setattr(ranking, "_BLOCK_SCORES", 100)
+    monkeypatch.setattr(metrics, "_BLOCK_SCORES", 100)
     assert retrieval_metrics(scores, owners) == whole
 
 

@@ -13,7 +13,7 @@ import freezeframe
 from freezeframe.config.loading import load_config
 from freezeframe.core.errors import ConfigError, DataError
 from freezeframe.datasets.mixup import Mixup, overlaid
-from freezeframe.datasets.sampler import Draw
+from freezeframe.datasets.sampler import SampleKey
 from freezeframe.datasets.settings import MixupSettings
 from freezeframe.inference.passes import VideoPass
 from freezeframe.models.framewise import FrameWiseTower
@@ -41,7 +41,7 @@ def mixed(count=8, micro_batch=4, seed=0, heard=None, captions=range(12), **sett
         }
         for n in range(count)
     ]
-    return Mixup(MixupSettings(**settings), micro_batch)(samples, [Draw(seed, 0, n, 2) for n in range(count)])
+    return Mixup(MixupSettings(**settings), micro_batch)(samples, [SampleKey(seed, 0, n, 2) for n in range(count)])
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -10,8 +10,7 @@ from freezeframe.backends.base import Shape
 from freezeframe.backends.costs import Layer, measure, training_flops
 from freezeframe.backends.ipu.placement import CAPACITY, balance
 from freezeframe.cli import main
-from freezeframe.config.loading import load_config
-from freezeframe.config.shipped import recipes
+from freezeframe.config.loading import load_config, recipes
 from freezeframe.core.errors import ConfigError
 from freezeframe.models.dual_encoder import DualEncoder, Model
 from freezeframe.models.tokenizer import Tokenizer

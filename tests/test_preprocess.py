@@ -23,10 +23,11 @@ from freezeframe.config.loading import load_config
 from freezeframe.core.errors import ConfigError, DataError, StorageError
 from freezeframe.datasets import Source
 from freezeframe.datasets.registry import open_split
+from freezeframe.media.frames import uniform_positions
 from freezeframe.media.reading import Reader
-from freezeframe.media.sampling import even_positions
 from freezeframe.models.layers import unit
-from freezeframe.preprocess import Extractor, Settings, make_extractor, register_extractor, registry
+from freezeframe.preprocess import Extractor, Settings, make_extractor, register_extractor
+from freezeframe.preprocess import extractor as registry
 from freezeframe.store import shards
 from tests import pretrained, tiny, videos
 from tests.tiny import assert_same
@@ -50,7 +51,7 @@ def rows_of(store):
 def test_stored_frames_are_the_files_own(tmp_path):
     path = videos.write(tmp_path / "a.mp4", 60)
     fill(videos.write_table(tmp_path / "t.csv", [("a.mp4", "x")]), {"preprocess.extractors.frames": {"count": 12}})
-    store, middles = open_split(Source(path="store"), "train").source(0), even_positions(4)[0]
+    store, middles = open_split(Source(path="store"), "train").source(0), uniform_positions(4)[0]
     assert videos.numbers_in(store.read(str(path), middles)) == videos.numbers_in(Reader().read(str(path), middles))
     assert videos.numbers_in(store.read(str(path), [0.0, 0.1, 0.999])) == [2, 7, 57]
 

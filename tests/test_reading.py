@@ -15,12 +15,12 @@ from PIL import Image
 from freezeframe import read_frames
 from freezeframe.core.errors import ConfigError, MediaError, MediaErrorKind
 from freezeframe.media import pyav_reader, reading
-from freezeframe.media.sampling import even_positions, random_positions
+from freezeframe.media.frames import random_positions, uniform_positions
 from tests import videos
 from tests.conftest import SHARED
 from tests.videos import decode, numbers_in, write
 
-MIDDLES = even_positions(4)[0]
+MIDDLES = uniform_positions(4)[0]
 B_FRAMES = {"g": "50", "bf": "3", "sc_threshold": "0"}
 
 
@@ -37,8 +37,8 @@ def test_training_takes_one_moment_from_each_segment(frames, seed):
 
 
 def test_evaluation_takes_middles_or_even_offsets():
-    assert even_positions(2).tolist() == [[0.25, 0.75]]
-    assert even_positions(2, offsets=2).tolist() == [[0.125, 0.625], [0.375, 0.875]]
+    assert uniform_positions(2).tolist() == [[0.25, 0.75]]
+    assert uniform_positions(2, offsets=2).tolist() == [[0.125, 0.625], [0.375, 0.875]]
 
 
 @pytest.mark.parametrize("length", range(1, 8))

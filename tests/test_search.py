@@ -20,9 +20,9 @@ from freezeframe.core.errors import DataError, MediaError, MediaErrorKind, Model
 from freezeframe.media import decoding, pyav_reader
 from freezeframe.media.reading import Reader
 from freezeframe.models.framewise import FrameWiseTower
-from freezeframe.search import approximate, lookup
-from freezeframe.search.chunks import window_bounds
+from freezeframe.search import lookup
 from freezeframe.search.moments import Moment, choose, merge
+from freezeframe.search.windows import window_bounds
 from tests import tiny, videos
 from tests.tiny import assert_same
 
@@ -101,7 +101,7 @@ def test_a_second_run_takes_in_changes_and_otherwise_loads_no_model(library, tra
     (library / "broken.mp4").write_text("<html>")
     assert counts(make_index(trained, library, INDEX)) == (0, 24, 0, 1)
     with monkeypatch.context() as patch:
-        patch.delattr("freezeframe.search.indexing.build_model")
+        patch.delattr("freezeframe.search.index_builder.build_model")
         assert counts(make_index(trained, library, INDEX)) == (24, 0, 0, 1)
         moved = library.rename("moved")
         assert Path(open_index(INDEX, library=moved).search("clip")[0]["path"]).is_file()
@@ -302,7 +302,7 @@ def test_faiss_finds_what_exact_search_does(library, trained):
     points = rng.normal(size=(60, 32))[rng.integers(60, size=6000)] + 0.5 * rng.normal(size=(6000, 32))
     vectors = (points / np.linalg.norm(points, axis=1, keepdims=True)).astype(np.float32)
     exact, fast = (
-        lookup.Lookup([], np.zeros(6000, lookup.WINDOW), vectors, f) for f in (None, approximate.build(vectors))
+        lookup.Lookup([], np.zeros(6000, lookup.WINDOW), vectors, f) for f in (None, lookup.build_faiss(vectors))
     )
     assert np.mean([np.isin(exact.top(q, 10, True)[0], fast.top(q, 10, True)[0]) for q in vectors[:30]]) > 0.95
     make_index(trained, library, INDEX, ["index.faiss=true", "index.window=3"])

@@ -143,13 +143,14 @@ def test_an_index_that_is_being_rebuilt_is_not_taken_up(own):
 # It stops after 15 frames of a clip, until a file says that it may go on.
 HELD_UP = """
 import pathlib, time
-from freezeframe.media import cutting, decoding
-real = cutting._audio_frame
+from freezeframe.media import writing
+from freezeframe.media import decoding
+real = writing._audio_frame
 def held_up(samples, first):
     while first >= 72_000 and not pathlib.Path("go on").exists():
         time.sleep(0.02)
     return real(samples, first)
-cutting._audio_frame = held_up
+writing._audio_frame = held_up
 decoding.serve()
 """
 

@@ -12,7 +12,7 @@ from freezeframe.core.errors import DataError
 from freezeframe.datasets import Catalogue, Source, register_dataset, registry
 from freezeframe.datasets.registry import open_split
 from freezeframe.datasets.settings import DataSettings
-from freezeframe.datasets.sources import shapes
+from freezeframe.datasets.sources import synthetic
 from freezeframe.datasets.splits import open_splits
 from tests.conftest import SHARED
 from tests.videos import decode, write_table
@@ -140,8 +140,8 @@ def test_shapes_move_as_their_captions_say():
     for video in range(24):
         _, colour, *_, direction = catalogue.caption(video).split()
         frames = decode(catalogue.path(video), [0.0, 0.99]).astype(int)
-        start, end = (np.argwhere(abs(f - shapes.COLOURS[colour]).max(axis=-1) < 40).mean(axis=0) for f in frames)
-        assert np.round((end - start)[::-1] / 30).tolist() == list(shapes.DIRECTIONS[direction])
+        start, end = (np.argwhere(abs(f - synthetic.COLOURS[colour]).max(axis=-1) < 40).mean(axis=0) for f in frames)
+        assert np.round((end - start)[::-1] / 30).tolist() == list(synthetic.DIRECTIONS[direction])
 
 
 def test_users_can_register_a_data_set(monkeypatch):

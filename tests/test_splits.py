@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import freezeframe
-from freezeframe.core.names import distinct_names
-from freezeframe.core.versions import sealed
-from freezeframe.datasets import Catalogue, record
-from freezeframe.preprocess.filling import Filling
+from freezeframe.core.paths import distinct_names
+from freezeframe.core.serialization import sealed
+from freezeframe.datasets import Catalogue
+from freezeframe.preprocess.store_builder import StoreBuilder
 from tests import tiny, videos
 from tests.tiny import assert_same, last_weights, train
 
@@ -50,15 +50,15 @@ def test_a_run_keeps_its_own_captions_when_another_fills_its_store(table, monkey
     videos.write_table(table, rows, ("video", "en", "de"))
     settings = {**SMALL_STORE, "data.store": "auto", "data.caption_column": "en"}
     train(table, "alone", settings)
-    real = Filling.run
+    real = StoreBuilder.run
 
     def overtaken(*given, **options):
         filled = real(*given, **options)
-        monkeypatch.setattr(Filling, "run", real)
+        monkeypatch.setattr(StoreBuilder, "run", real)
         train(table, "other", {**settings, "data.caption_column": "de", "data.subsample": 12})
         return filled
 
-    monkeypatch.setattr(Filling, "run", overtaken)
+    monkeypatch.setattr(StoreBuilder, "run", overtaken)
     train(table, RUN, settings)
     assert recorded(RUN) == recorded("alone") != recorded("other")
     assert_same(last_weights(RUN), last_weights(Path("alone")))
@@ -125,7 +125,7 @@ def test_training_videos_are_known_under_other_names(table, capsys, make):
 @pytest.mark.parametrize("record_has", ["fingerprints", "too many files", "version 1"])
 def test_training_videos_are_known_after_their_folder_is_renamed(table, monkeypatch, record_has):
     if record_has == "too many files":
-        monkeypatch.setattr(record, "MOST_FINGERPRINTED", 5)
+        monkeypatch.setattr("freezeframe.datasets.splits.MOST_FINGERPRINTED", 5)
     train(table, RUN, {"train.max_steps": 1})
     if record_has == "version 1":
         pq.write_table(pq.read_table(RUN / "splits.parquet").drop(["fingerprint"]), RUN / "splits.parquet")

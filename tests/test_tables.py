@@ -12,9 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from freezeframe.core.errors import DataError, MediaError
-from freezeframe.datasets import Source, texts
+from freezeframe.datasets import Source
+from freezeframe.datasets import catalogue as texts
 from freezeframe.datasets.registry import open_first
-from freezeframe.media.inspection import inspect_file
+from freezeframe.media.containers import inspect_file
 
 ROWS = [("007", "NA"), ("b", 'a café, "open"; late'), ("b", "2024"), ("c", "two\nlines"), ("c", "null")]
 RECORDS = [{"video": video, "caption": caption} for video, caption in ROWS]

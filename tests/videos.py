@@ -56,7 +56,7 @@ def write_sound(path):
     return path
 
 
-def write_with_sound(path, samples, rate=16000):
+def write_with_audio(path, samples, rate=16000):
     """A grey clip with float (channels, n) samples, stored without loss."""
     layout = "mono" if len(samples) == 1 else "stereo"
     with av.open(str(path), "w") as container:
@@ -97,7 +97,7 @@ def write_with_tones(path, count, first_frame=0, video_starts=0.0, sound_starts=
 
 def pitches_in(path):
     """The strongest frequency in the middle of each second of a file's sound, to the nearest 100 Hz."""
-    sound = decoding.decode_sound(str(path), 600)
+    sound = decoding.decode_audio(str(path), 600)
     middles = (sound[start + 4000 : start + 12000] for start in range(0, len(sound) - 12000, 16000))
     return [round(2 * int(np.abs(np.fft.rfft(middle)).argmax()), -2) for middle in middles]
 

@@ -9,9 +9,9 @@ from typing import ContextManager, Iterator, Mapping, Sized
 import torch
 from torch import Tensor
 
+from freezeframe.backends.distributed import DistributedContext
 from freezeframe.backends.ipu.settings import IpuSettings
 from freezeframe.backends.settings import EmbedPrecision, StepSettings
-from freezeframe.backends.team import Team
 from freezeframe.core.errors import ConfigError
 from freezeframe.datasets.clips import Batch, TrainingClips
 from freezeframe.datasets.views import Views
@@ -25,7 +25,7 @@ STORED = ("sound", "heard", "patches", "words")
 
 
 @dataclass(frozen=True)
-class Arithmetic:
+class BatchLayout:
     """How rows add up to steps (weight updates) and calls."""
 
     micro_batch: int
@@ -36,7 +36,7 @@ class Arithmetic:
     cached: bool = False  # One loss over the accumulated ones.
 
     @classmethod
-    def of(cls, settings: StepSettings, ipu: IpuSettings | None, processes: int = 1) -> Arithmetic:
+    def of(cls, settings: StepSettings, ipu: IpuSettings | None, processes: int = 1) -> BatchLayout:
         """Rows are laid out as (steps, accumulation, replicas, micro-batch), which is PopTorch's order."""
         if ipu is None:
             return cls(settings.batch_size, settings.accumulation, processes, 1, True, settings.cache_embeddings)
@@ -134,7 +134,7 @@ class Backend(ABC):
     description: str
     reason = ""  # Why `auto` chose it.
     device = torch.device("cpu")  # Where torch's own work runs.
-    team = Team()
+    distributed = DistributedContext()
     optimizer_format = "torch"
     compile_only = False
     # If true, every batch must have one shape: text is padded to its limit, and pictures are repeated.
@@ -149,7 +149,7 @@ class Backend(ABC):
         """Applies process-wide settings, and puts them back afterwards."""
 
     @abstractmethod
-    def arithmetic(self, settings: StepSettings) -> Arithmetic: ...
+    def arithmetic(self, settings: StepSettings) -> BatchLayout: ...
 
     def require_room(self, network: DualEncoder, settings: StepSettings, shape: Shape) -> None:  # noqa: B027
         """Refuses, before anything is compiled, a model that cannot train here."""

@@ -15,22 +15,24 @@ from freezeframe.backends.torchrun import launch
 from freezeframe.core.errors import ConfigError, DeviceError
 
 
-def choose_torch(settings: MachineSettings, together: bool = False) -> TorchBackend:
+def choose_torch(settings: MachineSettings, use_torchrun: bool = False) -> TorchBackend:
     """For work that is left to torch even where there are IPUs."""
     has_gpu = torch.cuda.is_available()
     return _torch(
-        settings.backend if settings.backend in ("cpu", "cuda") else "cuda" if has_gpu else "cpu", settings, together
+        settings.backend if settings.backend in ("cpu", "cuda") else "cuda" if has_gpu else "cpu",
+        settings,
+        use_torchrun,
     )
 
 
-def choose_backend(settings: MachineSettings, needs_torch: str = "", together: bool = False) -> Backend:
-    """`needs_torch` names what IPUs cannot do in this job, if anything. `together` joins torchrun's processes."""
+def choose_backend(settings: MachineSettings, needs_torch: str = "", use_torchrun: bool = False) -> Backend:
+    """`needs_torch` names what IPUs cannot do in this job, if anything. `use_torchrun` joins torchrun's processes."""
     if needs_torch and settings.backend.startswith("ipu"):
         raise ConfigError(f"{needs_torch} cannot run on IPUs. Set backend=cpu or cuda.")
     if needs_torch:
-        return choose_torch(settings, together)
+        return choose_torch(settings, use_torchrun)
     name, reason = _best(settings) if settings.backend == "auto" else (settings.backend, "")
-    backend = _ipu(name, settings) if name.startswith("ipu") else _torch(name, settings, together)
+    backend = _ipu(name, settings) if name.startswith("ipu") else _torch(name, settings, use_torchrun)
     backend.reason = reason
     return backend
 
@@ -53,10 +55,10 @@ def _best(settings: MachineSettings) -> tuple[str, str]:
     return "cpu", f"torch finds no GPU, and {lack}"
 
 
-def _torch(name: str, settings: MachineSettings, together: bool) -> TorchBackend:
+def _torch(name: str, settings: MachineSettings, use_torchrun: bool) -> TorchBackend:
     if name == "cuda" and not torch.cuda.is_available():
         raise ConfigError("backend=cuda, but torch finds no GPU. Check the driver, or set backend=cpu.")
-    return TorchBackend(name, settings, together)
+    return TorchBackend(name, settings, use_torchrun)
 
 
 def _ipu(name: str, settings: MachineSettings) -> Backend:

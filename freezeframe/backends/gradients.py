@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from freezeframe.backends.base import Arithmetic
+from freezeframe.backends.base import BatchLayout
+from freezeframe.backends.distributed import DistributedContext
 from freezeframe.backends.precision import autocast
-from freezeframe.backends.team import Team
 from freezeframe.backends.torchrun import Ranks
 from freezeframe.datasets.clips import Batch
 from freezeframe.models.objective import Objective, labels_of
@@ -41,23 +41,32 @@ class Gradients:
     def __init__(
         self,
         objective: Objective,
-        arithmetic: Arithmetic,
-        team: Team,
+        arithmetic: BatchLayout,
+        distributed: DistributedContext,
         device: torch.device,
         precision: str,
         compiled: bool,
     ) -> None:
-        self._objective, self._arithmetic, self._team, self._device = objective, arithmetic, team, device
+        self._objective, self._arithmetic, self._distributed, self._device = objective, arithmetic, distributed, device
         self._local: Any = _Local(objective, precision, device)
-        if isinstance(team, Ranks):
+        if isinstance(distributed, Ranks):
             self._local = DistributedDataParallel(self._local, gradient_as_bucket_view=True)
         self._forward = torch.compile(self._local) if compiled else self._local
-        count = 0 if objective.queue is None else 1 if arithmetic.gathered else arithmetic.replicas // team.size
+        count = (
+            0
+            if objective.queue is None
+            else 1
+            if arithmetic.gathered
+            else arithmetic.replicas // distributed.world_size
+        )
         self.queues: list[Any] = [copy.deepcopy(objective.queue) for _ in range(count)]
 
     def accumulate(self, micro_batches: list[Batch], seed: int, scale: Callable[[Tensor], Tensor]) -> Tensor:
         """The step's loss. `scale` applies the loss scale of float16."""
-        seeds = [seed + number * self._team.size + self._team.rank for number in range(len(micro_batches))]
+        seeds = [
+            seed + number * self._distributed.world_size + self._distributed.rank
+            for number in range(len(micro_batches))
+        ]
         if self._arithmetic.cached and len(micro_batches) > 1:
             return self._cached(micro_batches, seeds, scale)
         total = torch.zeros((), device=self._device)
@@ -99,12 +108,12 @@ class Gradients:
 
     def _loss(self, number: int, *rows: Tensor) -> Tensor:
         rows = tuple(tensor.to(self._device, non_blocking=True) for tensor in rows)
-        if self._arithmetic.gathered and isinstance(self._team, Ranks):
-            rows = tuple(map(self._team.joined, rows))
+        if self._arithmetic.gathered and isinstance(self._distributed, Ranks):
+            rows = tuple(map(self._distributed.joined, rows))
         if self.queues:
             self._objective.queue = self.queues[number % len(self.queues)]
         return self._objective.loss(*rows)
 
     def _exchanging(self, now: bool) -> ContextManager[object]:
         """Ranks exchange gradients only in a step's last backward pass."""
-        return nullcontext() if now or self._team.size == 1 else self._local.no_sync()
+        return nullcontext() if now or self._distributed.world_size == 1 else self._local.no_sync()

@@ -8,7 +8,7 @@ from typing import ContextManager
 import torch
 
 from freezeframe.core.errors import ConfigError
-from freezeframe.core.machine import has_bf16
+from freezeframe.core.host import has_bf16
 
 # Below this width, casting or another library costs a CPU more than the faster products save.
 WIDE = 256

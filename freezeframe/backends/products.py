@@ -16,8 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from freezeframe.core.errors import ConfigError, StorageError
-from freezeframe.core.files import cache_folder, write_json
-from freezeframe.core.machine import processor_name
+from freezeframe.core.files import write_json
+from freezeframe.core.host import processor_name
+from freezeframe.core.paths import cache_folder
 
 ROWS, INNER, OUTER = 1576, 768, 3072  # The first MLP product of frozen-b32.
 _SMALL = 1 << 25  # Multiplications below which a call's overhead decides, and torch's is least.

@@ -10,16 +10,15 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from freezeframe.backends import tuning
-from freezeframe.backends.base import Arithmetic, Backend, Encoder, Learner, Shape
-from freezeframe.backends.heap import kept_heap
+from freezeframe.backends.base import Backend, BatchLayout, Encoder, Learner, Shape
+from freezeframe.backends.distributed import DistributedContext
 from freezeframe.backends.int8 import Int8Products
 from freezeframe.backends.precision import autocast, resolve
 from freezeframe.backends.settings import EmbedPrecision, MachineSettings, StepSettings
-from freezeframe.backends.team import Team
 from freezeframe.backends.torch_learner import TorchLearner
 from freezeframe.backends.torchrun import join_team, local_rank
 from freezeframe.core.errors import DeviceError
-from freezeframe.core.machine import processor_name
+from freezeframe.core.host import kept_heap, processor_name
 from freezeframe.datasets.clips import Batch, TrainingClips
 from freezeframe.datasets.loader import load_batches, load_in_pieces
 from freezeframe.datasets.views import Views
@@ -78,11 +77,11 @@ class TorchEncoder(Encoder):
 
 
 class TorchBackend(Backend):
-    def __init__(self, name: str, settings: MachineSettings, together: bool = False) -> None:
-        """With `together`, it joins the other processes of `torchrun`, if there are any."""
+    def __init__(self, name: str, settings: MachineSettings, use_torchrun: bool = False) -> None:
+        """With `use_torchrun`, it joins the other processes of `torchrun`, if there are any."""
         self.name, self._threads = name, settings.threads
         self.device = torch.device(f"cuda:{local_rank()}" if name == "cuda" else name)
-        self.team = join_team(name == "cuda") if together else Team()
+        self.distributed = join_team(name == "cuda") if use_torchrun else DistributedContext()
         self._ipu = settings.ipu
         self._products = [str(name) for name in settings.products] if settings.products else None
         self.static_shapes = settings.ipu is not None  # A rehearsal gets the very batches that a pod would.
@@ -90,7 +89,7 @@ class TorchBackend(Backend):
             self.description = torch.cuda.get_device_name()
         else:
             self.description = f"{processor_name()}, {self._threads or torch.get_num_threads()} thread(s)"
-        self.description += f", {self.team.size} processes" if self.team.size > 1 else ""
+        self.description += f", {self.distributed.world_size} processes" if self.distributed.world_size > 1 else ""
 
     @contextmanager
     def session(self) -> Iterator[None]:
@@ -110,8 +109,8 @@ class TorchBackend(Backend):
         finally:
             torch.set_num_threads(before)
 
-    def arithmetic(self, settings: StepSettings) -> Arithmetic:
-        return Arithmetic.of(settings, self._ipu, self.team.size)
+    def arithmetic(self, settings: StepSettings) -> BatchLayout:
+        return BatchLayout.of(settings, self._ipu, self.distributed.world_size)
 
     def learner(
         self,
@@ -122,7 +121,7 @@ class TorchBackend(Backend):
         state: Mapping[str, Tensor] | None = None,
     ) -> Learner:
         learner = TorchLearner(
-            objective, new, settings, self.arithmetic(settings), self.team, self.device, self._products
+            objective, new, settings, self.arithmetic(settings), self.distributed, self.device, self._products
         )
         if state is not None:
             learner.load_state(state)
@@ -135,7 +134,7 @@ class TorchBackend(Backend):
     def training_batches(
         self, clips: TrainingClips, draws: Sized, settings: StepSettings, workers: int
     ) -> ContextManager[Iterator[Batch]]:
-        rows = self.arithmetic(settings).rows_per_call // self.team.size
+        rows = self.arithmetic(settings).rows_per_call // self.distributed.world_size
         if self.static_shapes and rows > settings.batch_size:
             return load_in_pieces(clips, draws, rows, settings.batch_size, workers)
         return load_batches(clips, draws, rows, workers, self.name == "cuda")

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from freezeframe.backends import tuning
-from freezeframe.backends.base import INPUTS, STORED, Arithmetic, Learner
+from freezeframe.backends.base import INPUTS, STORED, BatchLayout, Learner
+from freezeframe.backends.distributed import DistributedContext
 from freezeframe.backends.gradients import Gradients
 from freezeframe.backends.parameter_groups import parameter_groups
 from freezeframe.backends.precision import resolve
 from freezeframe.backends.settings import StepSettings
-from freezeframe.backends.team import Team
 from freezeframe.datasets.clips import Batch
 from freezeframe.models.objective import MIX, Objective
 
@@ -26,13 +26,13 @@ class TorchLearner(Learner):
         objective: Objective,
         new: frozenset[str],
         settings: StepSettings,
-        arithmetic: Arithmetic,
-        team: Team,
+        arithmetic: BatchLayout,
+        distributed: DistributedContext,
         device: torch.device,
         products: list[str] | None,
     ) -> None:
         self._objective, self._network = objective.to(device), objective.network
-        self._settings, self._arithmetic, self._team = settings, arithmetic, team
+        self._settings, self._arithmetic, self._distributed = settings, arithmetic, distributed
         objective.frozen_rows = settings.frozen_batch
         width = self._network.architecture.video.width
         self.precision = resolve(settings.precision, device, width)
@@ -44,7 +44,7 @@ class TorchLearner(Learner):
         self._fused = device.type == "cuda" or torch.__version__ >= "2.4"
         self._optimizer = torch.optim.AdamW(groups, betas=settings.betas, eps=settings.eps, fused=self._fused or None)
         self._scaler = _grad_scaler(self.precision == "fp16")
-        self._gradients = Gradients(objective, arithmetic, team, device, self.precision, settings.compile)
+        self._gradients = Gradients(objective, arithmetic, distributed, device, self.precision, settings.compile)
 
     def train(self, batch: Batch, seed: int, rate: float) -> float:
         self._objective.train()
@@ -56,7 +56,7 @@ class TorchLearner(Learner):
         micro_batches = [dict(zip(names, rows)) for rows in zip(*inputs)]
         count = len(micro_batches) // self._arithmetic.steps_per_call
         losses = [
-            self._step(micro_batches[start : start + count], seed + start * self._team.size)
+            self._step(micro_batches[start : start + count], seed + start * self._distributed.world_size)
             for start in range(0, len(micro_batches), count)
         ]
         return float(torch.stack(losses).mean())  # The only wait for the device.

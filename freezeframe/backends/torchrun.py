@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from freezeframe.backends.team import Team, Value
+from freezeframe.backends.distributed import DistributedContext, Value
 
 # On the host, a process may wait long for another that is still decoding its share. Gradients that do not come
 # mean a hung device, and failing lets torchrun start again.
@@ -24,13 +24,13 @@ _host_groups: list[Any] = []
 
 
 @dataclass(frozen=True)
-class Ranks(Team):
+class Ranks(DistributedContext):
     @property
-    def can_agree(self) -> bool:
+    def can_communicate(self) -> bool:
         return True
 
-    def gather(self, value: Value) -> list[Value]:
-        values: list[Any] = [None] * self.size
+    def all_gather_object(self, value: Value) -> list[Value]:
+        values: list[Any] = [None] * self.world_size
         dist.all_gather_object(values, value, _host_groups[0])
         return values
 
@@ -44,11 +44,11 @@ class Ranks(Team):
         A rank's backward pass reaches only its own rows, with their gradient from every rank's pairs. That is
         scaled up, because DistributedDataParallel takes the mean over ranks of what should be summed.
         """
-        parts = [torch.empty_like(own) for _ in range(self.size)]
+        parts = [torch.empty_like(own) for _ in range(self.world_size)]
         dist.all_gather(parts, own.detach().contiguous())
         parts[self.rank] = own.clone()
         if own.requires_grad:
-            parts[self.rank].register_hook(lambda gradient: gradient * self.size)
+            parts[self.rank].register_hook(lambda gradient: gradient * self.world_size)
         return torch.cat(parts)
 
 
@@ -84,10 +84,10 @@ def _fresh_prefix(store: Any, rank: int, size: int) -> str:
     return own
 
 
-def join_team(on_gpu: bool) -> Team:
+def join_team(on_gpu: bool) -> DistributedContext:
     """This process's place among torchrun's; without torchrun, a team of one."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "MASTER_ADDR" not in os.environ:
-        return Team()
+        return DistributedContext()
     if not dist.is_initialized():
         if on_gpu:
             torch.cuda.set_device(local_rank())

@@ -14,20 +14,25 @@ def main(arguments: Sequence[str] | None = None) -> None:
         no_locale = sys.stdout.encoding in ("ascii", "ANSI_X3.4-1968")  # As under cron.
         sys.stdout.reconfigure(encoding="utf-8" if no_locale else None, errors="backslashreplace")
     try:
-        from freezeframe.cli.search_commands import app  # It adds its commands to the others.
+        from freezeframe.core.console import logging_to_terminal
 
-        app(args=arguments, prog_name="freezeframe")
-    except KeyboardInterrupt:  # Before typer was there to catch it.
+        with logging_to_terminal():
+            _run(arguments)
+    except KeyboardInterrupt:  # It came before typer was there to catch it.
         sys.exit(130)
-    except BrokenPipeError:  # As under `| head`.
-        from freezeframe.core.console import silence
 
+
+def _run(arguments: Sequence[str] | None) -> None:
+    from freezeframe.cli.commands import app
+    from freezeframe.core.console import logger, silence
+
+    try:
+        app(args=arguments, prog_name="freezeframe")
+    except BrokenPipeError:  # The reader has gone, as under `| head`.
         silence(sys.stdout)
         sys.exit(1)
     except (FreezeframeError, OSError, MemoryError) as error:
-        from freezeframe.core.console import say
-
-        say(f"error: {_sentence(error)}")
+        logger.error(_sentence(error))
         sys.exit(1)
 
 

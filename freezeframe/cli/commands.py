@@ -1,15 +1,18 @@
 """Arguments in, one call, output. Each command imports what it needs, so that `--help` is instant."""
 
-# ruff: noqa: FA100 - typer reads annotations at run time, on Python 3.8 too.
-from typing import Any, List, Optional
+from typing import TYPE_CHECKING, Any, Dict, List, Optional
 
 import typer
 from typer.core import TyperGroup
 
 from freezeframe import __version__
-from freezeframe.cli.json_files import require_json_target
-from freezeframe.core.files import expand
-from freezeframe.core.signals import Interrupted
+from freezeframe.cli.output import require_json_target
+from freezeframe.core import limits
+from freezeframe.core.errors import ConfigError, DataError, MediaError
+from freezeframe.core.host import Interrupted
+from freezeframe.core.paths import expand
+
+# ruff: noqa: FA100 - typer reads annotations at run time, on Python 3.8 too.
 
 
 class _Commands(TyperGroup):
@@ -17,9 +20,9 @@ class _Commands(TyperGroup):
         try:
             return super().invoke(ctx)
         except Interrupted as stop:  # Further out, typer would take it for any Ctrl-C and drop its message.
-            from freezeframe.core.console import say
+            from freezeframe.core.console import logger
 
-            say(str(stop))
+            logger.info(str(stop))
             raise typer.Exit(128 + stop.number) from None
 
 
@@ -112,14 +115,14 @@ def check(
     """
     from freezeframe.cli import output
     from freezeframe.config.loading import load_config
-    from freezeframe.datasets import checking
+    from freezeframe.datasets.errors import check_clips, open_whole
     from freezeframe.datasets.registry import warn_unread_options
     from freezeframe.datasets.settings import Source
 
     require_json_target(json_file, listing_of=data if list_rows else None)
     config = load_config(None, _with_videos(overrides, videos), "check")
     warn_unread_options(config.data, [Source(path=data)])
-    catalogue = checking.open_whole(config.data.complete(Source(path=data)), config.seed)
+    catalogue = open_whole(config.data.complete(Source(path=data)), config.seed)
     if list_rows:
         rows = [
             {"video": catalogue.path(v), "caption": catalogue.caption(n)}
@@ -127,7 +130,7 @@ def check(
         ]
         output.emit(rows, json_file, output.describe_rows)
         return
-    result = checking.check(catalogue, config.data)
+    result = check_clips(catalogue, config.data)
     output.emit(result, json_file, output.describe_check)
     if not result["videos"] or (result["skipped"] and config.data.strict):
         raise typer.Exit(1)
@@ -169,8 +172,8 @@ def bench(
 ) -> None:
     """Measure training throughput on synthetic data."""
     from freezeframe.cli import output
-    from freezeframe.config.inputs import require_models
     from freezeframe.config.loading import load_config
+    from freezeframe.config.run_config import require_models
 
     require_json_target(json_file)
     job = load_config(config, overrides or [], "bench")
@@ -187,8 +190,8 @@ def plan(config: str = CONFIG, overrides: Optional[List[str]] = OVERRIDES, json_
     The status is 1 if PopTorch would refuse the config, or an IPU is estimated not to fit.
     """
     from freezeframe.cli import output
-    from freezeframe.config.inputs import require_models
     from freezeframe.config.loading import load_config
+    from freezeframe.config.run_config import require_models
     from freezeframe.core.errors import ConfigError
 
     require_json_target(json_file)
@@ -200,3 +203,140 @@ def plan(config: str = CONFIG, overrides: Optional[List[str]] = OVERRIDES, json_
     output.emit(result, json_file, output.describe_plan)
     if result["overflow"]:
         raise ConfigError(result["overflow"])
+
+
+# ruff: noqa: FA100 - typer reads annotations at run time, on Python 3.8 too.
+
+
+if TYPE_CHECKING:
+    from freezeframe.search.index import Index
+
+INDEX = typer.Argument(..., metavar="INDEX", help="A folder that `freezeframe index` wrote.")
+LIBRARY = typer.Option(None, metavar="DIR", help="Where the videos are now, if they have moved.")
+MOVED_MODEL = typer.Option(None, "--model", metavar="MODEL", help="Where the index's model is now, if it has moved.")
+EXACT = typer.Option(False, "--exact", help="Compare with every window, even if the index has FAISS.")
+RESCORE = typer.Option("bank", metavar="bank|none", help="Use the model's query bank, if it has one, or plain cosines.")
+RERANK = typer.Option(None, metavar="N", help="Windows that the model's reranker reorders. Default: 20, if it has one.")
+
+
+@app.command(epilog="Example: freezeframe index google/siglip-base-patch16-224 ~/Videos --out indexes/videos")
+def index(
+    model: str = MODEL,
+    folder: str = typer.Argument(..., metavar="FOLDER", help="A folder of videos and pictures, or shapes or montage."),
+    overrides: Optional[List[str]] = OVERRIDES,
+    out: str = typer.Option(..., metavar="INDEX", help="The index's folder."),
+    overwrite: bool = typer.Option(False, "--overwrite", help="Make it afresh, as for another model."),
+    json_file: Optional[str] = JSON,
+    prune: bool = typer.Option(
+        False, "--prune", help="Drop the files that are away, instead of keeping them for their return."
+    ),
+    replace: bool = REPLACE,
+) -> None:
+    """Embed a folder of videos for searching. Run it again to resume, or to take in changes."""
+    from freezeframe import api
+    from freezeframe.cli import output
+    from freezeframe.search.manifest import CONTENTS
+
+    require_json_target(json_file, reserved=[expand(out) / name for name in CONTENTS])
+    output.emit(
+        api.make_index(model, folder, out, overrides or [], overwrite=overwrite, prune=prune, replace=replace),
+        json_file,
+        output.describe_index,
+    )
+
+
+@app.command(epilog='Example: freezeframe search indexes/videos "a dog runs into the waves" -k 5')
+def search(
+    index: str = INDEX,
+    text: Optional[str] = typer.Argument(None, metavar="[TEXT]", help="A sentence."),
+    k: int = typer.Option(10, "-k", help="How many moments."),
+    like: Optional[str] = typer.Option(None, metavar="FILE", help="Search by a picture or a clip instead."),
+    queries: Optional[str] = typer.Option(None, metavar="FILE", help="Search for each line of a text file instead."),
+    library: Optional[str] = LIBRARY,
+    model: Optional[str] = MOVED_MODEL,
+    exact: bool = EXACT,
+    rescore: str = RESCORE,
+    rerank: Optional[int] = RERANK,
+    json_file: Optional[str] = JSON,
+    folder: Optional[str] = typer.Option(None, metavar="DIR", help="Only files under this folder of the library."),
+    since: Optional[str] = typer.Option(
+        None, metavar="DATE", help="Only files recorded from 2024, 2024-06 or 2024-06-30 on."
+    ),
+    until: Optional[str] = typer.Option(None, metavar="DATE", help="Only files recorded up to the end of that date."),
+    min_score: Optional[float] = typer.Option(None, metavar="SCORE", help="Only hits with at least this score."),
+    save: Optional[str] = typer.Option(None, metavar="DIR", help="Save each hit there, as a clip with its sound."),
+) -> None:
+    """Find the moments that fit a sentence. Each row has file, start, end and score."""
+    from freezeframe import api
+    from freezeframe.cli import output
+    from freezeframe.core.console import logger
+    from freezeframe.search.library import Filters
+
+    if [text, like, queries].count(None) != 2:
+        raise ConfigError("Give one of: a sentence in quotes, --like FILE, or --queries FILE.")
+    require_json_target(json_file)
+    filters: Dict[str, Any] = {"folder": folder, "since": since, "until": until, "min_score": min_score}
+    Filters.of(**filters)  # A mistake in one is named before the model is loaded.
+    texts = [text or ""] if queries is None else _read_queries(queries)
+    opened = api.open_index(index, library=library, model=model, exact=exact, rescore=rescore, rerank=rerank)
+    found = opened.search_many(texts, k, **filters) if like is None else [opened.search_like(like, k, **filters)]
+    all_saved = save is None or _save_clips(opened, [hit for hits in found for hit in hits], save)
+    if not any(found):
+        logger.info("Nothing matches.")
+    if queries is None:
+        output.emit(found[0], json_file, output.describe_hits)
+    else:
+        answers = [{"query": query, "hits": hits} for query, hits in zip(texts, found)]
+        output.emit(answers, json_file, output.describe_answers)
+    if not all_saved:
+        raise typer.Exit(1)
+
+
+def _save_clips(index: "Index", hits: List[Dict[str, Any]], folder: str) -> bool:
+    """Gives each hit its `clip`, and says whether all have one. One that fails does not cost the others theirs."""
+    from freezeframe.core.console import logger
+
+    expand(folder).mkdir(parents=True, exist_ok=True)  # It is a folder, whatever its name ends in.
+    for hit in hits:
+        try:
+            hit["clip"] = str(index.save_clip(hit, folder))
+            logger.info(f"Saved {hit['clip']}")
+        except (MediaError, ConfigError) as error:
+            logger.warning(f"a hit was not saved: {error}")
+    return all("clip" in hit for hit in hits)
+
+
+def _read_queries(file: str) -> List[str]:
+    from freezeframe.core.serialization import read_text
+
+    lines = [line.strip() for line in read_text(expand(file)).split("\n")]
+    for number, line in enumerate(lines, 1):
+        if len(line) > limits.QUERY_CHARACTERS:
+            raise DataError(
+                f"{file}, line {number}: a query may have {limits.QUERY_CHARACTERS:,} characters, not {len(line):,}."
+            )
+    return [line for line in lines if line]
+
+
+@app.command(epilog="Example: freezeframe serve indexes/videos --port 8080")
+def serve(
+    index: str = INDEX,
+    host: str = typer.Option("127.0.0.1", help="The address to listen on. There is no password."),
+    port: int = typer.Option(8000, help="0 takes a free one."),
+    library: Optional[str] = LIBRARY,
+    model: Optional[str] = MOVED_MODEL,
+    exact: bool = EXACT,
+    rescore: str = RESCORE,
+    rerank: Optional[int] = RERANK,
+) -> None:
+    """Search an index in a browser, or through a JSON API."""
+    from freezeframe import api
+    from freezeframe.core.plugins import require
+
+    for package in ("fastapi", "uvicorn"):
+        require(package, "freezeframe serve", "fastapi uvicorn")
+    from freezeframe.search import server
+
+    server.serve(
+        api.open_index(index, library=library, model=model, exact=exact, rescore=rescore, rerank=rerank), host, port
+    )

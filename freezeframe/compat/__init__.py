@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from freezeframe.core.lazy import lazy_names
+from freezeframe.core.plugins import lazy_names
 
 if TYPE_CHECKING:
     from freezeframe.compat.loader import TextVideoDataLoader

@@ -5,12 +5,63 @@ Where such a config is silent, the value is its own trainer's default, not ours.
 
 from __future__ import annotations
 
-from typing import Any, Dict
+from typing import Any, Dict, Iterator, Mapping
 
-from freezeframe.compat.datasets import is_strict, reader_of, source_of
-from freezeframe.compat.foreign import Foreign
-from freezeframe.compat.ipu_options import ipu_settings
-from freezeframe.core.errors import ConfigError, first_line
+from freezeframe.core.errors import ConfigError, did_you_mean, first_line
+
+
+class Foreign:
+    """A section of nested settings that remembers which were read, and collects remarks on them."""
+
+    def __init__(self, values: Any, name: str = "", notes: list[str] | None = None) -> None:
+        if not isinstance(values, Mapping):
+            raise ConfigError(f"{name} must be a section of settings, not {values!r:.80}.")
+        self.values, self.name = values, name
+        self.notes = [] if notes is None else notes
+        self._read: dict[str, list[Foreign]] = {}
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.values
+
+    def _full(self, key: str) -> str:
+        return f"{self.name}.{key}" if self.name else key
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self._read.setdefault(key, [])
+        return default if self.values.get(key) is None else self.values[key]
+
+    def choose(self, key: str, meanings: Mapping[str, Any], default: str) -> Any:
+        value = str(self.get(key, default))
+        if value not in meanings:
+            raise ConfigError(
+                f"{self._full(key)} is '{value}', which is not supported. {did_you_mean(value, meanings)}"
+            )
+        return meanings[value]
+
+    def sections(self, key: str) -> list[Foreign]:
+        """The section at `key`, or each of a list of them."""
+        if not self._read.get(key):
+            value, name = self.get(key, {}), self._full(key)
+            named = {f"{name}[{n}]": one for n, one in enumerate(value)} if isinstance(value, list) else {name: value}
+            self._read[key] = [Foreign(one, name, self.notes) for name, one in (named or {name: {}}).items()]
+        return self._read[key]
+
+    def section(self, key: str) -> Foreign:
+        return self.sections(key)[0]
+
+    def note(self, key: str, remark: str) -> None:
+        """Says how `key` is treated, if it is there."""
+        if key in self.values:
+            self.get(key)
+            self.notes.append(f"{self._full(key)}: {remark}")
+
+    def unread(self) -> Iterator[str]:
+        for key in self.values:
+            if key not in self._read:
+                yield self._full(key)
+            for section in self._read.get(key, []):
+                yield from section.unread()
+
 
 Section = Dict[str, Any]
 
@@ -183,3 +234,72 @@ def _ipu(root: Foreign, ours: Section) -> None:
         if isinstance(ours["model"][tower], dict) and "depth" in ours["model"][tower]:
             del places[1 + ours["model"][tower]["depth"] : -1]  # The port ignores entries beyond a tower's depth.
     ours.update(ipu=ipu, seed=options.get("random_seed", 0))
+
+
+_KINDS = {"MSRVTT": "msrvtt", "WebVid": "webvid", "synthetic": "synthetic", "ConceptualCaptions3M": "table"}
+
+
+def source_of(loader: Foreign) -> dict[str, Any]:
+    kind = loader.choose("dataset_name", _KINDS, "")
+    if kind == "table":
+        loader.note("dataset_name", "read as pictures; the folder must hold one caption table (see docs/data.md).")
+    share = float(loader.get("subsample", 1))
+    if share > 1:
+        loader.note("subsample", "1 or more means all of the data.")
+    subsample = share if share < 1 else None
+    if kind == "synthetic":
+        return {"path": "synthetic", "subsample": subsample}
+    return {
+        "path": loader.get("data_dir"),
+        "kind": kind,
+        "metadata": loader.get("metadata_dir"),
+        "cut": loader.get("cut"),
+        "subsample": subsample,
+    }
+
+
+def reader_of(loader: Foreign) -> str:
+    if loader.get("reader") in ("cv2", "av"):
+        loader.note("reader", f"{loader.get('reader')} means PyAV.")
+    elif "reader" not in loader:
+        loader.notes.append(f"{loader.name}.reader: not given, so PyAV in place of decord.")
+    return loader.choose("reader", {"cv2": "pyav", "av": "pyav", "decord": "decord"}, "av")
+
+
+def is_strict(loader: Foreign) -> bool:
+    video = loader.section("video_params")
+    strict = video.choose("loading", {"strict": True, "lax": False}, "strict")
+    if not strict:
+        video.note("loading", "a bad clip is named and left out, not replaced by black frames.")
+    return strict
+
+
+def ipu_settings(options: Foreign) -> tuple[dict[str, Any], int]:
+    """The `ipu` section, and the accumulation."""
+    training, inference = options.section("training"), options.section("inference")
+
+    def setting(key: str, default: Any) -> Any:
+        return training.get(key, options.get(key, default))
+
+    shares = setting("available_memory_proportion", {})
+    settings = {
+        "ipus": options.get("num_IPUs"),
+        "replicas": setting("replication_factor", 1),
+        "device_iterations": setting("batches_per_step", 8),
+        "inference_iterations": inference.get("batches_per_step"),
+        "partials": "fp16" if setting("enable_half_partials", True) else "fp32",
+        "stochastic_rounding": setting("enableStochasticRounding", True),
+        "floating_point_exceptions": setting("enableFloatingPointExceptions", True),
+        "optimizer_state": "off-chip",
+        "executable_cache": setting("executable_cache_dir", "./exps/exe_cache") or None,
+    }
+    if "pipelined_layers" in options:
+        layers = options.section("pipelined_layers")
+        settings["placement"] = {
+            "text": [layers.get("txt_embeddings"), *layers.get("txt_transformer", []), layers.get("txt_proj")],
+            "video": [layers.get("vid_patch_embed"), *layers.get("vid_blocks", []), layers.get("vid_proj")],
+        }
+    if shares:
+        count = settings["ipus"] or 1 + max(int(name[3:]) for name in shares)
+        settings["memory_proportion"] = [shares.get(f"IPU{number}", 0.6) for number in range(count)]
+    return settings, training.get("gradientAccumulation", 15)

@@ -13,19 +13,17 @@ from torch.utils.data import DataLoader, Dataset
 from freezeframe.backends.ipu import sdk
 from freezeframe.backends.ipu.options import Target
 from freezeframe.backends.ipu.settings import IpuSettings
-from freezeframe.compat.datasets import is_strict, reader_of, source_of
-from freezeframe.compat.foreign import Foreign
-from freezeframe.compat.ipu_options import ipu_settings
+from freezeframe.compat.configs import Foreign, ipu_settings, is_strict, reader_of, source_of
 from freezeframe.core.errors import ConfigError, MediaError
 from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.clips import read_clip
-from freezeframe.datasets.faults import USUAL_SHARE, Skipped
+from freezeframe.datasets.errors import DEFAULT_MAX_SKIPPED, SkippedClips
 from freezeframe.datasets.registry import open_first
 from freezeframe.datasets.settings import Source, Split
 from freezeframe.datasets.transforms import Normalised, init_transform_dict, mirror_changes_meaning
+from freezeframe.media.frames import random_positions, uniform_positions
 from freezeframe.media.pyav_reader import count_frames
 from freezeframe.media.reading import Reader
-from freezeframe.media.sampling import even_positions, random_positions
 
 _SPLITS: dict[str, list[Split]] = {"training": ["train"], "inference": ["test", "val"]}
 
@@ -38,7 +36,7 @@ class _Samples(Dataset):
     transform: Normalised
     frames: int
     training: bool
-    skipped: Skipped
+    skipped: SkippedClips
     windows: list[tuple[int, np.ndarray]] | None  # A sample's video and positions, if a video gives several.
 
     def __len__(self) -> int:
@@ -46,7 +44,7 @@ class _Samples(Dataset):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         while True:  # `skipped` raises when too many fail.
-            video, positions = self.windows[index] if self.windows else (int(index), even_positions(self.frames)[0])
+            video, positions = self.windows[index] if self.windows else (int(index), uniform_positions(self.frames)[0])
             try:
                 return self._sample(video, positions)
             except MediaError as error:
@@ -116,7 +114,7 @@ def TextVideoDataLoader(
         arguments.choose("tsfm_split", transforms, split),
         frames,
         training,
-        Skipped(catalogue, is_strict(arguments), USUAL_SHARE),
+        SkippedClips(catalogue, is_strict(arguments), DEFAULT_MAX_SKIPPED),
         _sliding_windows(catalogue, frames, sliding_window_stride) if sliding_window_stride > 0 else None,
     )
     make = _loader_class(Foreign(IPU_options or {}, "IPU_options"), training)

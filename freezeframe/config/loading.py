@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
+import difflib
 import os
 from pathlib import Path
-from typing import Any, Iterable, Mapping, Union
+from typing import Any, Iterable, Iterator, Mapping, Union
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
+from freezeframe.backends.ipu.settings import IpuSettings
 from freezeframe.compat.configs import is_foreign, translate
-from freezeframe.config.messages import explain
-from freezeframe.config.run_config import RunConfig
-from freezeframe.config.shipped import recipes
-from freezeframe.config.unread import warn_unread
-from freezeframe.config.yaml_text import parse_yaml, require_modest
+from freezeframe.config.run_config import RunConfig, warn_unread
+from freezeframe.config.yaml_parser import parse_yaml, require_modest
 from freezeframe.core import limits
-from freezeframe.core.console import say
+from freezeframe.core.console import logger
 from freezeframe.core.errors import ConfigError, DataError, did_you_mean
-from freezeframe.core.files import expand
-from freezeframe.core.user_text import json_values, read_text
+from freezeframe.core.paths import expand
+from freezeframe.core.serialization import json_values, read_text
 from freezeframe.training.run_folder import is_run_config
 
 ConfigLike = Union[str, "os.PathLike[str]", Mapping[str, Any], None]
@@ -102,7 +101,7 @@ def _translated(theirs: dict[str, Any], path: Path) -> dict[str, Any]:
         values, notes = translate(theirs)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
-    say("\n  ".join([f"Reading {path} as a config of Frozen in Time:", *notes]))
+    logger.info("\n  ".join([f"Reading {path} as a config of Frozen in Time:", *notes]))
     return values
 
 
@@ -159,3 +158,49 @@ def _assign(values: dict[str, Any], key: str, value: Any) -> None:
     holder.update(
         _merged(holder, {last: value}, sections[-1] if sections else "") if value is not None else {last: None}
     )
+
+
+def recipes() -> dict[str, Path]:
+    # A wheel carries them beside this file; a checkout has them in `configs/`.
+    here = Path(__file__).parent
+    folder = here / "recipes" if (here / "recipes").is_dir() else here.parents[1] / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def explain(error: ValidationError) -> str:
+    return "\n".join(dict.fromkeys(_sentence(finding) for finding in error.errors()[:10]))
+
+
+def _sentence(finding: Any) -> str:
+    # A location also names the members of unions that were tried.
+    place = [str(part) for part in finding["loc"] if isinstance(part, str) and part.isidentifier() and part != "str"]
+    if finding["type"] == "unknown_key":
+        return _unknown(place, finding["ctx"]["key"], finding["ctx"]["known"])
+    message = finding["msg"].replace("Value error, ", "").replace("Input should", "it should")
+    if finding["type"] == "model_type":
+        message = "it should be a section of `key: value` settings"
+    given = "" if isinstance(finding["input"], dict) else f" is {finding['input']!r:.80}, but"
+    if finding["type"] == "value_error" or not given:
+        return f"{'.'.join(place)}{': ' if place else ''}{message.rstrip('.')}."
+    return f"{'.'.join(place)}{given} {message[0].lower()}{message[1:]}."
+
+
+def _unknown(place: list[str], key: str, known: list[str]) -> str:
+    full, known = ".".join([*place, key]), known if place else [*known, "extends"]
+    if "." in key:
+        return (
+            f"Unknown setting '{full}'. In a file, nest it: `{': {'.join(key.split('.'))}: ...{'}' * key.count('.')}`."
+        )
+    elsewhere = [name for name in _keys(RunConfig(ipu=IpuSettings()), "") if name.rpartition(".")[2] == key]
+    close = difflib.get_close_matches(key, known, n=1, cutoff=0.6 if not elsewhere else 0.9)
+    options = [".".join([*place, name]) for name in close] or elsewhere
+    hint = f"Did you mean {' or '.join(map(repr, options))}?" if options else did_you_mean(key, known)
+    return f"Unknown setting '{full}'. {hint}"
+
+
+def _keys(section: BaseModel, prefix: str) -> Iterator[str]:
+    for name, value in section:
+        if isinstance(value, BaseModel):
+            yield from _keys(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}"

@@ -1,7 +1,8 @@
-"""Messages and progress, all on standard error so that standard output stays parseable."""
+"""Logging and progress bars. The command line shows both on standard error, so standard output stays parseable."""
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 import sys
@@ -14,6 +15,8 @@ from typing import IO, Any, Iterator, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+logger = logging.getLogger("freezeframe")
 
 
 class _StandardError:
@@ -40,7 +43,6 @@ def silence(stream: IO[str]) -> None:
 _console = Console(file=cast(IO[str], _StandardError()), markup=False, highlight=False, emoji=False, soft_wrap=True)
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _SECONDS_BETWEEN_LINES = 15.0
-_quiet = 0
 
 
 def printable(text: str) -> str:
@@ -48,34 +50,49 @@ def printable(text: str) -> str:
     return _CONTROL.sub("\ufffd", text)
 
 
+class _TerminalHandler(logging.Handler):
+    """Prints through the console of the progress bars, so that a message appears above a bar and not across it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        style = "yellow" if record.levelno == logging.WARNING else None
+        _console.print(printable(prefix + record.getMessage()), style=style)
+
+
 @contextmanager
-def quiet(active: bool = True, warnings: bool = False) -> Iterator[None]:
-    """Holds back progress, and `warnings` too if asked, so that one process of many does the talking."""
-    global _quiet
-    before, _quiet = _quiet, max(_quiet, active * (1 + warnings))
+def logging_to_terminal() -> Iterator[None]:
+    """For the command line. A program that imports the package configures `logging` itself."""
+    before = (logger.handlers, logger.level, logger.propagate)
+    logger.handlers, logger.propagate = [_TerminalHandler()], False
+    logger.setLevel(logging.INFO)
     try:
         yield
     finally:
-        _quiet = before
+        logger.handlers, level, logger.propagate = before
+        logger.setLevel(level)
 
 
-def say(message: str) -> None:
-    if not _quiet:
-        _console.print(printable(message))
-
-
-def warn(message: str) -> None:
-    if _quiet < 2:
-        _console.print(printable(f"warning: {message}"), style="yellow")
+@contextmanager
+def quiet(active: bool = True, warnings: bool = False) -> Iterator[None]:
+    """Holds back progress, and `warnings` too if asked, so that only the main process of several reports."""
+    if not active:
+        yield
+        return
+    before = logger.level
+    logger.setLevel(max(logger.getEffectiveLevel(), logging.ERROR if warnings else logging.WARNING))
+    try:
+        yield
+    finally:
+        logger.setLevel(before)
 
 
 @lru_cache(maxsize=256)
 def warn_once(message: str) -> None:
-    """For what would come again at every validation."""
-    warn(message)
+    """For a warning that would come again at every validation."""
+    logger.warning(message)
 
 
-class Bar:
+class ProgressBar:
     """A progress bar on a terminal, and an occasional line in a log file."""
 
     _open = 0
@@ -95,12 +112,12 @@ class Bar:
             # A refresh thread could hold a lock at the moment a loader forks its workers.
             auto_refresh=False,
             # Older versions of rich allow one live display at a time.
-            disable=not _console.is_terminal or Bar._open > 0 or _quiet > 0,
+            disable=not _console.is_terminal or ProgressBar._open > 0 or not logger.isEnabledFor(logging.INFO),
         )
         self._task = self._progress.add_task(label, total=total, completed=done, note="")
 
-    def __enter__(self) -> Bar:
-        Bar._open += 1
+    def __enter__(self) -> ProgressBar:
+        ProgressBar._open += 1
         if not self._progress.disable:
             self._progress.start()
         return self
@@ -108,7 +125,7 @@ class Bar:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        Bar._open -= 1
+        ProgressBar._open -= 1
         if not self._progress.disable:
             self._progress.stop()
 
@@ -119,6 +136,6 @@ class Bar:
             return
         self._last_line = time.monotonic()
         if self._progress.disable:
-            say(f"{self._label} {self._done}/{self._total}  {note}".rstrip())
+            logger.info(f"{self._label} {self._done}/{self._total}  {note}".rstrip())
         else:
             self._progress.update(self._task, completed=self._done, note=note, refresh=True)

@@ -1,44 +1,18 @@
-"""Writing files and folders so that a crash leaves the old version or the new, never half of one."""
+"""Writing files safely: atomically, under a lock, and never over something else."""
 
 from __future__ import annotations
 
+import errno
+import fcntl
 import json
 import os
-import re
 import shutil
-import zlib
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, Callable, Iterable, Iterator
 
-from freezeframe.core.errors import ConfigError, StorageError, first_line
-
-_VARIABLE = re.compile(r"\$([A-Za-z_]\w*)|\$\{([A-Za-z_]\w*)\}")
-
-
-def expand(path: str | os.PathLike[str]) -> Path:
-    """A path as a user typed it, with `~` and environment variables filled in."""
-    literal = Path(path)
-    if "\0" in str(literal):
-        raise ConfigError(f"{str(literal)!r} is not a path: it holds a null character.")
-
-    def value_of(variable: re.Match[str]) -> str:
-        name = variable[1] or variable[2]
-        if not os.environ.get(name):
-            raise ConfigError(f"{literal} uses the environment variable {name}, which is not set.")
-        return os.environ[name]
-
-    # What exists is left as it is: a file may well be called `$ale.mp4`.
-    home = literal if os.path.lexists(literal) else Path(os.path.expanduser(literal))  # noqa: PTH111 - Path's may raise.
-    there = next(filter(os.path.lexists, [home, *home.parents]), Path())
-    rest = _VARIABLE.sub(value_of, str(home.relative_to(there)))
-    return there / rest.lstrip("/") if there.parts else Path(os.path.expanduser(rest))  # noqa: PTH111
-
-
-def cache_folder() -> Path:
-    """Where files that can be made again are kept."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "freezeframe"
-    return expand(os.environ.get("FREEZEFRAME_CACHE") or default)
+from freezeframe.core.console import logger
+from freezeframe.core.errors import StorageError, first_line
 
 
 @contextmanager
@@ -82,44 +56,6 @@ def link_or_copy(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
 
 
-def file_state(path: str | os.PathLike[str]) -> str:
-    """Changes when a file does, and when another of the same size and time takes its name; empty if there is none."""
-    try:
-        status = Path(path).stat()
-    except (OSError, ValueError):
-        return ""
-    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{status.st_ino}"
-
-
-def stamp_of(path: str | os.PathLike[str]) -> str:
-    """The size and the time of change alone, which a careful copy keeps."""
-    return stamp_in(file_state(path))
-
-
-def stamp_in(state: str) -> str:
-    """The part of a file's state that is its stamp."""
-    return ":".join(state.split(":")[:2])
-
-
-def size_of(state: str) -> int | None:
-    """From a file's state or stamp."""
-    return int(state.partition(":")[0]) if state else None
-
-
-def modified_of(state: str) -> int:
-    """Its time of change in nanoseconds, from the state or stamp of a file that exists."""
-    return int(state.split(":")[1])
-
-
-def checksum(path: Path) -> int:
-    """CRC-32."""
-    value = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            value = zlib.crc32(block, value)
-    return value
-
-
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as draft:
         # File names that are not UTF-8 reach reports as surrogates.
@@ -147,3 +83,56 @@ def _remove(path: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
     elif os.path.lexists(path):
         path.unlink()
+
+
+@contextmanager
+def locked(folder: Path, taken: Exception | None = None) -> Iterator[None]:
+    """Makes the folder and holds it. If another process has it, raises `taken`, or without that, waits."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / ".lock").open("w")
+    except OSError as error:
+        raise StorageError(f"Cannot write in {folder}: {error.strerror}. Choose another folder.") from None
+    with lock:
+        try:
+            # Unlike flock, this is not inherited by workers, which outlive a killed process for a moment.
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):  # Else the file system has no locks.
+                if taken is not None:
+                    raise taken from None
+                logger.info(f"Waiting for another process to finish with {folder}.")
+                fcntl.lockf(lock, fcntl.LOCK_EX)
+        yield
+
+
+def is_locked(folder: Path) -> bool:
+    """Whether another process holds the folder."""
+    try:
+        with (folder / ".lock").open("r+") as lock:
+            # A test that takes nothing, and so cannot be mistaken for a holder.
+            os.lockf(lock.fileno(), os.F_TEST, 0)
+    except OSError as error:
+        return error.errno in (errno.EACCES, errno.EAGAIN)
+    return False
+
+
+def require_writable(target: Path, is_earlier_result: Callable[[Path], bool], reserved: Iterable[Path] = ()) -> None:
+    """A file that exists is replaced only if it is empty, or is an earlier result of the same kind.
+
+    That goes by what it holds, because an input can be reached in too many ways to tell by a command's arguments.
+    `reserved` are the files and folders that the command itself is about to write.
+    """
+    path = target.absolute()
+    folder = next(parent for parent in path.parents if parent.exists())
+    if path.is_dir() or not folder.is_dir() or not (path.exists() or os.access(folder, os.W_OK)):
+        raise StorageError(f"Cannot write a file at {target}. Choose another path.")
+    real = Path(os.path.realpath(path))
+    for own in map(Path, map(os.path.realpath, reserved)):
+        if own in (real, *real.parents) or real in own.parents:
+            raise StorageError(f"{target} is part of this command's other output. Choose another path.")
+    if path.is_file() and path.stat().st_size and not is_earlier_result(path):
+        raise StorageError(
+            f"{target} is an input or some other file, not an earlier result, and writing would replace it. "
+            "Choose another path, or delete it first."
+        )

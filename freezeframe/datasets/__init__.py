@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from freezeframe.core.lazy import lazy_names
+from freezeframe.core.plugins import lazy_names
 from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.registry import register_dataset
 from freezeframe.datasets.settings import Source

@@ -15,11 +15,11 @@ from torch.utils.data import Dataset, default_collate
 from freezeframe.core.errors import DataError, MediaError, MediaErrorKind
 from freezeframe.core.seeding import rng_for
 from freezeframe.datasets.catalogue import Catalogue, FrameSource
-from freezeframe.datasets.faults import pack_error
+from freezeframe.datasets.errors import pack_error
 from freezeframe.datasets.mixup import Mixup
-from freezeframe.datasets.sampler import Draw
-from freezeframe.datasets.transforms import EvalView, TrainView, mirror_changes_meaning
-from freezeframe.media.sampling import even_positions, random_positions
+from freezeframe.datasets.sampler import SampleKey
+from freezeframe.datasets.transforms import EvalTransform, TrainTransform, mirror_changes_meaning
+from freezeframe.media.frames import random_positions, uniform_positions
 
 Batch = Dict[str, Tensor]
 _STAND_IN_TRIES = 50
@@ -40,7 +40,7 @@ def read_clip(catalogue: Catalogue, files: FrameSource, video: int, positions: A
 
 @dataclass(eq=False)
 class TrainingClips(Dataset):
-    """A video with one of its captions, for each `Draw`.
+    """A video with one of its captions, for each `SampleKey`.
 
     A batch has `video` uint8 (B, T, 3, S, S), `tokens` and `mask` (B, L), and `video_id` and `caption_id`
     (B,) for the loss. A stand-in takes the place of a clip that cannot be read, so that shapes never
@@ -49,7 +49,7 @@ class TrainingClips(Dataset):
 
     catalogue: Catalogue
     files: FrameSource
-    view: TrainView
+    view: TrainTransform
     text: TextEncoder
     fixed_length: bool = False
     mixup: Mixup | None = None
@@ -62,7 +62,7 @@ class TrainingClips(Dataset):
     def __len__(self) -> int:
         return len(self.catalogue)
 
-    def __getitem__(self, draw: Draw) -> dict[str, Any]:
+    def __getitem__(self, draw: SampleKey) -> dict[str, Any]:
         stand_ins = None
         video = draw.video
         for _ in range(_STAND_IN_TRIES):
@@ -88,7 +88,7 @@ class TrainingClips(Dataset):
         # One timeout may be a busy machine, but a file that always hangs would cost the deadline in every epoch.
         return error.kind.is_transient and self._failures[video] < _MOST_FAILURES_IN_A_ROW
 
-    def _sample(self, draw: Draw, video: int) -> dict[str, Any]:
+    def _sample(self, draw: SampleKey, video: int) -> dict[str, Any]:
         rng = rng_for("sample", draw.seed, draw.epoch, draw.video)
         rows = self.catalogue.caption_rows(video)
         caption = self.catalogue.caption(rows[rng.integers(len(rows))])
@@ -102,7 +102,7 @@ class TrainingClips(Dataset):
     def unreadable_error(self) -> DataError:
         return DataError(f"Hardly any clip of {self.catalogue.name} can be read. See why with `freezeframe check`.")
 
-    def _labelled(self, draw: Draw, video: int, clip: Batch, caption: str) -> dict[str, Any]:
+    def _labelled(self, draw: SampleKey, video: int, clip: Batch, caption: str) -> dict[str, Any]:
         """A `video` of -1 says that no stand-in could be read either; the loop stops at that."""
         tokens = self.text.encode(caption)
         return {
@@ -136,7 +136,7 @@ class EvalClips:
 
     catalogue: Catalogue
     files: FrameSource
-    view: EvalView
+    view: EvalTransform
     frames: int
     offsets: int = 1
 
@@ -145,7 +145,7 @@ class EvalClips:
 
     @property
     def positions(self) -> np.ndarray:
-        return even_positions(self.frames, self.offsets).ravel()
+        return uniform_positions(self.frames, self.offsets).ravel()
 
     def __getitem__(self, video: int) -> dict[str, Any]:
         try:

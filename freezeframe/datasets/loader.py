@@ -15,8 +15,7 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset
 
 from freezeframe.core.console import warn_once
 from freezeframe.core.errors import DeviceError, FreezeframeError, first_line
-from freezeframe.core.machine import cores, free_shared_memory
-from freezeframe.core.signals import ignore_signals
+from freezeframe.core.host import cores, free_shared_memory, ignore_signals
 from freezeframe.datasets.clips import Batch, TrainingClips
 
 _FOR_LOCKS = 1 << 20

@@ -7,7 +7,7 @@ from typing import Sequence
 import numpy as np
 
 from freezeframe.datasets.catalogue import FrameSource
-from freezeframe.media.sampling import even_positions, segments_of
+from freezeframe.media.frames import segments_of, uniform_positions
 
 _MOST_BYTES = 1 << 30
 
@@ -16,7 +16,7 @@ class FramesInMemory:
     """Answers from `count` evenly spaced frames of each clip, and keeps them while there is room."""
 
     def __init__(self, files: FrameSource, count: int) -> None:
-        self._files, self._positions = files, even_positions(count)[0]
+        self._files, self._positions = files, uniform_positions(count)[0]
         self._kept: dict[tuple[str, int | None], np.ndarray] = {}
         self._bytes = 0
 

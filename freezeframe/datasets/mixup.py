@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from freezeframe.core.seeding import rng_for
-from freezeframe.datasets.sampler import Draw
+from freezeframe.datasets.sampler import SampleKey
 from freezeframe.datasets.settings import MixupSettings
 from freezeframe.datasets.transforms import resize
 
@@ -26,7 +26,7 @@ class Mixup:
     settings: MixupSettings
     micro_batch: int
 
-    def __call__(self, samples: list[dict[str, Any]], draws: Sequence[Draw]) -> list[dict[str, Any]]:
+    def __call__(self, samples: list[dict[str, Any]], draws: Sequence[SampleKey]) -> list[dict[str, Any]]:
         mixed = []
         for start in range(0, len(samples), self.micro_batch):
             # By what the micro-batch holds, so that neither workers nor ranks nor resuming change the draw.

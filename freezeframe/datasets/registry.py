@@ -7,9 +7,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import Callable, Iterable, Optional, Sequence
 
-from freezeframe.core.console import warn
+from freezeframe.core.console import logger
 from freezeframe.core.errors import DataError, did_you_mean
-from freezeframe.core.files import expand
+from freezeframe.core.paths import expand
 from freezeframe.core.plugins import load_plugins
 from freezeframe.datasets.catalogue import SPLIT_VERSION, Catalogue
 from freezeframe.datasets.settings import DataSettings, Source, SourceOptions, Split
@@ -93,10 +93,10 @@ def warn_unread_options(data: DataSettings, sources: Sequence[Source]) -> None:
     for option in SourceOptions.model_fields:
         readers = [option in _kinds[name].options for name in kind_names]
         if getattr(data, option) is not None and not any(readers):
-            warn(f"a {kind_names[0]} data set does not read data.{option}.")
+            logger.warning(f"a {kind_names[0]} data set does not read data.{option}.")
         for source, name, reads in zip(sources, kind_names, readers):
             if getattr(source, option) is not None and not reads:
-                warn(f"{source.path} is a {name} data set, which does not read {option}.")
+                logger.warning(f"{source.path} is a {name} data set, which does not read {option}.")
 
 
 def open_split(source: Source, split: Split, seed: int = 0, version: int = SPLIT_VERSION) -> Catalogue | None:

@@ -10,7 +10,7 @@ import numpy as np
 from freezeframe.core.seeding import rng_for
 
 
-class Draw(NamedTuple):
+class SampleKey(NamedTuple):
     """All that a worker needs to make one sample, so that it keeps no state of its own."""
 
     seed: int
@@ -41,7 +41,7 @@ class RunSampler:
     def __len__(self) -> int:
         return max(0, self.stop - self.start) * self.batch_rows // self.processes
 
-    def __iter__(self) -> Iterator[Draw]:
+    def __iter__(self) -> Iterator[SampleKey]:
         batches = None
         for number in range(self.start, self.stop):
             epoch, place = divmod(number, self.batches_per_epoch)
@@ -49,7 +49,7 @@ class RunSampler:
                 batches = self.epoch(epoch)
             frames = 1 if self.is_picture[batches[place]].all() else self.frames
             for video in batches[place].reshape(-1, self.processes, self.run)[:, self.rank].ravel().tolist():
-                yield Draw(self.seed, epoch, video, frames)
+                yield SampleKey(self.seed, epoch, video, frames)
 
     def epoch(self, epoch: int) -> np.ndarray:
         """(batches, batch_rows) videos. Pictures fill batches of their own; those left over join clips."""

@@ -13,8 +13,8 @@ from torch.nn.utils.rnn import pad_sequence
 from freezeframe.core.errors import MediaError
 from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.clips import Batch, EvalClips, TrainingClips
-from freezeframe.datasets.sampler import Draw
-from freezeframe.datasets.stored import store_of
+from freezeframe.datasets.sampler import SampleKey
+from freezeframe.datasets.store import store_of
 
 
 class StoredParts(NamedTuple):
@@ -47,14 +47,14 @@ class StoredClips(TrainingClips):
     """
 
     parts: StoredParts = StoredParts()  # noqa: RUF009 - it is immutable.
-    read_sound: Callable[[str], np.ndarray] | None = None
+    read_audio: Callable[[str], np.ndarray] | None = None
 
     def _clip(self, video: int, positions: Any, rng: np.random.Generator, caption: str) -> Batch:
         if not self.parts.video:
             return super()._clip(video, positions, rng, caption)
         return _stored_clip(self.catalogue, self.parts, video, positions)
 
-    def _labelled(self, draw: Draw, video: int, clip: Batch, caption: str) -> dict[str, Any]:
+    def _labelled(self, draw: SampleKey, video: int, clip: Batch, caption: str) -> dict[str, Any]:
         if video < 0:
             raise self.unreadable_error()
         sample, store = super()._labelled(draw, video, clip, caption), store_of(self.catalogue, video)
@@ -64,19 +64,19 @@ class StoredClips(TrainingClips):
             sample["words"] = store.of_caption("tokens", caption)
         if self.parts.sound:
             sample["sound"], sample["heard"] = store.sound(self.catalogue.path(video))
-        if self.read_sound is not None:
+        if self.read_audio is not None:
             sample["waveform"] = self._waveform(self.catalogue.path(video)) if sample["heard"] else None
         return sample
 
     def _waveform(self, path: str) -> np.ndarray:
-        assert self.read_sound is not None
-        waveform = self.read_sound(path)
+        assert self.read_audio is not None
+        waveform = self.read_audio(path)
         if len(waveform) == 0:
             raise MediaError(path, "it has lost the sound that it was stored with")
         return waveform
 
     def _stacked(self, samples: list[dict[str, Any]]) -> Batch:
-        for sample in samples if self.read_sound is not None else []:
+        for sample in samples if self.read_audio is not None else []:
             sample["samples"] = len(sample["waveform"])
         names: list[str] = [name for name in ("words", "waveform") if name in samples[0]]
         ragged = {name: padded([sample.pop(name) for sample in samples]) for name in names}

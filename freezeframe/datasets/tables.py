@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import dataclass
 from itertools import chain, islice
 from operator import itemgetter
 from pathlib import Path
@@ -11,13 +12,104 @@ from typing import Any, Dict, Iterable, Iterator, Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from freezeframe.core.console import warn
-from freezeframe.core.errors import DataError, first_line
-from freezeframe.core.user_text import encoding_of, json_values
-from freezeframe.datasets import rows, workbooks
-from freezeframe.datasets.columns import Column, match, missing
-from freezeframe.datasets.texts import CHUNK, TextBuffer, strings
+from freezeframe.core.console import logger, warn_once
+from freezeframe.core.errors import DataError, first_line, some_of
+from freezeframe.core.serialization import encoding_of, json_values
+from freezeframe.datasets import spreadsheets
+from freezeframe.datasets.catalogue import CHUNK, TextBuffer, strings
 from freezeframe.store.parquet import open_parquet
+
+
+@dataclass(frozen=True)
+class Column:
+    """A role, and the names that it goes by: groups of equally likely names, the likeliest first."""
+
+    role: str
+    names: tuple[tuple[str, ...], ...]
+    required: bool = True
+
+    @classmethod
+    def called(cls, name: str, required: bool = True) -> Column:
+        return cls(name, ((name,),), required)
+
+    def named(self, name: str | None) -> Column:
+        return Column(self.role, ((name,),)) if name else self
+
+
+VIDEO = Column(
+    "video",
+    (
+        ("video",),
+        ("path", "file", "filename", "filepath", "video_path", "video_file", "video_name", "clip", "clip_name"),
+        ("image", "picture", "image_path"),
+        ("video_id", "clip_id", "image_id"),
+        ("id",),
+    ),
+)
+CAPTION = Column("caption", (("caption", "captions"), ("sentence", "sentences", "text"), ("description",), ("name",)))
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
+def match(header: Sequence[str], columns: Sequence[Column], where: object) -> dict[str, int] | None:
+    """Each role's place in `header`, or None if a required one is missing."""
+    plain = [_plain(name) for name in header]
+    places: dict[str, list[int]] = {}
+    for column in columns:
+        for group in column.names:
+            names = {_plain(name) for name in group}
+            found = [place for place, name in enumerate(plain) if name in names]
+            if found:
+                places[column.role] = found
+                break
+        if column.required and column.role not in places:
+            return None
+    for role, found in places.items():
+        if len(found) > 1:
+            fix = f"Set data.{role}_column, or rename one." if role in ("video", "caption") else "Rename one."
+            both = " and ".join(f"'{header[place]}'" for place in found)
+            raise DataError(f"{where}: columns {both} could each be the {role}. {fix}")
+    if "caption" in places:
+        used = {found[0] for found in places.values()}
+        others = [name for place, name in enumerate(header) if place not in used and name.strip()]
+        _name_ignored(str(where), header[places["caption"][0]], *others)
+        for column in columns:
+            # `id` and `name` could be anything, so where there was a choice, it is said aloud.
+            if others and column.required and len(column.names) > 1 and plain[places[column.role][0]] in ("id", "name"):
+                warn_once(
+                    f"{where}: the {column.role} is taken from '{header[places[column.role][0]]}', not from "
+                    f"{some_of(map(repr, others))}. Set data.{column.role}_column to settle it."
+                )
+    return {role: found[0] for role, found in places.items()}
+
+
+def _name_ignored(where: str, caption: str, *others: str) -> None:
+    captions = [name for name in others if re.fullmatch(r"(caption|sentence|text|description|label)\d*", _plain(name))]
+    if captions:
+        warn_once(
+            f"{where}: captions come from '{caption}' (data.caption_column), not from {some_of(map(repr, captions))}."
+        )
+    if any(re.fullmatch(r"start(time|s|sec|seconds|frame)?", _plain(name)) for name in others):
+        warn_once(f"{where}: start and end times are not read, so each caption stands for its whole file.")
+
+
+def missing(header: Sequence[str], columns: Sequence[Column], where: object, has_header_row: bool = True) -> DataError:
+    """The error for a table in which `match` found no header. JSON and Parquet have named fields instead of one."""
+    wanted = " and ".join(f"'{column.names[0][0]}'" for column in columns if column.required)
+    if not has_header_row:
+        fields = f"Its fields are: {', '.join(header)[:200]}." if any(header) else "It is empty."
+        return DataError(
+            f"{where} has no fields named {wanted}. {fields} "
+            "Rename them, or set data.video_column and data.caption_column."
+        )
+    seen = f"It starts with: {', '.join(header)[:200]}." if any(header) else "It is empty."
+    return DataError(
+        f"{where} has no header that names the columns {wanted}. {seen} "
+        "Add a header, or set data.video_column and data.caption_column."
+    )
+
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
 Table = Dict[str, pa.Array]
@@ -69,7 +161,7 @@ def from_records(records: Any, columns: Sequence[Column], where: object) -> Tabl
                 values = [caption if role == "caption" else cell for role, cell in cells.items()]
                 if any(isinstance(value, (dict, list, bytes)) for value in values):
                     raise DataError(f"{where}, row {number}: expected text, found {str(values)[:200]}.")
-                texts = [rows.as_text(value) for value in values]
+                texts = [spreadsheets.as_text(value) for value in values]
                 if broken := next(filter(_SURROGATE.search, texts), None):
                     raise DataError(
                         f"{where}, row {number}: {broken!r:.200} is not valid Unicode; it may be half an emoji."
@@ -132,7 +224,7 @@ def _from_parquet(path: Path, columns: Sequence[Column]) -> Table:
 
 def _from_workbook(path: Path, columns: Sequence[Column], sheet: str | None) -> Table:
     found, first = {}, []
-    for name, numbered in workbooks.sheets(path, sheet):
+    for name, numbered in spreadsheets.sheets(path, sheet):
         top = list(islice(numbered, _HEADER_WITHIN))
         first += [cells for _, cells in top if any(cells)][:1]
         if (table := _from_rows(chain(top, numbered), columns, path, delimited=False)) is not None:
@@ -149,7 +241,7 @@ def _from_workbook(path: Path, columns: Sequence[Column], sheet: str | None) -> 
 def _from_text(path: Path, columns: Sequence[Column], encoding: str) -> Table:
     # The right delimiter is the one under which a header appears.
     for delimiter in ",\t;|":
-        table = _from_rows(rows.delimited(path, encoding, delimiter), columns, path)
+        table = _from_rows(spreadsheets.delimited(path, encoding, delimiter), columns, path)
         if table is not None:
             return table
     with path.open(encoding=encoding) as file:
@@ -157,7 +249,7 @@ def _from_text(path: Path, columns: Sequence[Column], encoding: str) -> Table:
 
 
 def _from_rows(
-    numbered: Iterator[rows.Row], columns: Sequence[Column], path: Path, delimited: bool = True
+    numbered: Iterator[spreadsheets.Row], columns: Sequence[Column], path: Path, delimited: bool = True
 ) -> Table | None:
     """None if no header comes in the first rows."""
     start = islice(numbered, _HEADER_WITHIN)
@@ -192,7 +284,9 @@ def _from_rows(
             if cells[width - 1] != header[width - 1] or [c.strip('\ufeff"') for c in cells[:width]] != header[:width]:
                 yield pick(cells)
         if delimited and full and short:
-            warn(f"{path}: line {full} has more cells than line {short}, so a caption may have been cut. {fix}")
+            logger.warning(
+                f"{path}: line {full} has more cells than line {short}, so a caption may have been cut. {fix}"
+            )
 
     return _collect(body(), list(places))
 

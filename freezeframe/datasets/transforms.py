@@ -34,7 +34,7 @@ def resize(clip: Tensor, height: int, width: int, mode: str = "bilinear") -> Ten
 
 
 @dataclass(frozen=True)
-class EvalView:
+class EvalTransform:
     """Resize the short side to `short_side`, cut `crop` from the centre, resize to `size`.
 
     Without a crop, the whole frame is squashed to a square.
@@ -61,7 +61,7 @@ class EvalView:
 
 
 @dataclass(frozen=True)
-class TrainView:
+class TrainTransform:
     """A random resized crop, flip and colour jitter: one draw for all frames, so motion survives."""
 
     size: int
@@ -110,14 +110,14 @@ def _jitter(clip: Tensor, strengths: Sequence[float], rng: np.random.Generator) 
 
 @dataclass(frozen=True)
 class Normalised:
-    view: TrainView | EvalView
+    view: TrainTransform | EvalTransform
     mean: Sequence[float]
     std: Sequence[float]
 
     def __call__(self, clip: Tensor, may_flip: bool = True) -> Tensor:
         if clip.ndim == 3:
             return self(clip[None], may_flip)[0]
-        if isinstance(self.view, TrainView):
+        if isinstance(self.view, TrainTransform):
             # Drawn from torch's generator, which `manual_seed` and a DataLoader's workers seed.
             clip = self.view(clip, np.random.default_rng(int(torch.randint(2**62, ()))), may_flip)
         else:
@@ -141,6 +141,6 @@ def init_transform_dict(
     """
     augment = Augment(crop_scale=randcrop_scale, color_jitter=color_jitter)
     return {
-        "training": Normalised(TrainView(input_res, augment), norm_mean, norm_std),
-        "inference": Normalised(EvalView(input_res, center_crop, center_crop), norm_mean, norm_std),
+        "training": Normalised(TrainTransform(input_res, augment), norm_mean, norm_std),
+        "inference": Normalised(EvalTransform(input_res, center_crop, center_crop), norm_mean, norm_std),
     }

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from freezeframe.core.errors import StorageError
-from freezeframe.core.outputs import require_writable
+from freezeframe.core.files import require_writable
 from freezeframe.evaluation.scoring import FORMAT_VERSION, Evaluation
 from freezeframe.store.parquet import open_parquet, write_parquet
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from freezeframe.core.errors import ConfigError
-from freezeframe.core.outputs import require_writable
+from freezeframe.core.files import require_writable
 
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _OTHER_FORMATS = (

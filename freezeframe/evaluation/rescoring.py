@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from torch import Tensor
 
-from freezeframe.evaluation.ranking import Scorer, cosine_scorer
+from freezeframe.evaluation.metrics import Scorer, cosine_scorer
 from freezeframe.inference.embedder import Embedder
 from freezeframe.inference.hubs import popularity
 from freezeframe.inference.reranking import reordered, shortlisted

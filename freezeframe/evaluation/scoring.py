@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 
 from freezeframe import __version__
-from freezeframe.core.console import warn, warn_once
+from freezeframe.core.console import logger, warn_once
 from freezeframe.core.errors import ConfigError, DataError, MediaError
 from freezeframe.datasets.catalogue import Catalogue
-from freezeframe.datasets.faults import Skipped
+from freezeframe.datasets.errors import SkippedClips
 from freezeframe.datasets.registry import open_first
 from freezeframe.datasets.settings import Source
-from freezeframe.evaluation.metrics import intervals, summarise
-from freezeframe.evaluation.ranking import Ranks, Scorer, cosine_scorer, rank_both_ways
+from freezeframe.evaluation.metrics import Ranks, Scorer, cosine_scorer, intervals, rank_both_ways, summarise
 from freezeframe.evaluation.rescoring import bank_scorers, dual_softmax_scorers, reranked_scorers
 from freezeframe.evaluation.settings import EvalSettings
 from freezeframe.inference.embedder import Embedder
@@ -85,7 +84,7 @@ class _Judge:
         if self._bank is not None:
             facts.update(bank=settings.bank or "the model's", bank_captions=len(self._bank))
             if (own := int(((texts[:1000] @ self._bank.T).max(axis=1) > 1 - 1e-6).sum())) > min(len(texts), 1000) / 2:
-                warn(f"the query bank holds {own:,} or more of these very captions, so the score leans high.")
+                logger.warning(f"the query bank holds {own:,} or more of these very captions, so the score leans high.")
         return facts
 
 
@@ -94,10 +93,10 @@ def score(
     catalogue: Catalogue,
     settings: EvalSettings,
     about: dict[str, Any],
-    skipped: Skipped | None = None,
+    skipped: SkippedClips | None = None,
 ) -> Evaluation:
     """`about` goes into the protocol. Passing one `skipped` to several calls names each bad clip once."""
-    skipped = skipped or Skipped(catalogue, embedder.data.strict, embedder.data.max_skipped)
+    skipped = skipped or SkippedClips(catalogue, embedder.data.strict, embedder.data.max_skipped)
     skipped.errors.clear()  # Every clip is tried again, and only what fails now is left out.
     judge, sweep = _Judge(embedder, settings), embedder.sweep
     sweep.refresh()

@@ -11,17 +11,16 @@ import torch
 from torch import Tensor
 
 from freezeframe.backends.base import Backend, Encoder, Shape
-from freezeframe.backends.team import Team
+from freezeframe.backends.distributed import DistributedContext
 from freezeframe.backends.torch_backend import TorchEncoder
-from freezeframe.core.console import Bar
+from freezeframe.core.console import ProgressBar
 from freezeframe.core.errors import ConfigError, DataError, MediaError
-from freezeframe.core.files import expand
-from freezeframe.core.names import escape_name
+from freezeframe.core.paths import escape_name, expand
 from freezeframe.core.seeding import rng_for
 from freezeframe.datasets.catalogue import Catalogue, require_caption
 from freezeframe.datasets.loader import worker_count
 from freezeframe.datasets.settings import DataSettings
-from freezeframe.datasets.stored import store_of
+from freezeframe.datasets.store import store_of
 from freezeframe.datasets.stored_clips import padded
 from freezeframe.inference.passes import VideoPass
 from freezeframe.inference.reranking import USUAL_SHORTLIST
@@ -112,19 +111,19 @@ class Embedder:
             if not isinstance(text, str):
                 raise DataError(f"Text {number} is {text!r}, not a string.")
             require_caption(text, f"Text {number}")
-        tokenizer, team = self.model.tokenizer, self.backend.team
+        tokenizer, distributed = self.model.tokenizer, self.backend.distributed
         rows = [tuple(tokenizer.encode(text)) for text in texts]
         # Equal captions are embedded once, so that they tie exactly; sorted, so that little is padding.
         distinct = sorted(set(rows), key=lambda row: (len(row), row))
-        size, mine, batches = self.encoder.texts_per_call, team.share_of(list(range(len(distinct)))), []
-        with self.backend.session(), Bar("embedding text", len(mine)) as bar:
+        size, mine, batches = self.encoder.texts_per_call, distributed.shard(list(range(len(distinct)))), []
+        with self.backend.session(), ProgressBar("embedding text", len(mine)) as bar:
             for start in range(0, len(mine), size):
                 part = [distinct[number] for number in mine[start : start + size]]
                 batch = self._captions(with_parts, *tokenizer.pad(part, self.backend.static_shapes))
                 batches.append(batch[:, : 1 + max(map(len, part))].clone())
                 bar.advance(len(part))
         place = {row: number for number, row in enumerate(distinct)}
-        found = pooled(team, len(distinct), self.dim, mine, batches)[[place[row] for row in rows]]
+        found = pooled(distributed, len(distinct), self.dim, mine, batches)[[place[row] for row in rows]]
         return require_finite(found, lambda row: f"the caption {texts[row]!r}")
 
     def caption_rows(self, catalogue: Catalogue, rows: np.ndarray, with_parts: bool = False) -> Tensor:
@@ -140,7 +139,9 @@ class Embedder:
                 vectors, *words = (padded([store_of(catalogue, v).of_caption(c, t) for t, v in part]) for c in columns)
                 batches.append(self._captions(with_parts, vectors, words[0].any(dim=2) if words else vectors, *words))
         place = {text: number for number, (text, _) in enumerate(owners)}
-        found = pooled(Team(), len(owners), self.dim, list(range(len(owners))), batches)[[place[t] for t in captions]]
+        found = pooled(DistributedContext(), len(owners), self.dim, list(range(len(owners))), batches)[
+            [place[t] for t in captions]
+        ]
         return require_finite(found, lambda row: f"the caption {captions[row]!r}")
 
     def _captions(self, with_parts: bool, *inputs: Tensor) -> Tensor:

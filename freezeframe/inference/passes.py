@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from freezeframe.backends.base import Backend
-from freezeframe.core.console import Bar
+from freezeframe.core.console import ProgressBar
 from freezeframe.core.errors import MediaError
 from freezeframe.datasets.catalogue import Catalogue
-from freezeframe.datasets.faults import errors_in
-from freezeframe.datasets.stored import store_of
+from freezeframe.datasets.errors import errors_in
+from freezeframe.datasets.store import store_of
 from freezeframe.datasets.stored_clips import StoredEvalClips
 from freezeframe.datasets.views import Views
 from freezeframe.inference.rows import pooled, require_finite
@@ -48,14 +48,14 @@ class VideoPass:
         with_parts: bool = False,
         backwards: bool = False,
     ) -> list[Embedded]:
-        team, sound_is_stored = self.backend.team, viewers[0].stored_parts(catalogue).sound
+        distributed, sound_is_stored = self.backend.distributed, viewers[0].stored_parts(catalogue).sound
         pictures = catalogue.is_picture & (not self.backend.static_shapes)
-        mine = np.array(team.share_of(list(range(len(catalogue)))), np.int64)
+        mine = np.array(distributed.shard(list(range(len(catalogue)))), np.int64)
         done: list[int] = []
         faults: dict[int, MediaError] = {}
         found: list[list[Tensor]] = [[] for _ in viewers]
         samples: list[list[Tensor]] = [[] for _ in viewers]
-        with self.backend.session(), Bar("embedding video", len(mine)) as bar, ExitStack() as stack:
+        with self.backend.session(), ProgressBar("embedding video", len(mine)) as bar, ExitStack() as stack:
             for still in (False, True):
                 videos = mine[pictures[mine] == still].tolist()
                 if not videos:
@@ -76,11 +76,11 @@ class VideoPass:
                         found[number].append(viewer.embed(inputs, [sound[readable] for sound in sounds], with_parts))
                     done += batch["row"][readable].tolist()
                     bar.advance(len(rows))
-        for theirs in team.pooled(faults):
+        for theirs in distributed.all_gather_object(faults):
             for video in theirs.keys() - faults.keys():
                 on_fault(video, theirs[video])
         width = viewers[0].model.architecture.embed_dim
-        joined = (pooled(team, len(catalogue), width, done, parts, repeat=True) for parts in found)
+        joined = (pooled(distributed, len(catalogue), width, done, parts, repeat=True) for parts in found)
         return [Embedded(require_finite(rows, catalogue.path), sample) for rows, sample in zip(joined, samples)]
 
     def clips_per_second(
@@ -122,7 +122,7 @@ class VideoPass:
                     mean, heard[place] = store_of(catalogue, video).sound(catalogue.path(video))
                     means[place] = torch.from_numpy(mean)
                     continue
-                sound = torch.from_numpy(self.files.read_sound(catalogue.path(video), spec.max_seconds))
+                sound = torch.from_numpy(self.files.read_audio(catalogue.path(video), spec.max_seconds))
                 means[place], heard[place] = self.hear(sound), speech.frame_count(len(sound)) > 0
             except MediaError as error:
                 faults[video] = error

@@ -7,16 +7,23 @@ from typing import Callable
 import torch
 from torch import Tensor
 
-from freezeframe.backends.team import Team
+from freezeframe.backends.distributed import DistributedContext
 from freezeframe.core.errors import ModelError
 
 
-def pooled(team: Team, count: int, width: int, rows: list[int], batches: list[Tensor], repeat: bool = False) -> Tensor:
+def pooled(
+    distributed: DistributedContext,
+    count: int,
+    width: int,
+    rows: list[int],
+    batches: list[Tensor],
+    repeat: bool = False,
+) -> Tensor:
     """(count, 1 + N, width), from each process's `batches` of its `rows`.
 
     Where some have fewer parts, zeros follow them; or with `repeat`, as for a picture among clips, they come again.
     """
-    shares = team.pooled((rows, [batch.numpy() for batch in batches]))
+    shares = distributed.all_gather_object((rows, [batch.numpy() for batch in batches]))
     length = max((batch.shape[1] for _, theirs in shares for batch in theirs), default=1)
     joined = torch.zeros(count, length, width)
     for their_rows, theirs in shares:

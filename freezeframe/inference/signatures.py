@@ -6,11 +6,12 @@ from functools import cached_property
 from typing import Any
 
 from freezeframe.core.errors import ConfigError, DataError
+from freezeframe.core.fingerprints import fingerprint_text
 from freezeframe.datasets.catalogue import Catalogue
-from freezeframe.datasets.stored import Store
+from freezeframe.datasets.store import Store
 from freezeframe.datasets.stored_clips import StoredParts
 from freezeframe.models.dual_encoder import Model
-from freezeframe.models.fingerprint import fingerprint_tensors, fingerprint_text
+from freezeframe.models.fingerprint import fingerprint_tensors
 from freezeframe.models.layers import Tower
 from freezeframe.store.manifest import differences
 

@@ -12,17 +12,17 @@ from freezeframe.backends.torch_backend import TorchEncoder
 from freezeframe.core.console import warn_once
 from freezeframe.datasets.catalogue import Catalogue, FrameSource
 from freezeframe.datasets.clips import EvalClips
-from freezeframe.datasets.stored import Store
+from freezeframe.datasets.store import Store
 from freezeframe.datasets.stored_clips import StoredEvalClips, StoredParts
-from freezeframe.datasets.transforms import EvalView
+from freezeframe.datasets.transforms import EvalTransform
 from freezeframe.inference.signatures import Signatures
 from freezeframe.models.dual_encoder import Model
 from freezeframe.models.layers import unit
 
 
-def view_of(model: Model) -> EvalView:
+def view_of(model: Model) -> EvalTransform:
     pixels = model.architecture.pixels
-    return EvalView(model.architecture.video.size, pixels.short_side, pixels.crop, pixels.interpolation)
+    return EvalTransform(model.architecture.video.size, pixels.short_side, pixels.crop, pixels.interpolation)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +34,7 @@ class Viewer:
     offsets: int
 
     @property
-    def view(self) -> EvalView:
+    def view(self) -> EvalTransform:
         return view_of(self.model)
 
     def stored_parts(self, catalogue: Catalogue) -> StoredParts:

@@ -4,26 +4,28 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import select
 import signal
 import sys
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
+from datetime import date, datetime, timezone
 from typing import Any, BinaryIO, Callable, Iterator, Sequence
 
 import numpy as np
 
 from freezeframe.core.errors import MediaError, MediaErrorKind, first_line
-from freezeframe.core.files import file_state
-from freezeframe.core.signals import ignore_signals
-from freezeframe.media.cutting import write_clip
-from freezeframe.media.dates import recording_date
+from freezeframe.core.fingerprints import file_state
+from freezeframe.core.host import ignore_signals
+from freezeframe.media.audio import read_audio
+from freezeframe.media.containers import inspect_file
+from freezeframe.media.frames import has_picture_suffix, is_picture
 from freezeframe.media.geometry import Sides
-from freezeframe.media.inspection import inspect_file
-from freezeframe.media.pictures import Animation, read_picture
+from freezeframe.media.packets import media_errors, open_container
+from freezeframe.media.pictures import Animation, exif_of, read_picture
 from freezeframe.media.pyav_reader import Video
 from freezeframe.media.reading import IDLE_DECODER_SECONDS
-from freezeframe.media.sound import read_sound
-from freezeframe.media.suffixes import has_picture_suffix, is_picture
+from freezeframe.media.writing import write_clip
 
 _SECONDS_HELD_OPEN = 2.0  # An open file would keep its drive from being unmounted.
 
@@ -73,12 +75,12 @@ def decode(path: str, positions: Sequence[float], sides: Sides = (None,), reader
     return [np.stack([frames[position][side] for position in positions]) for side in range(len(sides))]
 
 
-def decode_sound(path: str, seconds: float) -> np.ndarray:
+def decode_audio(path: str, seconds: float) -> np.ndarray:
     """float32 (n,), in mono at 16 kHz; empty if there is nothing to hear."""
     if has_picture_suffix(path):
         inspect_file(path)
         return np.empty(0, np.float32)
-    return read_sound(path, seconds)
+    return read_audio(path, seconds)
 
 
 def duration(path: str) -> float:
@@ -100,7 +102,7 @@ def serve() -> None:
     """Answers each line of JSON arguments with a line of JSON, then the arrays it announces."""
     tasks: dict[str, Callable[..., Any]] = {
         "frames": decode,
-        "sound": decode_sound,
+        "sound": decode_audio,
         "duration": duration,
         "date": recording_date,
         "is_plain": is_plain,
@@ -145,6 +147,30 @@ def _reply(replies: BinaryIO, message: dict[str, Any], arrays: Sequence[np.ndarr
     replies.write(json.dumps(message).encode() + b"\n")
     replies.writelines(np.ascontiguousarray(array).data for array in arrays)
     replies.flush()
+
+
+_EXIF_DIRECTORY, _DATE_TIME_ORIGINAL = 0x8769, 0x9003
+_FIRST_YEAR = 1971  # A camera whose clock was never set counts from 1904 or 1970.
+
+
+def recording_date(path: str) -> str:
+    """As YYYY-MM-DD; empty if the file does not say."""
+    if has_picture_suffix(path):
+        stated = exif_of(path).get_ifd(_EXIF_DIRECTORY).get(_DATE_TIME_ORIGINAL, "")
+    else:
+        with media_errors(path), closing(open_container(path, inspect_file(path))) as container:
+            # The first is in the time zone of the recording, and the second in UTC.
+            stated = container.metadata.get("com.apple.quicktime.creationdate") or container.metadata.get(
+                "creation_time"
+            )
+    with suppress(ValueError, TypeError, OverflowError):
+        year, month, day, *clock = map(int, re.findall(r"\d+", stated)[:6])
+        if year >= _FIRST_YEAR and stated.endswith("Z"):
+            hour, minute, second = clock
+            return datetime(year, month, day, hour, minute, second, tzinfo=timezone.utc).astimezone().date().isoformat()
+        if year >= _FIRST_YEAR:
+            return date(year, month, day).isoformat()
+    return ""
 
 
 if __name__ == "__main__":

@@ -9,10 +9,10 @@ import decord
 import numpy as np
 
 from freezeframe.core.errors import MediaError, MediaErrorKind
-from freezeframe.core.names import native_path
+from freezeframe.core.paths import native_path
+from freezeframe.media.frames import FrameTimes
 from freezeframe.media.geometry import display_size
 from freezeframe.media.pyav_reader import Video
-from freezeframe.media.sampling import FrameTimes
 
 
 def shows_rightly(video: Video) -> bool:

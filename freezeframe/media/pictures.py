@@ -12,10 +12,9 @@ import numpy as np
 
 from freezeframe.core import limits
 from freezeframe.core.errors import MediaError, first_line
-from freezeframe.media.colour import over_white
-from freezeframe.media.geometry import Orientation, Sides, display_size, require_usual_size
-from freezeframe.media.inspection import inspect_file
-from freezeframe.media.sampling import FrameTimes
+from freezeframe.media.containers import inspect_file
+from freezeframe.media.frames import FrameTimes
+from freezeframe.media.geometry import Orientation, Sides, display_size, over_white, require_usual_size
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -19,10 +19,10 @@ import numpy as np
 
 from freezeframe.core import limits
 from freezeframe.core.errors import ConfigError, FreezeframeError, MediaError, MediaErrorKind
-from freezeframe.core.files import expand
-from freezeframe.core.optional import require
+from freezeframe.core.paths import expand
+from freezeframe.core.plugins import require
+from freezeframe.media.frames import uniform_positions
 from freezeframe.media.geometry import Sides
-from freezeframe.media.sampling import even_positions
 
 if TYPE_CHECKING:
     import torch
@@ -175,7 +175,7 @@ class Reader:
         """What `read` gives for each of those short sides."""
         return self._ask(path, task="frames", positions=[float(p) for p in positions], sides=sides, reader=self.library)
 
-    def read_sound(self, path: str, seconds: float) -> np.ndarray:
+    def read_audio(self, path: str, seconds: float) -> np.ndarray:
         """float32 (n,): the first `seconds` in mono at 16 kHz; empty if there is nothing to hear."""
         return self._ask(path, task="sound", seconds=seconds)[0]
 
@@ -234,5 +234,5 @@ def read_frames(path: str | os.PathLike[str], num_frames: int) -> torch.Tensor:
 
     if not isinstance(num_frames, (int, np.integer)) or not 1 <= num_frames <= limits.FRAMES:
         raise ConfigError(f"num_frames must be a whole number from 1 to {limits.FRAMES:,}, not {num_frames!r}.")
-    frames = _default_reader.read(str(expand(path)), even_positions(num_frames)[0])
+    frames = _default_reader.read(str(expand(path)), uniform_positions(num_frames)[0])
     return torch.from_numpy(frames).permute(0, 3, 1, 2).contiguous()

@@ -15,8 +15,8 @@ import av
 import numpy as np
 
 from freezeframe.core.errors import MediaError
+from freezeframe.media.frames import FrameTimes
 from freezeframe.media.packets import JUMPING_FORMATS, LONGEST_FRAME_SECONDS, demux
-from freezeframe.media.sampling import FrameTimes
 
 _IDR_UNIT = 5
 # A player shows the last good frame in place of one that it cannot decode. That may last for this share of a video.

@@ -48,7 +48,7 @@ class VideoSpec(Stack):
 
 
 class Pixels(Settings):
-    """How a frame is prepared: see `EvalView` for the geometry."""
+    """How a frame is prepared: see `EvalTransform` for the geometry."""
 
     short_side: PositiveInt
     crop: PositiveInt | None

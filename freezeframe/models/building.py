@@ -7,7 +7,7 @@ from typing import Any, Iterable
 from torch import Tensor
 
 from freezeframe.core.errors import ConfigError, ModelError
-from freezeframe.core.files import expand
+from freezeframe.core.paths import expand
 from freezeframe.models import resizing
 from freezeframe.models.architecture import Architecture, Pixels, TextSpec, VideoSpec
 from freezeframe.models.assembly import Draft, assemble

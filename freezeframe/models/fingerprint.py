@@ -3,14 +3,12 @@ nobody is forging them."""
 
 from __future__ import annotations
 
-import hashlib
 import zlib
-from pathlib import Path
 from typing import Iterable
 
 from torch import Tensor, nn
 
-from freezeframe.core.files import checksum
+from freezeframe.core.fingerprints import fingerprint_text
 
 
 def fingerprint(module: nn.Module) -> str:
@@ -22,11 +20,3 @@ def fingerprint_tensors(tensors: Iterable[tuple[str, Tensor]]) -> str:
         f"{name} {tuple(value.shape)} {zlib.crc32(value.detach().float().cpu().reshape(-1).numpy().data)}\n"
         for name, value in tensors
     )
-
-
-def fingerprint_files(paths: Iterable[Path]) -> str:
-    return fingerprint_text(f"{checksum(path)}\n" for path in paths)
-
-
-def fingerprint_text(parts: Iterable[str]) -> str:
-    return hashlib.sha256("".join(parts).encode()).hexdigest()[:16]

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from freezeframe.core.errors import ConfigError, ModelError, first_line, some_of
+from freezeframe.core.fingerprints import fingerprint_files
 from freezeframe.models.architecture import SoundSpec
-from freezeframe.models.fingerprint import fingerprint_files
 from freezeframe.models.formats.repository import Repository
 from freezeframe.models.formats.tensors import read_tensors
 from freezeframe.models.settings import SpeechSettings

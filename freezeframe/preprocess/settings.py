@@ -17,7 +17,7 @@ class PreprocessSettings(Settings):
     @field_validator("extractors", mode="before")
     @classmethod
     def _checked(cls, value: Any) -> Any:
-        from freezeframe.preprocess.registry import checked_config  # It imports torch, which `check` does without.
+        from freezeframe.preprocess.extractor import checked_config  # It imports torch, which `check` does without.
 
         if isinstance(value, (str, list, tuple)):
             value = dict.fromkeys(map(str, [value] if isinstance(value, str) else value))

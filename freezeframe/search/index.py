@@ -14,23 +14,23 @@ from pydantic import ValidationError
 from freezeframe.backends.choosing import choose_torch
 from freezeframe.backends.settings import MachineSettings
 from freezeframe.core import limits
-from freezeframe.core.console import warn, warn_once
+from freezeframe.core.console import logger, warn_once
 from freezeframe.core.errors import ConfigError, DataError, ModelError, StorageError
-from freezeframe.core.files import expand, file_state
+from freezeframe.core.fingerprints import file_state
+from freezeframe.core.paths import expand
 from freezeframe.datasets.settings import DataSettings
 from freezeframe.inference.embedder import Embedder
 from freezeframe.inference.settings import EmbedSettings
 from freezeframe.media.reading import Reader
 from freezeframe.models.building import build_model
 from freezeframe.models.settings import ModelSettings
-from freezeframe.search import clips, lookup
-from freezeframe.search.filters import Day, Filters
-from freezeframe.search.indexed_files import IndexedFiles
-from freezeframe.search.indexing import signature_of
+from freezeframe.search import lookup, media
+from freezeframe.search.index_builder import signature_of
+from freezeframe.search.library import Day, Filters, IndexedFiles
 from freezeframe.search.manifest import NAME, IndexManifest
 from freezeframe.search.moments import MOMENTS_A_FILE, Moment, choose, merge
-from freezeframe.search.second_stage import Rerank, SecondStage
-from freezeframe.store.listing import read_listing
+from freezeframe.search.reranking import Rerank, SecondStage
+from freezeframe.store.manifest import read_listing
 
 Hit = Dict[str, Any]
 _WINDOWS_A_HIT, _FEWEST_WINDOWS, _ENOUGH_WINDOWS = 20, 200, 10_000
@@ -57,7 +57,7 @@ class Index:
         self._state = file_state(self._folder / NAME)  # Taken first, so that a change from here on is noticed.
         self._manifest = IndexManifest.read(self._folder)
         if not self._manifest.complete:
-            warn(f"{folder} was not finished, so some files are missing. Run `freezeframe index` again.")
+            logger.warning(f"{folder} was not finished, so some files are missing. Run `freezeframe index` again.")
         self._model, self._rescore, self._rerank = model or self._manifest.model, rescore == "bank", rerank
         self.library = expand(library).absolute() if library else Path(self._manifest.library)
         listing = read_listing(self._folder)
@@ -187,8 +187,8 @@ class Index:
             raise DataError("save_clip takes one hit, as a search gives it.")
         file = self.indexed_files.number_of(hit["id"])
         self.indexed_files.require_as_indexed(file, hit.get("version"))
-        stretch = clips.Stretch.of(self.indexed_files, file, self.duration_of(hit["id"]), hit["start"], hit["end"])
-        return clips.save(stretch, expand(out), self._reader)
+        stretch = media.Stretch.of(self.indexed_files, file, self.duration_of(hit["id"]), hit["start"], hit["end"])
+        return media.save(stretch, expand(out), self._reader)
 
     @cached_property
     def _reader(self) -> Reader:

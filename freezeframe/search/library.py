@@ -1,19 +1,34 @@
-"""The videos and pictures under a folder."""
+"""The files of a library: finding them, filtering them, and telling whether they are still as indexed."""
 
 from __future__ import annotations
 
+import calendar
+import datetime
+import hashlib
+import math
+import numbers
 import os
+import re
+import unicodedata
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import Union
 
-from freezeframe.core.console import warn
-from freezeframe.core.errors import DataError, some_of
-from freezeframe.core.files import expand
-from freezeframe.core.names import escape_name
+import numpy as np
+
+from freezeframe.core.console import logger
+from freezeframe.core.errors import ConfigError, DataError, MediaError, MediaErrorKind, did_you_mean, some_of
+from freezeframe.core.fingerprints import content_fingerprint, file_state, modified_of, size_of
+from freezeframe.core.paths import escape_name, expand, unescape_name
 from freezeframe.datasets.registry import open_first
 from freezeframe.datasets.settings import Source
-from freezeframe.media.suffixes import MEDIA_SUFFIXES
+from freezeframe.media.frames import MEDIA_SUFFIXES
+from freezeframe.search.manifest import WINDOWS
+from freezeframe.store import shards
+from freezeframe.store.manifest import ListedFile, Listing
 
 # Where NAS boxes and operating systems keep thumbnails, snapshots and deleted files. In lower case.
 _SYSTEM_FOLDERS = {
@@ -54,13 +69,13 @@ def scan(root: Path) -> Scan:
     def note_closed(error: OSError) -> None:
         if Path(error.filename) == root:
             raise DataError(f"Cannot list {root}: {error.strerror}.")
-        warn(f"leaving out {error.filename}, which cannot be listed: {error.strerror}.")
+        logger.warning(f"leaving out {error.filename}, which cannot be listed: {error.strerror}.")
         closed.append(f"{key_of(error.filename)}/")
 
     for folder, inner, names in os.walk(root, onerror=note_closed):
         inner[:] = sorted(name for name in inner if not name.startswith(".") and name.lower() not in _SYSTEM_FOLDERS)
         for link in filter(os.path.islink, (Path(folder, name) for name in inner)):
-            warn(f"leaving out {link}, which is a link to a folder. Link to its files instead.")
+            logger.warning(f"leaving out {link}, which is a link to a folder. Link to its files instead.")
         for path in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
             if path.name.lower().endswith(MEDIA_SUFFIXES):
                 paths[key_of(path)] = str(path)
@@ -68,8 +83,180 @@ def scan(root: Path) -> Scan:
                 unknown[path.suffix.lower()] += 1
     if unknown:
         kinds = some_of((f"{count:,} {suffix}" for suffix, count in unknown.most_common()), 12)
-        warn(f"leaving out files whose extension is not that of a video or picture that can be read: {kinds}.")
+        logger.warning(
+            f"leaving out files whose extension is not that of a video or picture that can be read: {kinds}."
+        )
     if not any(map(os.path.exists, paths.values())):
         # An unmounted drive looks like this, and must not empty the index.
         raise DataError(f"{root} holds no videos or pictures.")
     return Scan(paths, tuple(closed))
+
+
+Day = Union[str, datetime.date]
+
+
+@dataclass(frozen=True)
+class Filters:
+    folder: str | None = None
+    first_day: datetime.date | None = None
+    last_day: datetime.date | None = None
+    min_score: float = -math.inf
+
+    @classmethod
+    def of(
+        cls, folder: str | os.PathLike[str] | None, since: Day | None, until: Day | None, min_score: float | None
+    ) -> Filters:
+        """From values as users give them. An empty folder or date is no filter, as in a form."""
+        if folder is not None and not isinstance(folder, (str, os.PathLike)):
+            raise ConfigError(f"folder must be one path, not {folder!r:.80}.")
+        if min_score is not None and not (isinstance(min_score, numbers.Real) and math.isfinite(min_score)):
+            raise ConfigError(f"The least score must be a number, not {min_score!r:.80}.")
+        first = _period(since, "since")[0] if since else None
+        last = _period(until, "until")[1] if until else None
+        if first and last and first > last:
+            raise ConfigError(f"since ({first}) is after until ({last}), so nothing could match.")
+        return cls(os.fspath(folder) if folder else None, first, last, -math.inf if min_score is None else min_score)
+
+
+def _period(value: Day, name: str) -> tuple[datetime.date, datetime.date]:
+    """The first and last day of a year, a month or a day."""
+    if isinstance(value, datetime.date):
+        day = datetime.date(value.year, value.month, value.day)
+        return day, day
+    if found := re.fullmatch(r"(\d{4})(?:-(\d\d?)(?:-(\d\d?))?)?", str(value).strip()):
+        year, month, day_of_month = (int(part) if part else None for part in found.groups())
+        assert year is not None
+        with suppress(ValueError):
+            if month is None:
+                return datetime.date(year, 1, 1), datetime.date(year, 12, 31)
+            if day_of_month is None:
+                return datetime.date(year, month, 1), datetime.date(year, month, calendar.monthrange(year, month)[1])
+            return datetime.date(year, month, day_of_month), datetime.date(year, month, day_of_month)
+    raise ConfigError(f"{name} is {value!r:.40}, which is not a date. Write 2024, 2024-06 or 2024-06-30.")
+
+
+class UnknownFileError(DataError):
+    """No file of the index has that id."""
+
+
+class IndexedFiles:
+    """Files are numbered as `keys` has them. An index of version 1 has no `listing`."""
+
+    def __init__(self, index: Path, library: Path, keys: list[str], listing: Listing | None) -> None:
+        self.library, self._keys = library, keys
+        if listing is None:
+            labels = (label for shard in shards.shards_in(index / WINDOWS) for label in shards.read_labels(shard))
+            listing = {label.key: _as_labelled(label) for label in labels}
+        self._listed = [listing[key] for key in keys]
+
+    def name(self, number: int) -> str:
+        """Its path under the library."""
+        return unescape_name(self._keys[number])
+
+    def path(self, number: int) -> Path:
+        return self.library / self.name(number)
+
+    def id_of(self, number: int) -> str:
+        """It depends on the name alone, so that a shared link outlives new indexing."""
+        return hashlib.sha256(self._keys[number].encode()).hexdigest()[:16]
+
+    def version(self, number: int) -> str:
+        """It changes with the content."""
+        listed = self._listed[number]
+        return (listed.fingerprint or hashlib.sha256(listed.state.encode()).hexdigest())[:16]
+
+    def date(self, number: int) -> datetime.date | None:
+        """The day of its recording if its metadata has that, or else of its last change."""
+        listed = self._listed[number]
+        if listed.recorded:
+            return datetime.date.fromisoformat(listed.recorded)
+        return datetime.date.fromtimestamp(listed.modified / 1e9) if listed.state else None
+
+    def number_of(self, file_id: str) -> int:
+        if file_id not in self._numbers:
+            raise UnknownFileError(f"No file of the index has the id {file_id!r:.40}. Take it from a hit.")
+        return self._numbers[file_id]
+
+    def has_indexed_size(self, number: int) -> bool:
+        """A check that reads nothing."""
+        return size_of(file_state(self.path(number))) == size_of(self._listed[number].state)
+
+    def require_as_indexed(self, number: int, version: str | None = None) -> None:
+        """Raises MediaError unless the file has the content that was indexed, and that a hit of `version` was of."""
+        path, listed = str(self.path(number)), self._listed[number]
+        if version and version != self.version(number):
+            raise MediaError(path, "it has changed since this search; search again", MediaErrorKind.MISSING)
+        state = file_state(path)
+        if not state:
+            reason = "it has been moved or deleted since it was indexed, or its drive is not connected"
+            raise MediaError(path, reason, MediaErrorKind.MISSING)
+        if listed.fingerprint:  # One that cannot be opened is named as that by whoever reads it.
+            same = state == listed.state or _fingerprint(path, state) in (listed.fingerprint, "")
+        else:  # Version 1 can go only by the size, because a library that was copied may have lost its times.
+            same = self.has_indexed_size(number)
+        if not same:
+            reason = "it has changed since it was indexed; run `freezeframe index` again"
+            raise MediaError(path, reason, MediaErrorKind.MISSING)
+
+    def matching(self, filters: Filters) -> np.ndarray | None:
+        """(F,) bool; None if the filters ask nothing of files."""
+        if not (filters.folder or filters.first_day or filters.last_day):
+            return None
+        chosen = np.ones(len(self._keys), bool)
+        if filters.folder:
+            chosen &= self._under(filters.folder)
+        if filters.first_day:
+            chosen &= self._days >= np.datetime64(filters.first_day)
+        if filters.last_day:
+            chosen &= self._days <= np.datetime64(filters.last_day)
+        return chosen
+
+    @cached_property
+    def folders(self) -> list[str]:
+        """Every folder below the library that holds an indexed file, at any depth."""
+        direct = set(self._folder_of_file[0])
+        return sorted({str(one) for folder in direct for one in (Path(folder), *Path(folder).parents)} - {"."})
+
+    def _under(self, folder: str) -> np.ndarray:
+        """`folder` is relative to the library, or is any path that leads into it."""
+        spellings = [Path(folder.replace("\\", "/")).as_posix()]
+        for library in (self.library, self.library.resolve()):
+            for path in (expand(folder).absolute(), expand(folder).resolve()):
+                if library in (path, *path.parents):
+                    spellings.append(path.relative_to(library).as_posix())
+        folders, folder_of_file = self._folder_of_file
+        for spelling in spellings:
+            prefix = "" if spelling == "." else f"{unicodedata.normalize('NFC', spelling)}/"
+            chosen = np.array([f"{one}/".startswith(prefix) for one in folders])
+            if chosen.any():
+                return chosen[folder_of_file]
+        hint = did_you_mean(folder, self.folders[:50]) if self.folders else "The library has no folders."
+        raise ConfigError(
+            f"No indexed file is in the folder {folder!r:.200}, or all of them were away at the last indexing.  {hint}"
+        )
+
+    @cached_property
+    def _folder_of_file(self) -> tuple[list[str], np.ndarray]:
+        numbers: dict[str, int] = {}
+        folders = (unicodedata.normalize("NFC", unescape_name(key).rpartition("/")[0]) for key in self._keys)
+        folder_of_file = np.array([numbers.setdefault(folder, len(numbers)) for folder in folders])
+        return list(numbers), folder_of_file
+
+    @cached_property
+    def _days(self) -> np.ndarray:
+        return np.array([self.date(number) for number in range(len(self._keys))], "datetime64[D]")
+
+    @cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {self.id_of(number): number for number in range(len(self._keys))}
+
+
+def _as_labelled(label: shards.Label) -> ListedFile:
+    """What a row's stamp tells of its file."""
+    return ListedFile(label.stamp, "", modified_of(label.stamp)) if label.is_version_1 else ListedFile("", label.stamp)
+
+
+@lru_cache(maxsize=4096)
+def _fingerprint(path: str, state: str) -> str:
+    """`state` is there so that a changed file is read again."""
+    return content_fingerprint(path)

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 from dataclasses import dataclass
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Iterator
 
 import numpy as np
 import pyarrow as pa
 
-from freezeframe.core.console import warn
-from freezeframe.core.files import replacing, stamp_of
-from freezeframe.core.versions import is_sealed, sealed
-from freezeframe.search import approximate
+from freezeframe.core.console import logger
+from freezeframe.core.errors import StorageError, first_line
+from freezeframe.core.files import replacing
+from freezeframe.core.fingerprints import stamp_of
+from freezeframe.core.paths import native_path
+from freezeframe.core.plugins import require
+from freezeframe.core.serialization import is_sealed, sealed
 from freezeframe.search.manifest import LOOKUP, WINDOWS
-from freezeframe.store.listing import Listing, read_listing
+from freezeframe.store.manifest import Listing, read_listing
 from freezeframe.store.shards import Label, read_shard, shards_in
 
 WINDOW = np.dtype([("file", "<i4"), ("start", "<f8"), ("end", "<f8"), ("popularity", "<f4")])
@@ -58,7 +63,7 @@ class Lookup:
             few = len(rows) < len(self.windows) // 8  # Taking the vectors out copies them.
             scores = self.vectors[rows] @ query if few else (self.vectors @ query)[rows]
         elif self.faiss is not None:  # It only proposes. The scores, and so the order, come from the real vectors.
-            rows = approximate.candidates(self.faiss, query, 4 * count)
+            rows = faiss_candidates(self.faiss, query, 4 * count)
             scores = self.vectors[rows] @ query
         else:
             rows = None
@@ -146,7 +151,7 @@ def refresh(index: Path, with_faiss: bool) -> int:
                     file.write(array.data)
             count += len(arrays[0])
         if with_faiss and count:
-            approximate.save(approximate.build(_mapped(draft, count)[1]), draft / "vectors.faiss")
+            save_faiss(build_faiss(_mapped(draft, count)[1]), draft / "vectors.faiss")
         sizes = {path.name: path.stat().st_size for path in draft.iterdir()}
         about = {
             "source": _source(index),
@@ -162,7 +167,7 @@ def refresh(index: Path, with_faiss: bool) -> int:
 def load(index: Path, listing: Listing | None, exact: bool) -> Lookup:
     about, folder = _current(index, listing), index / LOOKUP
     if about is not None and about["count"]:
-        faiss = None if exact or "vectors.faiss" not in about["sizes"] else approximate.load(folder / "vectors.faiss")
+        faiss = None if exact or "vectors.faiss" not in about["sizes"] else load_faiss(folder / "vectors.faiss")
         kept = "features.bin" in about["sizes"]
         features = np.memmap(folder / "features.bin", "<f2", "r").reshape(about["count"], -1) if kept else None
         return Lookup(about["files"], *_mapped(folder, about["count"]), faiss, features)
@@ -170,6 +175,50 @@ def load(index: Path, listing: Listing | None, exact: bool) -> Lookup:
     parts = list(_parts(index, listing, files))
     if not parts:
         return Lookup([], np.empty(0, WINDOW), np.empty((0, 0), np.float32))
-    warn(f"reading {index} from its Parquet files, which is slow. Run `freezeframe index` again to mend its cache.")
+    logger.warning(
+        f"reading {index} from its Parquet files, which is slow. Run `freezeframe index` again to mend its cache."
+    )
     windows, vectors, *rest = (np.concatenate(column) for column in zip(*parts))
     return Lookup(list(files), windows, vectors, None, *rest)
+
+
+_SAMPLES_A_LIST, _PROBED, _ADDED_AT_ONCE = 40, 24, 1 << 16
+
+
+def _faiss() -> Any:
+    require("faiss", "An index with FAISS (unless you pass --exact)", "faiss-cpu")
+    return import_module("faiss")
+
+
+def build_faiss(vectors: np.ndarray) -> Any:
+    faiss, (count, width) = _faiss(), vectors.shape
+    lists = max(1, min(math.isqrt(count), count // _SAMPLES_A_LIST))
+    index = faiss.index_factory(width, f"IVF{lists},SQ8", faiss.METRIC_INNER_PRODUCT)
+    index.cp.min_points_per_centroid = 1  # Or it would remark on a tiny library.
+    index.train(vectors[np.sort(np.random.default_rng(0).permutation(count)[: max(lists * _SAMPLES_A_LIST, 10_000)])])
+    for start in range(0, count, _ADDED_AT_ONCE):
+        index.add(np.array(vectors[start : start + _ADDED_AT_ONCE]))
+    index.nprobe = min(lists, _PROBED)
+    return index
+
+
+def faiss_candidates(index: Any, query: np.ndarray, count: int) -> np.ndarray:
+    """Up to `count` rows, in the order in which they lie."""
+    rows = index.search(query[None], count)[1][0]
+    return np.sort(rows[rows >= 0])
+
+
+def save_faiss(index: Any, path: Path) -> None:
+    try:
+        with native_path(path) as name:
+            _faiss().write_index(index, name)
+    except RuntimeError as error:  # It wraps the system's errors, a full disk among them.
+        raise StorageError(f"Cannot write {path}: {first_line(error)}") from None
+
+
+def load_faiss(path: Path) -> Any:
+    try:
+        with native_path(path) as name:
+            return _faiss().read_index(name)
+    except RuntimeError as error:
+        raise StorageError(f"{path} is damaged ({first_line(error)}). Delete its folder, and index again.") from None

@@ -1,4 +1,4 @@
-"""`index.json`: the library, the model and the settings that an index was made with."""
+"""The `index` section of a config, and `index.json`, which records what an index was made with."""
 
 from __future__ import annotations
 
@@ -6,16 +6,41 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Mapping
 
+from pydantic import Field, model_validator
+
 from freezeframe.core.errors import MediaError, MediaErrorKind, StorageError
 from freezeframe.core.files import write_json
-from freezeframe.core.names import unescape_name
-from freezeframe.core.versions import read_record
-from freezeframe.store import listing
-from freezeframe.store.manifest import differences
+from freezeframe.core.paths import unescape_name
+from freezeframe.core.serialization import read_record
+from freezeframe.core.settings import Settings
+from freezeframe.store.manifest import LISTING, differences
+
+
+class IndexSettings(Settings):
+    window: float = Field(4.0, ge=0.1, le=3600)
+    """Seconds of video that one vector stands for."""
+    stride: float | None = Field(None, ge=0.05)
+    """Seconds from one window's start to the next. Default: half a window."""
+    faiss: bool = False
+    """Also build an approximate FAISS index, which search then uses. It pays from about 100,000 windows."""
+
+    features: bool = False
+    """Also keep what the model's reranker takes, so that a search need not encode its shortlist again."""
+
+    @model_validator(mode="after")
+    def _no_gaps(self) -> IndexSettings:
+        if self.step > self.window:
+            raise ValueError("a stride longer than the window would leave moments that cannot be found")
+        return self
+
+    @property
+    def step(self) -> float:
+        return self.stride or self.window / 2
+
 
 FORMAT_VERSION = 2
 NAME, WINDOWS, LOOKUP = "index.json", "windows", "lookup"
-CONTENTS = (NAME, WINDOWS, LOOKUP, listing.NAME)
+CONTENTS = (NAME, WINDOWS, LOOKUP, LISTING)
 _ASKED = {"window", "stride", "features", "frames", "precision"}
 _LASTING = {kind.value for kind in MediaErrorKind if not kind.is_transient}
 

@@ -21,12 +21,11 @@ from fastapi.responses import FileResponse, JSONResponse, StreamingResponse
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 
 from freezeframe.core import limits
-from freezeframe.core.console import printable, say, warn
+from freezeframe.core.console import logger, printable
 from freezeframe.core.errors import ConfigError, FreezeframeError, MediaError
-from freezeframe.search.clips import Stretch
 from freezeframe.search.index import Hit, Index
-from freezeframe.search.indexed_files import UnknownFileError
-from freezeframe.search.media_pool import Encoding, MediaPool
+from freezeframe.search.library import UnknownFileError
+from freezeframe.search.media import Encoding, MediaPool, Stretch
 
 _WEB = Path(__file__).with_name("web")
 _PREVIEW_SECONDS, _MOST_FOLDERS, _SECONDS_TO_STOP = 20, 500, 1
@@ -239,7 +238,7 @@ def serve(index: Index, host: str, port: int) -> None:
         address, port = listener.getsockname()[:2]
         is_local = ipaddress.ip_address(address).is_loopback
         if not is_local:
-            warn("there is no password: whoever can reach this machine can watch the library.")
+            logger.warning("there is no password: whoever can reach this machine can watch the library.")
         index.search("loading the model now", 1)
         # Starlette cannot check an IPv6 literal.
         app = make_app(index, ["localhost", host, address] if is_local and ":" not in host else None)
@@ -248,5 +247,5 @@ def serve(index: Index, host: str, port: int) -> None:
         # uvicorn handles Ctrl-C and SIGTERM, and a closed terminal must clean up in the same way.
         if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
             signal.signal(signal.SIGHUP, server.handle_exit)
-        say(f"Open http://{f'[{host}]' if ':' in host else host}:{port}/  (Ctrl-C stops it)")
+        logger.info(f"Open http://{f'[{host}]' if ':' in host else host}:{port}/  (Ctrl-C stops it)")
         server.run([listener])

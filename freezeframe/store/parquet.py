@@ -1,16 +1,17 @@
-"""Opening and writing Parquet files, whatever their paths look like."""
+"""Opening and writing Parquet files, and converting a row's values to and from Arrow."""
 
 from __future__ import annotations
 
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, Dict, Iterator, Sequence
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from freezeframe.core.files import replacing
-from freezeframe.core.names import native_path
+from freezeframe.core.paths import native_path
 
 
 def open_parquet(path: Path) -> pq.ParquetFile:
@@ -34,3 +35,35 @@ def parquet_writer(path: Path, schema: pa.Schema, **options: Any) -> Iterator[pq
 def write_parquet(path: Path, table: pa.Table) -> None:
     with parquet_writer(path, table.schema, write_page_checksum=True) as writer:
         writer.write_table(table)
+
+
+# Values are NumPy arrays, lists of bytes, or plain scalars.
+Row = Dict[str, Any]
+
+
+def row_bytes(row: Row) -> int:
+    """Roughly, in bytes."""
+    return sum(sum(map(len, v)) if isinstance(v, list) else getattr(v, "nbytes", 8) for v in row.values())
+
+
+def to_column(values: Sequence[Any]) -> pa.Array:
+    if not isinstance(values[0], np.ndarray):
+        return pa.array(values, pa.list_(pa.binary()) if isinstance(values[0], list) else None)
+    column = pa.array(np.concatenate([value.ravel() for value in values]))
+    for axis in reversed(range(values[0].ndim)):
+        lengths = [np.full(int(np.prod(value.shape[:axis])), value.shape[axis]) for value in values]
+        column = pa.ListArray.from_arrays(np.cumsum(np.concatenate([[0], *lengths])).astype(np.int32), column)
+    return column
+
+
+def from_cell(column: pa.ChunkedArray) -> Any:
+    """The value of a column of one row. Bytes come as Arrow buffers, uncopied."""
+    array, shape = column.chunk(0), []
+    if not pa.types.is_list(array.type):
+        return array[0].as_py()
+    while pa.types.is_list(array.type):
+        shape.append(len(array[0]) if len(array) else 0)
+        array = array.flatten()
+    if pa.types.is_binary(array.type):
+        return [item.as_buffer() for item in array]
+    return array.to_numpy(zero_copy_only=False).reshape(shape)

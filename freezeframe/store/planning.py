@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Callable, Collection, Iterable, NamedTuple, Sequence
 
-from freezeframe.core.files import size_of
-from freezeframe.store.listing import ListedFile, Listing
+from freezeframe.core.fingerprints import size_of
+from freezeframe.store.manifest import ListedFile, Listing
 from freezeframe.store.shards import Label
 
 _ABSENT = ListedFile("", "")

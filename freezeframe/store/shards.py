@@ -19,8 +19,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from freezeframe.core.errors import StorageError, first_line
-from freezeframe.store.cells import Row, from_cell, size_of, to_column
-from freezeframe.store.parquet import open_parquet, parquet_writer, read_parquet
+from freezeframe.store.parquet import Row, from_cell, open_parquet, parquet_writer, read_parquet, row_bytes, to_column
 
 # A shard is held in memory until it is written, so these bound both memory and what a kill can lose.
 SHARD_ROWS, _SHARD_BYTES, _SHARD_SECONDS = 512, 32 << 20, 60.0
@@ -125,7 +124,7 @@ class ShardWriter:
     def add(self, key: str, stamp: str, *rows: Row) -> None:
         """Rows of one key go into one shard, so that a kill leaves all of them or none."""
         self._rows += [{"key": key, "stamp": stamp, **row} for row in rows]
-        self._bytes += sum(map(size_of, rows))
+        self._bytes += sum(map(row_bytes, rows))
         late = time.monotonic() - self._since > _SHARD_SECONDS
         if len(self._rows) >= SHARD_ROWS * (1 if self._by_row else 16) or self._bytes >= _SHARD_BYTES or late:
             self.close()

@@ -17,7 +17,7 @@ from freezeframe.backends import products
 from freezeframe.backends.base import Backend, Learner, Shape
 from freezeframe.backends.choosing import choose_backend
 from freezeframe.backends.costs import measure, training_flops
-from freezeframe.core.console import Bar
+from freezeframe.core.console import ProgressBar
 from freezeframe.datasets.clips import Batch
 from freezeframe.models.dual_encoder import Model
 from freezeframe.training import preparation
@@ -49,7 +49,7 @@ class Workload:
 
 @contextmanager
 def workload(job: Job) -> Iterator[Workload]:
-    backend = choose_backend(job, together=True)
+    backend = choose_backend(job, use_torchrun=True)
     arithmetic = backend.arithmetic(job.train)
     distinct = max(1, min(_DISTINCT_BATCHES, _MOST_ROWS // arithmetic.rows_per_call))
     steps = range(distinct * arithmetic.steps_per_call)
@@ -110,14 +110,14 @@ def bench(job: Job, calls: int | None = None, seconds: float = 10.0) -> dict[str
     with workload(job) as work:
         untimed = [work.time_call() for _ in range(_UNTIMED_CALLS)]
         # Processes that train together must make the same number of calls, whatever their clocks say.
-        calls = calls or (max(3, round(seconds / untimed[-1])) if work.backend.team.size == 1 else 10)
+        calls = calls or (max(3, round(seconds / untimed[-1])) if work.backend.distributed.world_size == 1 else 10)
         times = []
-        with Bar("timing", calls) as bar:
+        with ProgressBar("timing", calls) as bar:
             for _ in range(calls):
                 times.append(work.time_call())
                 bar.advance()
         peak, inference = _peak_megabytes(work.backend), _embedding_rate(work, job)
-        if not work.backend.team.is_writer:
+        if not work.backend.distributed.is_main:
             return {}
         arithmetic, usual = work.backend.arithmetic(job.train), statistics.median(times)
         rate = _flops_per_row(work, arithmetic.micro_batch) * arithmetic.rows_per_call / usual / 1e9
@@ -126,7 +126,7 @@ def bench(job: Job, calls: int | None = None, seconds: float = 10.0) -> dict[str
             "clips_per_second": arithmetic.rows_per_call / usual,
             "model_gflops": rate,
             "product_gflops": machine,
-            "share_of_product_rate": machine and rate / (machine * work.backend.team.size),
+            "share_of_product_rate": machine and rate / (machine * work.backend.distributed.world_size),
             "peak_memory_mb": peak,
             "inference_clips_per_second": inference,
             "products": work.learner.products,

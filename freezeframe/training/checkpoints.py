@@ -10,10 +10,11 @@ from typing import Any
 
 from torch import Tensor
 
-from freezeframe.core.console import warn
+from freezeframe.core.console import logger
 from freezeframe.core.errors import NewerFormatError, StorageError
-from freezeframe.core.files import checksum, replacing
-from freezeframe.core.versions import is_sealed, read_versioned, sealed
+from freezeframe.core.files import replacing
+from freezeframe.core.fingerprints import checksum
+from freezeframe.core.serialization import is_sealed, read_versioned, sealed
 from freezeframe.models.assembly import assemble
 from freezeframe.models.dual_encoder import Model
 from freezeframe.models.formats.folder import read_model
@@ -67,7 +68,7 @@ def load_newest(folder: Path) -> Checkpoint | None:
         except NewerFormatError:
             raise
         except StorageError as error:
-            warn(f"passing over a checkpoint: {error}")
+            logger.warning(f"passing over a checkpoint: {error}")
     if paths:
         raise StorageError(
             f"Every checkpoint in {folder} is damaged. Start from its model with model.init and another output."

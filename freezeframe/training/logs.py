@@ -11,7 +11,7 @@ from typing import Any, Iterable, Iterator, TypeVar
 
 from freezeframe.core.errors import StorageError, TrainingError, first_line
 from freezeframe.core.files import write_text
-from freezeframe.core.names import native_path
+from freezeframe.core.paths import native_path
 from freezeframe.training.settings import Job
 
 Item = TypeVar("Item")

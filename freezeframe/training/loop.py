@@ -11,12 +11,12 @@ from itertools import chain
 from typing import Any
 
 from freezeframe.backends.base import Backend, Learner
-from freezeframe.core.console import Bar, say
+from freezeframe.core.console import ProgressBar, logger
 from freezeframe.core.errors import DataError, DeviceError, FreezeframeError, MediaErrorKind, TrainingError, some_of
+from freezeframe.core.host import Interrupted, deferred_signals
 from freezeframe.core.seeding import seed_for
-from freezeframe.core.signals import Interrupted, deferred_signals
 from freezeframe.datasets.clips import Batch, TrainingClips
-from freezeframe.datasets.faults import USUAL_SHARE, Skipped, errors_in
+from freezeframe.datasets.errors import DEFAULT_MAX_SKIPPED, SkippedClips, errors_in
 from freezeframe.datasets.loader import worker_count
 from freezeframe.datasets.splits import Splits
 from freezeframe.evaluation.scoring import score
@@ -53,11 +53,11 @@ class Loop:
         data = self.job.data
         self.arithmetic = self.backend.arithmetic(self.job.train)
         self.meter, self.deadline = Meter(), math.inf
-        most = USUAL_SHARE if data.max_skipped is None else data.max_skipped
-        self.skipped = Skipped(self.splits.train, data.strict, most)
+        most = DEFAULT_MAX_SKIPPED if data.max_skipped is None else data.max_skipped
+        self.skipped = SkippedClips(self.splits.train, data.strict, most)
         self.skipped.errors.update(self.progress.still_skipped(self.splits.train))
         self.saved_at, self.in_a_step = self.progress.step, False
-        self.skipped_in_val = Skipped(self.splits.val, data.strict, most) if self.splits.val else None
+        self.skipped_in_val = SkippedClips(self.splits.val, data.strict, most) if self.splits.val else None
 
     def run(self, deadline: float) -> None:
         """`deadline` is on `time.monotonic`'s clock."""
@@ -66,7 +66,7 @@ class Loop:
             self.run_phases()
         except (DataError, DeviceError) as error:
             # Saving takes every process of a team, and the others may not have met the fault.
-            if self.backend.team.size == 1 and self.progress.step > self.saved_at and not self.in_a_step:
+            if self.backend.distributed.world_size == 1 and self.progress.step > self.saved_at and not self.in_a_step:
                 with suppress(FreezeframeError):
                     self.checkpoint()
                     error.args = (f"{error} Step {self.progress.step} is saved: carry on with --resume.",)
@@ -82,17 +82,17 @@ class Loop:
             if not self.run_phase(count, steps):
                 break
         if self.out_of_patience():
-            say(f"Stopped early: {settings.monitor} has not improved in {settings.patience} validation(s).")
+            logger.info(f"Stopped early: {settings.monitor} has not improved in {settings.patience} validation(s).")
         if progress.validated_at != progress.step:  # Resumed with a limit that it had already passed.
             self.validate(scheduled=False)
 
     def run_phase(self, frames: int, steps: range) -> bool:
         """Says whether the run goes on."""
-        job, progress, settings, team = self.job, self.progress, self.job.train, self.backend.team
+        job, progress, settings, distributed = self.job, self.progress, self.job.train, self.backend.distributed
         draws = preparation.draws(frames, job, self.splits.train, self.backend, self.schedule.steps_per_epoch, steps)
         loader = self.backend.training_batches(self.clips, draws, settings, worker_count(job.data.workers))
-        bar = Bar("step", self.schedule.last_step, steps.start)
-        with loader as batches, deferred_signals(team.can_agree) as stop, bar:
+        bar = ProgressBar("step", self.schedule.last_step, steps.start)
+        with loader as batches, deferred_signals(distributed.can_communicate) as stop, bar:
             for batch in self.meter.timed(batches):
                 self.train_on(batch)
                 bar.advance(self.arithmetic.steps_per_call, self.meter.note())
@@ -106,7 +106,7 @@ class Loop:
                     self.validate(scheduled)
                 if saving:
                     self.checkpoint()
-                    signal = max(team.pooled(stop.signal))  # One may have come during the validation.
+                    signal = max(distributed.all_gather_object(stop.signal))  # One may have come during the validation.
                 if signal:
                     raise Interrupted(signal, f"Stopped after step {progress.step}. Carry on with --resume.")
                 if ending or self.out_of_patience():
@@ -117,7 +117,7 @@ class Loop:
         """Notes every process's bad clips, and gives a signal that any has had and whether any is out of time."""
         mended = self.skipped.errors.keys() & set(batch["video_id"].tolist())
         errors = list(errors_in(batch, self.splits.train))
-        news = self.backend.team.pooled((errors, mended, signal, time.monotonic() > self.deadline))
+        news = self.backend.distributed.all_gather_object((errors, mended, signal, time.monotonic() > self.deadline))
         faults, read_again, signals, late = zip(*news)
         for video in set(chain(*read_again)):
             self.skipped.errors.pop(video, None)
@@ -155,7 +155,7 @@ class Loop:
         self.progress.step += self.arithmetic.steps_per_call
         self.in_a_step = False
         # Even with gathered negatives, each process has the reranker's loss of its own rows.
-        self.meter.add(statistics.mean(self.backend.team.pooled(loss)), self.arithmetic.rows_per_call)
+        self.meter.add(statistics.mean(self.backend.distributed.all_gather_object(loss)), self.arithmetic.rows_per_call)
 
     def position(self) -> dict[str, Any]:
         return {
@@ -199,11 +199,11 @@ class Loop:
         if best:
             self.save_best({f"val/{monitor}": metrics[f"val/{monitor}"]})
         recalls = "  ".join(f"R@{k} {results['t2v'][f'R{k}']:.1f}" for k in (1, 5, 10))
-        say(f"epoch {self.position()['epoch']:g}, step {progress.step}: {recalls}{'  (best)' if best else ''}")
+        logger.info(f"epoch {self.position()['epoch']:g}, step {progress.step}: {recalls}{'  (best)' if best else ''}")
 
-    def require_same_clips_on_every_instance(self, skipped: Skipped) -> None:
+    def require_same_clips_on_every_instance(self, skipped: SkippedClips) -> None:
         """poprun's instances each validate alone, and a decoder may fail on just one of them."""
-        if self.backend.team.can_agree:
+        if self.backend.distributed.can_communicate:
             return
         for error in skipped.errors.values():
             if error.kind in (MediaErrorKind.TIMED_OUT, MediaErrorKind.CRASHED):
@@ -213,7 +213,7 @@ class Loop:
                 )
 
     def save_best(self, notes: dict[str, float]) -> None:
-        self.backend.team.write(
+        self.backend.distributed.write(
             lambda: self.saver.save(self.folder.model, self.progress.step, notes) if self.saver else None
         )
 
@@ -229,5 +229,5 @@ class Loop:
             save_checkpoint(self.folder.checkpoints, checkpoint, self.saver, self.job.train.keep_checkpoints)
             self.folder.unsaved.unlink(missing_ok=True)
 
-        self.backend.team.write(save)
+        self.backend.distributed.write(save)
         self.saved_at = self.progress.step

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from freezeframe.backends.base import Arithmetic
+from freezeframe.backends.base import BatchLayout
 from freezeframe.backends.costs import measure
 from freezeframe.backends.ipu import rules
 from freezeframe.backends.ipu.placement import CAPACITY, Pipeline
@@ -25,7 +25,7 @@ def plan(job: Job) -> dict[str, Any]:
 
     model = preparation.new_model(job, preparation.synthetic(64))
     preparation.objective_for(model, job)  # Freezes layers.
-    shape, arithmetic = preparation.training_shape(model, job), Arithmetic.of(job.train, ipu)
+    shape, arithmetic = preparation.training_shape(model, job), BatchLayout.of(job.train, ipu)
     towers = measure(model.network, arithmetic.micro_batch, shape)
     pipeline = Pipeline(towers, ipu, ipu.replicas // instances)
     loads, stages = pipeline.loads(), rules.stage_count(pipeline.ipu_of_layer)

@@ -6,8 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from freezeframe.backends.base import Arithmetic, Backend, Shape
-from freezeframe.core.console import warn
+from freezeframe.backends.base import Backend, BatchLayout, Shape
+from freezeframe.core.console import logger
 from freezeframe.core.errors import ConfigError
 from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.clips import TrainingClips
@@ -17,7 +17,7 @@ from freezeframe.datasets.registry import open_first
 from freezeframe.datasets.sampler import RunSampler
 from freezeframe.datasets.settings import Source
 from freezeframe.datasets.stored_clips import StoredClips, StoredParts
-from freezeframe.datasets.transforms import TrainView
+from freezeframe.datasets.transforms import TrainTransform
 from freezeframe.media.reading import Reader
 from freezeframe.models.building import build_model
 from freezeframe.models.dual_encoder import Model
@@ -56,7 +56,9 @@ def objective_for(model: Model, job: Job) -> Objective:
     order = getattr(model.network.video.embed, "temporal_table", None)
     moving = model.frames_for(job.train.frames, "train.frames") > 1
     if moving and order is not None and not order.requires_grad and not order.any():
-        warn("train.freeze_video keeps the temporal table at zero, so the model cannot learn the order of frames.")
+        logger.warning(
+            "train.freeze_video keeps the temporal table at zero, so the model cannot learn the order of frames."
+        )
     if model.architecture.reranks_patches and job.train.drop_patches:
         raise ConfigError("The reranker takes whole frames of patches. Set train.drop_patches=0.")
     mixup = job.train.mixup
@@ -72,7 +74,7 @@ def training_clips(
     model: Model, job: Job, catalogue: Catalogue, backend: Backend, stored: StoredParts | None = None
 ) -> TrainingClips:
     size, pixels = model.architecture.video.size, model.architecture.pixels
-    view = TrainView(size, job.data.augment, squash=pixels.crop is None, mode=pixels.interpolation)
+    view = TrainTransform(size, job.data.augment, squash=pixels.crop is None, mode=pixels.interpolation)
     reader = Reader(job.data.reader, job.data.deadline)
     files = FramesInMemory(reader, job.data.memory_frames) if job.data.memory_frames else reader
     mixup, sound = job.train.mixup, model.architecture.sound
@@ -80,8 +82,8 @@ def training_clips(
     arguments = (catalogue, files, view, model.tokenizer, backend.static_shapes, mixing)
     if not (stored and any(stored)):
         return TrainingClips(*arguments)
-    hears = partial(reader.read_sound, seconds=sound.max_seconds) if sound and mixup and mixup.mixes_waveforms else None
-    return StoredClips(*arguments, parts=stored, read_sound=hears)
+    hears = partial(reader.read_audio, seconds=sound.max_seconds) if sound and mixup and mixup.mixes_waveforms else None
+    return StoredClips(*arguments, parts=stored, read_audio=hears)
 
 
 def draws(frames: int, job: Job, catalogue: Catalogue, backend: Backend, per_epoch: int, steps: range) -> RunSampler:
@@ -96,9 +98,9 @@ def draws(frames: int, job: Job, catalogue: Catalogue, backend: Backend, per_epo
         batches_per_epoch=per_epoch // per_call,
         start=steps.start // per_call,
         stop=steps.stop // per_call,
-        processes=backend.team.size,
-        rank=backend.team.rank,
-        run=arithmetic.micro_batch * arithmetic.replicas // backend.team.size,
+        processes=backend.distributed.world_size,
+        rank=backend.distributed.rank,
+        run=arithmetic.micro_batch * arithmetic.replicas // backend.distributed.world_size,
     )
 
 
@@ -109,6 +111,6 @@ def describe_model(model: Model) -> str:
     return f"{spec.family} at {spec.size} pixels, {total / 1e6:.1f} M parameters, {trained / 1e6:.1f} M trained"
 
 
-def negatives(job: Job, arithmetic: Arithmetic) -> int:
+def negatives(job: Job, arithmetic: BatchLayout) -> int:
     """How many wrong candidates the loss sees for each query."""
     return arithmetic.rows_per_loss - 1 + job.loss.queue

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, Mapping
 
-from freezeframe.core.console import say, warn
+from freezeframe.core.console import logger
 from freezeframe.core.errors import ConfigError, TrainingError
 from freezeframe.datasets.catalogue import SPLIT_VERSION
 from freezeframe.models.formats.locating import find_model
@@ -39,7 +39,7 @@ def checkpoint_to_resume(job: Job, folder: RunFolder) -> Checkpoint | None:
     """The run's newest, if its settings are still those of `job`."""
     saved = load_newest(folder.checkpoints)
     if saved is None:
-        say(f"{folder.path} has no checkpoint yet, so the run starts from its beginning.")
+        logger.info(f"{folder.path} has no checkpoint yet, so the run starts from its beginning.")
         return None
     changes = [
         f"{key} was {saved.settings[key]} and is now {value}"
@@ -54,7 +54,7 @@ def checkpoint_to_resume(job: Job, folder: RunFolder) -> Checkpoint | None:
         )
     progress = saved.progress
     if progress.best_step is not None and find_model(folder.model) is None:
-        warn(f"{folder.model} is gone, so the best model is chosen from step {progress.step} on.")
+        logger.warning(f"{folder.model} is gone, so the best model is chosen from step {progress.step} on.")
         progress.best_step = progress.best_score = progress.validated_at = None
     return saved
 

@@ -12,13 +12,12 @@ from typing import Any
 from freezeframe.backends import torchrun
 from freezeframe.backends.base import Backend
 from freezeframe.backends.choosing import choose_backend
-from freezeframe.core.console import quiet, say, warn
+from freezeframe.core.console import logger, quiet
 from freezeframe.core.errors import ConfigError
 from freezeframe.core.files import write_json
-from freezeframe.core.optional import require
-from freezeframe.datasets.record import trained_on, write_record
+from freezeframe.core.plugins import require
 from freezeframe.datasets.settings import Augment
-from freezeframe.datasets.splits import Splits
+from freezeframe.datasets.splits import Splits, trained_on, write_record
 from freezeframe.datasets.stored_clips import StoredParts
 from freezeframe.evaluation.report import write_report
 from freezeframe.evaluation.scoring import open_bank, score, shortlist_length
@@ -47,19 +46,19 @@ def run_training(job: Job, resume: bool = False, overwrite: bool = False) -> dic
         "Training on stored vectors": from_vectors,
     }
     needs_torch = next((name for name, wanted in wants.items() if wanted), "")
-    backend, folder = choose_backend(job, needs_torch, together=True), RunFolder(job.output)
+    backend, folder = choose_backend(job, needs_torch, use_torchrun=True), RunFolder(job.output)
     _require_possible(job, backend)
     if backend.compile_only:
         return compile_programs(job, backend)
-    team = backend.team
-    with ExitStack() as stack, backend.session(), quiet(not team.is_writer, warnings=team.can_agree):
-        if team.is_writer:
+    distributed = backend.distributed
+    with ExitStack() as stack, backend.session(), quiet(not distributed.is_main, warnings=distributed.can_communicate):
+        if distributed.is_main:
             # torchrun starts the same command again after losing a worker. That must carry on, not start afresh.
             again = folder.was_begun_by(torchrun.launch())
             resume, overwrite = resume or again, overwrite and not again and not torchrun.is_restart()
             stack.enter_context(folder.claim(resume, overwrite))
-        resume = team.pooled(resume)[0]
-        if resume and not team.is_writer:
+        resume = distributed.all_gather_object(resume)[0]
+        if resume and not distributed.is_main:
             folder.require_writers_own()
         return _run(folder.with_own_store(job) if resume else job, folder, backend, resume)
 
@@ -70,7 +69,7 @@ def _require_possible(job: Job, backend: Backend) -> None:
             require(package, f"log.{package}")
     if job.ipu and job.ipu.synthetic_data:
         raise ConfigError("With ipu.synthetic_data the device sends back no loss. Use it with `freezeframe bench`.")
-    if job.train.max_minutes and not backend.team.can_agree:
+    if job.train.max_minutes and not backend.distributed.can_communicate:
         raise ConfigError("Instances could not agree on when train.max_minutes is over. Use train.max_steps.")
 
 
@@ -81,7 +80,7 @@ def _run(job: Job, folder: RunFolder, backend: Backend, resume: bool) -> dict[st
         open_bank(job.eval.bank)  # It is not needed until the end, when a mistake would cost far more.
     saved = checkpoint_to_resume(job, folder) if resume else None
     version = split_version(saved)
-    splits = open_run_splits(job, backend.team, version, partial(Schedule.of, job.train, arithmetic))
+    splits = open_run_splits(job, backend.distributed, version, partial(Schedule.of, job.train, arithmetic))
     schedule = Schedule.of(job.train, arithmetic, len(splits.train))
     identity = {
         "training data": splits.train.fingerprint(),
@@ -92,7 +91,7 @@ def _run(job: Job, folder: RunFolder, backend: Backend, resume: bool) -> dict[st
     }
     if saved:
         require_same_identity(saved, identity, folder)
-        say(f"Resuming after step {saved.progress.step}.")
+        logger.info(f"Resuming after step {saved.progress.step}.")
     model = saved.model if saved else preparation.new_model(job, splits.train)
     progress = saved.progress if saved else Progress()
     objective, shape = preparation.objective_for(model, job), preparation.training_shape(model, job)
@@ -109,12 +108,12 @@ def _run(job: Job, folder: RunFolder, backend: Backend, resume: bool) -> dict[st
         for viewer in embedder.sweep.viewers:
             viewer.stored_parts(scored)  # Refuses a store that will not do.
     clips = preparation.training_clips(model, job, splits.train, backend, stored)
-    say(f"Back end: {backend.summary()}")
-    say(f"Model: {preparation.describe_model(model)}")
+    logger.info(f"Back end: {backend.summary()}")
+    logger.info(f"Model: {preparation.describe_model(model)}")
     for role, catalogue in (("Training", splits.train), ("Validation", splits.val), ("Test", splits.test)):
         if catalogue:
-            say(f"{role}: {catalogue.name}, {len(catalogue):,} videos, {len(catalogue.captions):,} captions")
-    say(f"Steps: {schedule.last_step:,}, {schedule.steps_per_epoch:,} an epoch")
+            logger.info(f"{role}: {catalogue.name}, {len(catalogue):,} videos, {len(catalogue.captions):,} captions")
+    logger.info(f"Steps: {schedule.last_step:,}, {schedule.steps_per_epoch:,} an epoch")
 
     with closing(embedder):
         embedder.prepare()  # What cannot compile should fail now, not after an epoch.
@@ -125,10 +124,10 @@ def _run(job: Job, folder: RunFolder, backend: Backend, resume: bool) -> dict[st
             del saved  # It holds a second copy of the optimizer's state.
             negatives = f"the loss sees {preparation.negatives(job, arithmetic)} negatives for each"
             mixed = f", with mixup of {job.train.mixup.modality}" if job.train.mixup else ""
-            say(f"Batch: {arithmetic.rows_per_step} clips a step in {learner.precision}{mixed}; {negatives}")
+            logger.info(f"Batch: {arithmetic.rows_per_step} clips a step in {learner.precision}{mixed}; {negatives}")
             training = {"precision": learner.precision, "products": learner.products}
             log = saver = None
-            if backend.team.is_writer:
+            if backend.distributed.is_main:
                 # Only now, with every setting known to work, is anything in the folder replaced.
                 folder.begin(job, progress.step == 0, torchrun.launch())
                 write_record(folder.path, splits)
@@ -143,17 +142,17 @@ def _run(job: Job, folder: RunFolder, backend: Backend, resume: bool) -> dict[st
 
 def _warn_unread(job: Job, splits: Splits, stored: StoredParts) -> None:
     if stored.video and job.train.drop_patches:
-        warn("train.drop_patches has no effect on stored vectors.")
+        logger.warning("train.drop_patches has no effect on stored vectors.")
     if stored.video and job.data.augment != Augment():
-        warn("train does not read data.augment, because stored vectors cannot be cropped or mirrored.")
+        logger.warning("train does not read data.augment, because stored vectors cannot be cropped or mirrored.")
     if job.data.memory_frames and None not in splits.train.sources:
-        warn("train does not read data.memory_frames, because it decodes no files for its training clips.")
+        logger.warning("train does not read data.memory_frames, because it decodes no files for its training clips.")
 
 
 def _warn_of_leaks(folder: RunFolder, splits: Splits) -> None:
     for catalogue in filter(None, (splits.val, splits.test)):
         if seen := trained_on(folder.path, catalogue):
-            warn(f"{seen} of the {len(catalogue)} videos of {catalogue.name} are also trained on.")
+            logger.warning(f"{seen} of the {len(catalogue)} videos of {catalogue.name} are also trained on.")
 
 
 def _conclude(
@@ -161,10 +160,10 @@ def _conclude(
 ) -> dict[str, Any]:
     """Scores the model as saved, not as held in memory: that is the one that users will load."""
     catalogue, evaluation, network = splits.test or splits.val, None, embedder.model.network
-    writer = embedder.backend.team.is_writer
+    writer = embedder.backend.distributed.is_main
     if writer:
         network.load_state_dict(read_model(folder.model)[0].weights)
-    embedder.backend.team.broadcast(network)  # poprun's other instances only keep their devices in step.
+    embedder.backend.distributed.broadcast(network)  # poprun's other instances only keep their devices in step.
     # Capped by the run's length, so that it is always a small part of the run's time.
     count = min(job.train.bank_size, progress.step * embedder.backend.arithmetic(job.train).rows_per_step)
     embedder.bank = embedder.encode_bank(splits.train, count) if count else None

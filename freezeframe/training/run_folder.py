@@ -11,8 +11,8 @@ from typing import Any, Iterator
 import yaml
 
 from freezeframe.core.errors import TrainingError
-from freezeframe.core.files import expand, remove_drafts, settled, write_text
-from freezeframe.core.locks import is_locked, locked
+from freezeframe.core.files import is_locked, locked, remove_drafts, settled, write_text
+from freezeframe.core.paths import expand
 from freezeframe.datasets.registry import built_in_names
 from freezeframe.store.manifest import SPLITS
 from freezeframe.training.settings import Job

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, Mapping
 
 from freezeframe.core.errors import TrainingError, some_of
-from freezeframe.core.files import checksum, link_or_copy, replacing
+from freezeframe.core.files import link_or_copy, replacing
+from freezeframe.core.fingerprints import checksum
 from freezeframe.models.dual_encoder import Model
 from freezeframe.models.formats.folder import FROZEN, SPEECH, write_model
 from freezeframe.models.formats.tensors import read_tensors, write_tensors

@@ -6,7 +6,7 @@ import math
 from dataclasses import astuple, dataclass
 from itertools import accumulate
 
-from freezeframe.backends.base import Arithmetic
+from freezeframe.backends.base import BatchLayout
 from freezeframe.core.errors import TrainingError
 from freezeframe.training.settings import TrainSettings
 
@@ -23,7 +23,7 @@ class Schedule:
     curriculum: tuple[tuple[int, int], ...]  # Each phase's frames, and the step at which it ends.
 
     @classmethod
-    def of(cls, settings: TrainSettings, arithmetic: Arithmetic, videos: int) -> Schedule:
+    def of(cls, settings: TrainSettings, arithmetic: BatchLayout, videos: int) -> Schedule:
         rows = min(videos, settings.samples_per_epoch or videos)
         if rows < arithmetic.rows_per_call:
             counts = astuple(arithmetic)

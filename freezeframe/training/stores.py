@@ -6,36 +6,37 @@ import json
 from pathlib import Path
 from typing import Any, Callable, Mapping
 
-from freezeframe.backends.team import Team
-from freezeframe.core.console import quiet, say, warn
-from freezeframe.core.errors import DataError, StorageError
-from freezeframe.core.files import cache_folder, expand
-from freezeframe.core.machine import cores
+from freezeframe.backends.distributed import DistributedContext
+from freezeframe.core.console import logger, quiet
+from freezeframe.core.errors import ConfigError, DataError, StorageError
+from freezeframe.core.fingerprints import fingerprint_text
+from freezeframe.core.host import cores
+from freezeframe.core.paths import cache_folder, expand
 from freezeframe.datasets.registry import kind_of
 from freezeframe.datasets.splits import DataSets, Splits, open_data_sets
-from freezeframe.datasets.stored import Store
+from freezeframe.datasets.store import Store
 from freezeframe.media.reading import Reader
-from freezeframe.models.fingerprint import fingerprint_text
 from freezeframe.models.formats.folder import has_audio
-from freezeframe.preprocess.extractor import Context, Extractor
-from freezeframe.preprocess.extractors.audio import ModelAudio
-from freezeframe.preprocess.filling import FilledStore, Filling
-from freezeframe.preprocess.registry import checked_config, extractor_kind
+from freezeframe.preprocess.extractor import Context, Extractor, checked_config, extractor_kind
+from freezeframe.preprocess.extractors import ModelAudio
+from freezeframe.preprocess.store_builder import FilledStore, StoreBuilder
 from freezeframe.store.manifest import is_store, read_splits, write_splits
 from freezeframe.store.planning import Consent
 from freezeframe.training.settings import Job
 
 
-def preprocess(job: Job, root: Path, team: Team, consent: Consent) -> dict[str, Any]:
+def preprocess(job: Job, root: Path, distributed: DistributedContext, consent: Consent) -> dict[str, Any]:
     """Fills stores under `root`, and reports what was kept, read, written and rejected."""
-    filled = _fill_stores(job, open_data_sets(job.data, job.seed), root, team, consent)
+    filled = _fill_stores(job, open_data_sets(job.data, job.seed), root, distributed, consent)
     stores = {split: {"path": str(one.store.folder), "tables": one.tables} for split, one in filled.items()}
     tables = [table for one in filled.values() for table in one.tables.values()]
     totals = {key: sum(table[key] for table in tables) for key in ("kept", "read", "written")}
     return {**totals, "rejected": sum(len(table["rejected"]) for table in tables), "stores": stores}
 
 
-def open_run_splits(job: Job, team: Team, version: int, require_videos: Callable[[int], object]) -> Splits:
+def open_run_splits(
+    job: Job, distributed: DistributedContext, version: int, require_videos: Callable[[int], object]
+) -> Splits:
     """A run's data; with `data.store`, over stores that are first brought up to date.
 
     The videos, captions and splits are always the run's own, since other runs may fill the same store with theirs.
@@ -46,44 +47,55 @@ def open_run_splits(job: Job, team: Team, version: int, require_videos: Callable
     if data.store is None:
         return sets.split(data.holdout, job.seed, version)
     if all(kind_of(data.complete(source)) == "store" for source in data.train):
-        warn("train does not read data.store, because data.train names a store already.")
+        logger.warning("train does not read data.store, because data.train names a store already.")
         return sets.split(data.holdout, job.seed, version)
     # Version 1 split a store's videos as one set, and its runs must find the same ones when they resume.
     to_split = sets.merged() if version == 1 else sets
     with quiet(warnings=True):
         require_videos(len(to_split.split(data.holdout, job.seed, version).train))
-    filled = _fill_stores(job, sets, None if data.store == "auto" else expand(data.store), team, Consent())
+    filled = _fill_stores(job, sets, None if data.store == "auto" else expand(data.store), distributed, Consent())
     stored = to_split.map(lambda split, catalogue: catalogue.reading_from(filled[split].store))
     return stored.split(data.holdout, job.seed, version)
 
 
-def _fill_stores(job: Job, sets: DataSets, root: Path | None, team: Team, consent: Consent) -> dict[str, FilledStore]:
+def _fill_stores(
+    job: Job, sets: DataSets, root: Path | None, distributed: DistributedContext, consent: Consent
+) -> dict[str, FilledStore]:
     """Fills `train`, and `val` and `test` if the data has them, under `root` or else in the cache.
 
     Nothing is held out, so that one store serves every seed.
     """
+    if not distributed.can_communicate:
+        raise ConfigError("poprun's instances cannot share this work. Run `freezeframe preprocess` first.")
     if root is not None and is_store(root):
         raise StorageError(f"{root} is a store itself. Name the folder that holds it.")
     splits = sets.whole()
     context = Context(job, job.model, job.eval, Reader(job.data.reader, job.data.deadline))
     extractors = _extractors(job, context)
     _require_as_good(splits, extractors)
-    workers = max(1, min(cores(), 16) // team.size) if job.data.workers is None else job.data.workers
+    workers = max(1, min(cores(), 16) // distributed.world_size) if job.data.workers is None else job.data.workers
     names = [split for split, _ in splits.items()]
     filled: dict[str, FilledStore] = {}
-    with quiet(not team.is_writer), context.backend.session():
-        if root is not None and team.is_writer and not read_splits(root):
+    with quiet(not distributed.is_main), context.backend.session():
+        if root is not None and distributed.is_main and not read_splits(root):
             write_splits(root, names)  # So that a first run that is killed is known for an unfinished one.
         for split, catalogue in splits.items():
             folder = root / split if root else _cached_folder(job, split, extractors)
-            say(f"Store: {folder}, for {catalogue.name}")
-            filling = Filling(
-                folder, catalogue, sets.set_of_caption(split), extractors, team, workers, job.eval.batch_size, job.data
+            logger.info(f"Store: {folder}, for {catalogue.name}")
+            filling = StoreBuilder(
+                folder,
+                catalogue,
+                sets.set_of_caption(split),
+                extractors,
+                distributed,
+                workers,
+                job.eval.batch_size,
+                job.data,
             )
             # A video may have moved to another split, and a cached table's name changes with its folder.
             others = [other for other in sorted(folder.parent.glob("*")) if other != folder and is_store(other)]
             filled[split] = filling.run(root is None, consent, others)
-        if root is not None and team.is_writer:
+        if root is not None and distributed.is_main:
             write_splits(root, names)
     return filled
 

@@ -49,7 +49,7 @@ def make(folder, scratch):
     for number, scene in enumerate(videos.scenes(6, 1)):  # Without loss, so that every decoder gives the same pixels.
         frames = [np.roll(scene[::2, ::3], shift, axis=1) for shift in range(4)]
         videos.write(folder / f"clips/{number + 1}.mkv", frames, codec="ffv1", pix_fmt="bgr0")
-    videos.write_with_sound(folder / "clips/0.mkv", np.sin(np.arange(1600) / 5)[None])
+    videos.write_with_audio(folder / "clips/0.mkv", np.sin(np.arange(1600) / 5)[None])
     rows = [(f"{n}.mkv", text) for n in range(7) for text in (f"clip n{n}", f"here is n{n} once more")]
     table = videos.write_table(folder / "clips/captions.csv", rows)
 

@@ -7,8 +7,9 @@ from typing import ContextManager, Iterator, Mapping, Sized
 import torch
 from torch import Tensor
 
-from freezeframe.backends.base import Arithmetic, Backend, Encoder, Learner, Shape
+from freezeframe.backends.base import Backend, BatchLayout, Encoder, Learner, Shape
 from freezeframe.backends.costs import measure
+from freezeframe.backends.distributed import DistributedContext
 from freezeframe.backends.ipu import rules
 from freezeframe.backends.ipu.encoder import IpuEncoder
 from freezeframe.backends.ipu.learner import IpuLearner
@@ -16,8 +17,7 @@ from freezeframe.backends.ipu.loading import load_batches
 from freezeframe.backends.ipu.options import Target
 from freezeframe.backends.ipu.placement import CAPACITY, Pipeline
 from freezeframe.backends.settings import EmbedPrecision, StepSettings
-from freezeframe.backends.team import Team
-from freezeframe.core.console import warn
+from freezeframe.core.console import logger
 from freezeframe.core.errors import ConfigError
 from freezeframe.datasets.clips import Batch, TrainingClips
 from freezeframe.datasets.views import Views
@@ -34,7 +34,7 @@ class IpuBackend(Backend):
 
     def __init__(self, target: Target) -> None:
         self._target, ipu, instances = target, target.ipu, target.instances
-        self.name, self.team = "ipu-model" if target.emulated else "ipu", instances or Team()
+        self.name, self.distributed = "ipu-model" if target.emulated else "ipu", instances or DistributedContext()
         self.compile_only = ipu.compile_only
         if instances and instances.replicas != ipu.replicas:
             raise ConfigError(
@@ -44,16 +44,16 @@ class IpuBackend(Backend):
             turns = f", taking {ipu.replicas} replicas in turn" if ipu.replicas > 1 else ""
             self.description = f"{ipu.ipus_per_replica} IPU(s) emulated on the CPU{turns}"
         else:
-            rules.require_attachable(ipu, self.team.size)
-            where = "offline" if ipu.compile_only else f"{self.team.size} instance(s)"
+            rules.require_attachable(ipu, self.distributed.world_size)
+            where = "offline" if ipu.compile_only else f"{self.distributed.world_size} instance(s)"
             self.description = f"{ipu.replicas} replica(s) of {ipu.ipus_per_replica} IPU(s), {where}"
 
     def session(self) -> ContextManager[None]:
         return torch.random.fork_rng(devices=[])
 
-    def arithmetic(self, settings: StepSettings) -> Arithmetic:
+    def arithmetic(self, settings: StepSettings) -> BatchLayout:
         rules.require_full_pipeline(self._target.ipu, settings.accumulation)
-        return Arithmetic.of(settings, self._target.ipu)
+        return BatchLayout.of(settings, self._target.ipu)
 
     def require_room(self, network: DualEncoder, settings: StepSettings, shape: Shape) -> None:
         ipu, towers = self._target.ipu, measure(network, settings.batch_size, shape)
@@ -75,7 +75,7 @@ class IpuBackend(Backend):
             # The estimate may be out, but not by that much.
             if max(load.total for load in pipeline.loads()) > 1.5 * CAPACITY:
                 raise ConfigError(f"{overflow} `freezeframe plan` shows each IPU; backend=cpu needs none.")
-            warn(f"compiling may fail. {overflow}")
+            logger.warning(f"compiling may fail. {overflow}")
 
     def learner(
         self,

@@ -14,7 +14,7 @@ from freezeframe.backends.ipu import sdk
 from freezeframe.backends.ipu.options import Target
 from freezeframe.backends.ipu.placement import place_alone
 from freezeframe.backends.ipu.staging import Alone
-from freezeframe.core.console import say
+from freezeframe.core.console import logger
 from freezeframe.models.dual_encoder import DualEncoder
 
 
@@ -69,7 +69,7 @@ class IpuEncoder(Encoder):
         layers = measure(self._network, self._batch_size, shape, training=False)[tower]
         module = Alone(getattr(self._network, tower), ipu, place_alone(layers, ipu))
         example = shape.blank(self.clips_per_call)
-        say(f"Compiling the {tower} tower for embedding.")
+        logger.info(f"Compiling the {tower} tower for embedding.")
         with sdk.explained(f"compiling the {tower} tower"):
             executor = sdk.poptorch().inferenceModel(module, self._target.inference_options())
             executor.compile(*(example[name] for name in (("tokens", "mask") if tower == "text" else ("video",))))

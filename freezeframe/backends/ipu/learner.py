@@ -17,7 +17,7 @@ from freezeframe.backends.ipu.placement import Pipeline
 from freezeframe.backends.ipu.staging import Trained
 from freezeframe.backends.parameter_groups import parameter_groups
 from freezeframe.backends.settings import StepSettings
-from freezeframe.core.console import say
+from freezeframe.core.console import logger
 from freezeframe.datasets.clips import Batch
 from freezeframe.models.objective import Objective
 
@@ -67,7 +67,7 @@ class IpuLearner(Learner):
         options = target.training_options(settings.accumulation)
         self._micro_batches = ipu.device_iterations * options.Training.gradient_accumulation * target.local_replicas
         example = shape.blank(self._micro_batches * settings.batch_size)
-        say("Compiling the training step. The first time, that can take many minutes.")
+        logger.info("Compiling the training step. The first time, that can take many minutes.")
         with sdk.explained("compiling the training step"):
             self._executor = poptorch.trainingModel(module, options, self._optimizer)
             self._executor.compile(*(example[name] for name in self._inputs))

@@ -9,7 +9,7 @@ import torch
 
 from freezeframe.backends.ipu import sdk
 from freezeframe.backends.ipu.settings import IpuSettings
-from freezeframe.core.files import expand
+from freezeframe.core.paths import expand
 
 DTYPES = {"fp16": torch.float16, "fp32": torch.float32}
 _NO_RECOMPUTATION = 0  # popart.RecomputationType.NoRecompute, which PopTorch has no public setter for.
@@ -26,7 +26,7 @@ class Target:
     @property
     def local_replicas(self) -> int:
         # PopTorch tests replicated updates on hardware only.
-        return 1 if self.emulated else self.ipu.replicas // (self.instances.size if self.instances else 1)
+        return 1 if self.emulated else self.ipu.replicas // (self.instances.world_size if self.instances else 1)
 
     def training_options(self, accumulation: int) -> Any:
         poptorch, ipu, options = sdk.poptorch(), self.ipu, self._options()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, Callable, Iterator
 
-from freezeframe.backends.team import Team
+from freezeframe.backends.distributed import DistributedContext
 from freezeframe.core.errors import DeviceError, first_line
 
 
@@ -52,7 +52,7 @@ _REMEDIES = {
 
 
 @dataclass(frozen=True)
-class Instances(Team):
+class Instances(DistributedContext):
     """The processes that `poprun` started. Their IPUs exchange gradients; the hosts exchange nothing."""
 
     replicas: int = 1

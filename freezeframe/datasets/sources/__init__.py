@@ -1,5 +1,5 @@
 """The data sets that ship. Importing a module registers it."""
 
-from freezeframe.datasets.sources import msrvtt, shapes, store, synthetic, table, webvid
+from freezeframe.datasets.sources import msrvtt, store, synthetic, table, webvid
 
-__all__ = ["msrvtt", "shapes", "store", "synthetic", "table", "webvid"]
+__all__ = ["msrvtt", "store", "synthetic", "table", "webvid"]

@@ -8,17 +8,13 @@ from typing import Any, Callable, NamedTuple
 import pyarrow.compute as pc
 
 from freezeframe.core.errors import DataError, did_you_mean, first_line, some_of
-from freezeframe.core.files import expand
-from freezeframe.core.pickles import DataUnpickler
-from freezeframe.core.user_text import read_text
-from freezeframe.datasets.catalogue import Catalogue
-from freezeframe.datasets.columns import CAPTION, VIDEO, Column
-from freezeframe.datasets.locating import option_folder
+from freezeframe.core.paths import expand
+from freezeframe.core.serialization import DataUnpickler, read_text
+from freezeframe.datasets.catalogue import Catalogue, strings
 from freezeframe.datasets.registry import register_dataset
 from freezeframe.datasets.settings import Source, Split
-from freezeframe.datasets.sources.table import catalogue_of, rows_of_split
-from freezeframe.datasets.tables import Table, from_records, read_json, read_table
-from freezeframe.datasets.texts import strings
+from freezeframe.datasets.sources.table import catalogue_of, option_folder, rows_of_split
+from freezeframe.datasets.tables import CAPTION, VIDEO, Column, Table, from_records, read_json, read_table
 
 _VIDEO_FOLDERS = ("videos/all", "videos", "MSRVTT_Videos", "TrainValVideo", "TestVideo", "video", ".")
 _LISTS = "high-quality/structured-symlinks"

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from freezeframe.core.files import expand
+from freezeframe.core.paths import expand
 from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.registry import register_dataset
 from freezeframe.datasets.settings import Source, Split
-from freezeframe.datasets.stored import Store
+from freezeframe.datasets.store import Store
 from freezeframe.store.manifest import SPLITS, is_store, read_splits
 
 

@@ -1,15 +1,122 @@
-"""Noise from memory, for measuring throughput with no disk or decoder in the way."""
+"""Generated data sets: moving shapes as video files, and noise for measuring throughput."""
 
 from __future__ import annotations
 
-from typing import Sequence
+import csv
+from itertools import product
+from pathlib import Path
+from typing import Callable, List, Sequence, Tuple
 
 import numpy as np
 
+from freezeframe.core.console import ProgressBar
+from freezeframe.core.files import locked, remove_drafts, replacing
+from freezeframe.core.paths import cache_folder
 from freezeframe.core.seeding import rng_for
 from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.registry import register_dataset
 from freezeframe.datasets.settings import Source, Split
+from freezeframe.datasets.sources.table import catalogue_of
+from freezeframe.datasets.tables import CAPTION, VIDEO, read_table
+
+COLOURS = {
+    "red": (230, 40, 40),
+    "green": (40, 200, 60),
+    "blue": (50, 90, 240),
+    "yellow": (240, 220, 40),
+    "purple": (190, 60, 220),
+    "cyan": (40, 220, 220),
+}
+BACKGROUNDS = {"black": (12, 12, 12), "grey": (120, 120, 120), "white": (240, 240, 240)}
+# Each says whether a point is inside, in units of the shape's radius from its centre.
+SHAPES = {
+    "square": lambda x, y: np.maximum(abs(x), abs(y)) < 0.95,
+    "ring": lambda x, y: abs(np.hypot(x, y) - 0.8) < 0.22,
+    "triangle": lambda x, y: (y < 0.9) & (abs(x) < (y + 1) * 0.55),
+    "cross": lambda x, y: (np.minimum(abs(x), abs(y)) < 0.25) & (np.maximum(abs(x), abs(y)) < 1),
+}
+DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
+SCENES = list(product(COLOURS, SHAPES, BACKGROUNDS, DIRECTIONS))
+_PALETTE = {**COLOURS, **BACKGROUNDS}
+# A montage's captions say what one frame shows, with any colour on any other.
+_LOOKS = [look for look in product(_PALETTE, SHAPES, _PALETTE) if look[0] != look[2]]
+_IN_A_MONTAGE = 4
+# (split, number) -> a clip's frames and captions.
+Maker = Callable[[str, int], Tuple[np.ndarray, List[str]]]
+
+SIDE, FRAMES = 64, 8
+_CLIPS = {"train": 12 * len(SCENES), "val": len(SCENES), "test": len(SCENES)}
+_VERSION = 1  # Raise it when the clips change, so that cached ones are made again.
+
+
+def render(scene: tuple[str, str, str, str], rng: np.random.Generator) -> np.ndarray:
+    """uint8 (FRAMES, SIDE, SIDE, 3)."""
+    colour, shape, background, direction = scene
+    radius = rng.uniform(0.22, 0.26)
+    travel = np.array(DIRECTIONS[direction]) * rng.uniform(0.4, 0.48)
+    room = 0.5 - radius - abs(travel) / 2
+    middle = 0.5 + rng.uniform(-room, room)
+    centres = middle + np.linspace(-0.5, 0.5, FRAMES)[:, None] * travel
+    grid = (np.arange(SIDE) + 0.5) / SIDE
+    x, y = grid[None, :] - centres[:, 0, None, None], grid[:, None] - centres[:, 1, None, None]
+    palette = np.array([_PALETTE[background], _PALETTE[colour]]) + rng.integers(-10, 11, (2, 3))
+    return palette.astype(np.uint8)[SHAPES[shape](x / radius, y / radius).astype(np.intp)]
+
+
+def _shapes_clip(split: str, number: int) -> tuple[np.ndarray, list[str]]:
+    """Every scene comes once before any comes again."""
+    scene = SCENES[rng_for(f"scenes {split}").permutation(len(SCENES))[number % len(SCENES)]]
+    return render(scene, rng_for(f"shapes {split}", number)), ["a {} {} on a {} background moves {}".format(*scene)]
+
+
+def _montage_clip(split: str, number: int) -> tuple[np.ndarray, list[str]]:
+    """Several scenes in a row, each with a caption. In 72 clips that are scored, each scene comes once."""
+    lap, first = divmod(number * _IN_A_MONTAGE, len(_LOOKS))
+    looks = [_LOOKS[n] for n in rng_for(f"looks {split}", lap).permutation(len(_LOOKS))[first : first + _IN_A_MONTAGE]]
+    if split == "train" and number % 2:  # A new model hardly starts to learn without some clips of one scene.
+        looks = looks[:1] * _IN_A_MONTAGE
+    rng = rng_for(f"montage {split}", number)
+    frames = np.concatenate([render((*look, rng.choice(list(DIRECTIONS))), rng) for look in looks])
+    return frames, ["a {} {} on a {} background".format(*look) for look in dict.fromkeys(looks)]
+
+
+def _generate(folder: Path, split: str, count: int, clip: Maker) -> None:
+    from freezeframe.media.writing import write_video
+
+    folder.mkdir()
+    with (folder / "captions.csv").open("w", newline="") as file, ProgressBar(f"making {split} clips", count) as bar:
+        table = csv.writer(file)
+        table.writerow(["video", "caption"])
+        for number in range(count):
+            name, (frames, captions) = f"{split}{number:05d}.mp4", clip(split, number)
+            write_video(folder / name, frames, rate=4)
+            table.writerows([name, caption] for caption in captions)
+            bar.advance()
+
+
+def _open(name: str, split: Split, count: int, clip: Maker) -> Catalogue:
+    folder = cache_folder() / f"{name}-{_VERSION}" / f"{split}-{count}"
+    if not folder.is_dir():
+        with locked(folder.parent):
+            remove_drafts(folder.parent)
+            if not folder.is_dir():
+                with replacing(folder) as draft:
+                    _generate(draft, split, count, clip)
+    return catalogue_of(f"{name} ({split})", read_table(folder / "captions.csv", [VIDEO, CAPTION]), [folder])
+
+
+@register_dataset("shapes", options=["size"])
+def open_shapes(source: Source, split: Split) -> Catalogue:
+    return _open("shapes", split, source.size or _CLIPS[split], _shapes_clip)
+
+
+@register_dataset("montage", options=["size"])
+def open_montage(source: Source, split: Split) -> Catalogue:
+    """Each caption describes only a part of its clip."""
+    return _open(
+        "montage", split, source.size or _CLIPS[split] // (1 if split == "train" else _IN_A_MONTAGE), _montage_clip
+    )
+
 
 _ROWS = {"train": 500_000, "val": 1_000}
 # Common enough that each is one token to any English tokenizer.

@@ -9,15 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from freezeframe.core.errors import DataError, did_you_mean
-from freezeframe.core.files import expand
-from freezeframe.core.names import escape_name
+from freezeframe.core.paths import escape_name, expand
 from freezeframe.datasets.catalogue import Catalogue
-from freezeframe.datasets.columns import CAPTION, VIDEO, Column
-from freezeframe.datasets.locating import option_folder
 from freezeframe.datasets.registry import register_dataset
 from freezeframe.datasets.settings import Source, Split
-from freezeframe.datasets.sources.table import complete_rows
-from freezeframe.datasets.tables import read_table
+from freezeframe.datasets.sources.table import complete_rows, option_folder
+from freezeframe.datasets.tables import CAPTION, VIDEO, Column, read_table
 
 # Graphcore's port has its own spelling of the splits.
 _SPLITS = {"train": "train", "training": "train", "val": "val", "inference": "val"}

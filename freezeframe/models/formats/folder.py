@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from freezeframe import __version__
-from freezeframe.core.console import warn, warn_once
+from freezeframe.core.console import logger, warn_once
 from freezeframe.core.errors import ModelError, first_line
-from freezeframe.core.files import checksum, replacing
-from freezeframe.core.versions import read_versioned
+from freezeframe.core.files import replacing
+from freezeframe.core.fingerprints import checksum
+from freezeframe.core.serialization import read_versioned
 from freezeframe.models.architecture import Architecture
 from freezeframe.models.assembly import Draft
 from freezeframe.models.dual_encoder import Model
@@ -90,7 +91,9 @@ def _verify(folder: Path, checksums: Mapping[str, int]) -> None:
         path = folder / name
         # Not an error, since people do average or prune weights in place.
         if path.is_file() and checksum(path) != expected:
-            warn(f"{path} is not as it was saved. Unless you changed it, it is damaged and its results are wrong.")
+            logger.warning(
+                f"{path} is not as it was saved. Unless you changed it, it is damaged and its results are wrong."
+            )
 
 
 def write_bank(folder: Path, captions: Tensor) -> None:
@@ -116,5 +119,7 @@ def _read_bank(folder: Path) -> Tensor | None:
         # Version 1 wrote no checksum.
         if len(tensors) == 1 or tensors["checksum"] == _bank_checksum(tensors["captions"]):
             return tensors["captions"]
-    warn(f"{path} is damaged, so the model has no query bank. Resume its run to make another, or set eval.bank.")
+    logger.warning(
+        f"{path} is damaged, so the model has no query bank. Resume its run to make another, or set eval.bank."
+    )
     return None

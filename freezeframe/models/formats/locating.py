@@ -6,7 +6,8 @@ import re
 from pathlib import Path
 
 from freezeframe.core.errors import ModelError
-from freezeframe.core.files import expand, settled
+from freezeframe.core.files import settled
+from freezeframe.core.paths import expand
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_SUFFIXES = (".pt", ".pth", ".tar", ".ckpt", ".bin", ".safetensors")

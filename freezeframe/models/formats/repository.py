@@ -11,7 +11,7 @@ from torch import Tensor
 
 from freezeframe.core.console import warn_once
 from freezeframe.core.errors import ModelError, first_line
-from freezeframe.core.files import expand
+from freezeframe.core.paths import expand
 from freezeframe.models.formats.locating import require_hub_name
 from freezeframe.models.formats.tensors import read_tensors
 from freezeframe.models.tokenizer import lower_cased, siglip_tokenizer

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from freezeframe.core.errors import ModelError, StorageError, first_line
-from freezeframe.core.names import native_path
-from freezeframe.core.pickles import DataUnpickler
+from freezeframe.core.paths import native_path
+from freezeframe.core.serialization import DataUnpickler
 
 _STORAGES = ("Float", "Half", "BFloat16", "Double", "Long", "Int", "Short", "Char", "Byte", "Bool")
 

@@ -1,0 +1,96 @@
+"""Checksums and fingerprints: whether a file, or anything made from it, has changed."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import stat
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Iterable, Sequence
+
+from freezeframe.core.console import ProgressBar
+
+# Stores, indexes and runs keep fingerprints, so these must not change.
+_BLOCKS, _BLOCK_BYTES = 32, 128 << 10
+_THREADS, _IN_FLIGHT = 8, 1024
+
+
+def content_fingerprint(path: str | os.PathLike[str]) -> str:
+    """A hash of the file's size and of 4 MiB of it, spread evenly from its first byte to its last.
+
+    A smaller file is hashed whole. The result is empty if the file cannot be read.
+    """
+    try:
+        status = Path(path).stat()
+        if not stat.S_ISREG(status.st_mode):  # Opening a pipe would wait for ever.
+            return ""
+        digest = hashlib.blake2b(f"{status.st_size}\0".encode(), digest_size=16)
+        with Path(path).open("rb") as file:
+            if status.st_size <= _BLOCKS * _BLOCK_BYTES:
+                digest.update(file.read())
+            else:
+                for block in range(_BLOCKS):
+                    file.seek(block * (status.st_size - _BLOCK_BYTES) // (_BLOCKS - 1))
+                    digest.update(file.read(_BLOCK_BYTES))
+    except (OSError, ValueError):
+        return ""
+    return digest.hexdigest()
+
+
+def content_fingerprints(paths: Sequence[str]) -> list[str]:
+    """Of many files, several at a time, because a network drive answers each one slowly."""
+    found: list[str] = []
+    with ThreadPoolExecutor(_THREADS) as pool, ProgressBar("fingerprinting files", len(paths)) as bar:
+        for start in range(0, len(paths), _IN_FLIGHT):
+            for fingerprint in pool.map(content_fingerprint, paths[start : start + _IN_FLIGHT]):
+                found.append(fingerprint)
+                bar.advance()
+    return found
+
+
+def file_state(path: str | os.PathLike[str]) -> str:
+    """Changes when a file does, and when another of the same size and time takes its name; empty if there is none."""
+    try:
+        status = Path(path).stat()
+    except (OSError, ValueError):
+        return ""
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{status.st_ino}"
+
+
+def stamp_of(path: str | os.PathLike[str]) -> str:
+    """The size and the time of change alone, which a careful copy keeps."""
+    return stamp_in(file_state(path))
+
+
+def stamp_in(state: str) -> str:
+    """The part of a file's state that is its stamp."""
+    return ":".join(state.split(":")[:2])
+
+
+def size_of(state: str) -> int | None:
+    """From a file's state or stamp."""
+    return int(state.partition(":")[0]) if state else None
+
+
+def modified_of(state: str) -> int:
+    """Its time of change in nanoseconds, from the state or stamp of a file that exists."""
+    return int(state.split(":")[1])
+
+
+def checksum(path: Path) -> int:
+    """CRC-32."""
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            value = zlib.crc32(block, value)
+    return value
+
+
+def fingerprint_files(paths: Iterable[Path]) -> str:
+    return fingerprint_text(f"{checksum(path)}\n" for path in paths)
+
+
+def fingerprint_text(parts: Iterable[str]) -> str:
+    return hashlib.sha256("".join(parts).encode()).hexdigest()[:16]

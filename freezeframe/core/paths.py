@@ -1,0 +1,91 @@
+"""File names and paths: as users type them, as text, and as native libraries take them."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Iterator, Sequence
+
+from freezeframe.core.errors import ConfigError
+
+# Python gives each byte of a name that is not UTF-8 as a lone surrogate, which Arrow cannot hold.
+# Characters of the last private-use plane stand in for them.
+_TO_PRIVATE_USE = {0xDC00 + byte: 0x10FE00 + byte for byte in range(0x80, 0x100)}
+_TO_SURROGATES = {stand_in: surrogate for surrogate, stand_in in _TO_PRIVATE_USE.items()}
+
+
+def escape_name(path: str) -> str:
+    """A path as valid Unicode. Only one that is not UTF-8 changes."""
+    return path if path.isascii() else path.translate(_TO_PRIVATE_USE)
+
+
+def unescape_name(text: str) -> str:
+    return text if text.isascii() else text.translate(_TO_SURROGATES)
+
+
+@contextmanager
+def native_path(path: Path) -> Iterator[str]:
+    """A name for `path` that libraries such as Arrow, safetensors and FAISS accept, valid within the block.
+
+    Arrow takes `run-17:03/a` for a URI unless it is absolute, and many refuse names that are not UTF-8. Only
+    Linux has those, and there an open descriptor gives any file or folder a second name.
+    """
+    name = str(path.absolute())
+    if escape_name(name) == name:
+        yield name
+        return
+    exists = path.exists()
+    descriptor = os.open(path if exists else path.parent, os.O_RDONLY)
+    try:
+        yield f"/proc/self/fd/{descriptor}" + ("" if exists else f"/{path.name}")
+    finally:
+        os.close(descriptor)
+
+
+def distinct_names(paths: Sequence[str]) -> list[str]:
+    """Each path's file name, after as many of its folders as tell it from the other paths.
+
+    The folder that they all share is never part of a name, so moving it changes none.
+    """
+    shared = os.path.commonprefix(list(paths)).rfind("/") + 1  # noqa: RUF071 - the cut is made at a slash.
+    names = [path.rpartition("/")[2] for path in paths]
+    unsettled: Sequence[int] = range(len(paths))
+    depth = 1
+    while unsettled:
+        counts = Counter(names[number] for number in unsettled)
+        unsettled = [n for n in unsettled if counts[names[n]] > 1 and names[n] != paths[n][shared:]]
+        depth += 1
+        for number in unsettled:
+            names[number] = "/".join(paths[number][shared:].split("/")[-depth:])
+    return names
+
+
+_VARIABLE = re.compile(r"\$([A-Za-z_]\w*)|\$\{([A-Za-z_]\w*)\}")
+
+
+def expand(path: str | os.PathLike[str]) -> Path:
+    """A path as a user typed it, with `~` and environment variables filled in."""
+    literal = Path(path)
+    if "\0" in str(literal):
+        raise ConfigError(f"{str(literal)!r} is not a path: it holds a null character.")
+
+    def value_of(variable: re.Match[str]) -> str:
+        name = variable[1] or variable[2]
+        if not os.environ.get(name):
+            raise ConfigError(f"{literal} uses the environment variable {name}, which is not set.")
+        return os.environ[name]
+
+    # What exists is left as it is: a file may well be called `$ale.mp4`.
+    home = literal if os.path.lexists(literal) else Path(os.path.expanduser(literal))  # noqa: PTH111 - Path's may raise.
+    there = next(filter(os.path.lexists, [home, *home.parents]), Path())
+    rest = _VARIABLE.sub(value_of, str(home.relative_to(there)))
+    return there / rest.lstrip("/") if there.parts else Path(os.path.expanduser(rest))  # noqa: PTH111
+
+
+def cache_folder() -> Path:
+    """Where files that can be made again are kept."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "freezeframe"
+    return expand(os.environ.get("FREEZEFRAME_CACHE") or default)

@@ -1,0 +1,114 @@
+"""What readers and their callers share: file types, frame sampling, and frames as JPEG."""
+
+from __future__ import annotations
+
+import io
+import statistics
+from pathlib import Path
+from typing import Any, Sequence
+
+import numpy as np
+
+VIDEO_SUFFIXES = (
+    *(".mp4", ".m4v", ".mov", ".qt", ".3gp", ".3g2", ".3gpp", ".f4v", ".mkv", ".webm", ".avi", ".divx", ".gif"),
+    *(".mpg", ".mpeg", ".mpe", ".m1v", ".m2v", ".vob", ".vro", ".mod", ".tod", ".ts", ".mts", ".m2ts", ".m2t"),
+    *(".flv", ".wmv", ".asf", ".wtv", ".dvr-ms", ".ogv", ".ogm", ".mxf", ".dv", ".rm", ".rmvb", ".y4m", ".nut"),
+    *(".h264", ".264", ".h265", ".hevc", ".mjpeg", ".mjpg"),
+)
+MAYBE_ANIMATED_SUFFIXES = (".png", ".apng", ".webp", ".avif")
+PICTURE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".bmp", ".tif", ".tiff", ".heic", ".heif", ".hif"),
+    *MAYBE_ANIMATED_SUFFIXES,
+)
+MEDIA_SUFFIXES = (*VIDEO_SUFFIXES, *PICTURE_SUFFIXES)
+
+_WEBP_ANIMATION_FLAG = 2
+
+
+def has_picture_suffix(path: str) -> bool:
+    return path.lower().endswith(PICTURE_SUFFIXES)
+
+
+def is_picture(path: str) -> bool:
+    """Whether it is a still. An animated picture counts as a video."""
+    return has_picture_suffix(path) and not is_animation(path)
+
+
+def is_animation(path: str) -> bool:
+    if not path.lower().endswith(MAYBE_ANIMATED_SUFFIXES):
+        return False
+    try:
+        if not Path(path).is_file():
+            return False
+        with Path(path).open("rb") as file:
+            head = file.read(21)
+            if head[8:16] == b"WEBPVP8X":
+                return len(head) == 21 and bool(head[20] & _WEBP_ANIMATION_FLAG)
+            if not head.startswith(b"\x89PNG"):
+                return head[4:12] == b"ftypavis"
+            # An animated PNG has its control chunk before its first pixels.
+            file.seek(8)
+            while len(chunk := file.read(8)) == 8 and chunk[4:] not in (b"acTL", b"IDAT"):
+                file.seek(int.from_bytes(chunk[:4], "big") + 4, 1)
+            return chunk[4:] == b"acTL"
+    except (OSError, ValueError):  # Reading it will name the cause.
+        return False
+
+
+def random_positions(frames: int, rng: np.random.Generator) -> np.ndarray:
+    """(frames,): one random moment in each of `frames` equal segments."""
+    return (np.arange(frames) + rng.random(frames)) / frames
+
+
+def uniform_positions(frames: int, offsets: int = 1) -> np.ndarray:
+    """(offsets, frames): evenly spaced moments in each segment; with one offset, its middle."""
+    within = (np.arange(offsets) + 0.5) / offsets
+    return (np.arange(frames) + within[:, None]) / frames
+
+
+def segments_of(positions: Sequence[float], count: int) -> np.ndarray:
+    """Which of `count` equal segments each position lies in."""
+    return np.minimum((np.asarray(positions) * count).astype(int), count - 1)
+
+
+def moments(start: float, end: float, positions: Sequence[float], frame_length: float) -> np.ndarray:
+    """Times between `start` and `end`, in the unit of the arguments."""
+    # Matroska rounds times to milliseconds. The nudge keeps a moment that falls on the boundary of
+    # two frames in the later one, whatever the container.
+    return start + np.asarray(positions) * (end - start) + frame_length / 25
+
+
+class FrameTimes:
+    """When each of a video's frames starts, in order and in any unit."""
+
+    def __init__(self, starts: Sequence[float] | np.ndarray, last_length: float = 0) -> None:
+        self.starts = np.asarray(starts)
+        self._usual_length = float(statistics.median(np.diff(self.starts).tolist())) if len(self.starts) > 1 else 1.0
+        self.duration = float(self.starts[-1] + (last_length or self._usual_length) - self.starts[0])
+
+    def shown_at(self, positions: Sequence[float]) -> list[int]:
+        """The index of the frame on show at each position."""
+        wanted = moments(self.starts[0], self.starts[0] + self.duration, positions, self._usual_length)
+        return (np.searchsorted(self.starts, wanted, side="right") - 1).tolist()
+
+
+def encode_jpeg(frame: np.ndarray, quality: int) -> bytes:
+    """From uint8 (H, W, 3)."""
+    from PIL import Image
+
+    file = io.BytesIO()
+    Image.fromarray(frame).save(file, "JPEG", quality=quality, optimize=True)
+    return file.getvalue()
+
+
+def decode_jpegs(jpegs: Sequence[Any], short_side: int | None = None) -> np.ndarray:
+    """uint8 (len(jpegs), H, W, 3), from buffers of one size. They halve as often as keeps them above `short_side`."""
+    from PIL import Image
+
+    frames = []
+    for jpeg in jpegs:
+        with Image.open(io.BytesIO(jpeg), formats=["JPEG"]) as picture:
+            if short_side:
+                picture.draft("RGB", (short_side, short_side))
+            frames.append(np.asarray(picture))
+    return np.stack(frames)

@@ -1,0 +1,248 @@
+"""`freezeframe index`: bringing an index up to date with a library."""
+
+from __future__ import annotations
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Generator
+
+import numpy as np
+
+from freezeframe.backends.base import Backend
+from freezeframe.core.console import logger, quiet
+from freezeframe.core.errors import DataError, MediaError, MediaErrorKind, StorageError
+from freezeframe.core.files import locked, remove_drafts
+from freezeframe.core.fingerprints import stamp_of
+from freezeframe.core.host import cores, map_ahead
+from freezeframe.core.paths import expand, unescape_name
+from freezeframe.core.plugins import require
+from freezeframe.datasets.errors import require_few
+from freezeframe.inference.embedder import Embedder
+from freezeframe.inference.hubs import popularity
+from freezeframe.media.reading import Reader
+from freezeframe.models.building import build_model
+from freezeframe.models.fingerprint import fingerprint, fingerprint_tensors
+from freezeframe.models.formats.locating import find_model
+from freezeframe.preprocess.table_builder import BuildResult, Outcome, TableBuilder
+from freezeframe.search import lookup
+from freezeframe.search.library import Scan, scan
+from freezeframe.search.manifest import NAME, WINDOWS, IndexManifest, IndexSettings
+from freezeframe.search.windows import Chunk, chunk_loader, embed_chunks
+from freezeframe.store.manifest import Listing, read_listing, survey, write_listing
+from freezeframe.store.parquet import Row
+from freezeframe.store.planning import Consent, Plan
+from freezeframe.training.settings import Job
+
+
+@dataclass
+class IndexBuilder:
+    model: str
+    library: Path
+    folder: Path
+    job: Job
+    settings: IndexSettings
+    backend: Backend
+    _file_count: int = 0
+    _errors: dict[str, MediaError] = field(default_factory=dict)  # Those that this process knows of.
+
+    @cached_property
+    def _embedder(self) -> Embedder:
+        """Built only if there is something to embed, or the model's files have changed."""
+        logger.info(f"Back end: {self.backend.summary()}")
+        built = build_model(self.job.model.model_copy(update={"init": self.model}), self.job.seed)
+        return Embedder(built, self.backend, self.job.eval, self.job.data)
+
+    def run(self, overwrite: bool, consent: Consent) -> dict[str, Any]:
+        """What was `kept`, `added`, `away`, `removed` and `skipped`; nothing in a process that is not the writer."""
+        distributed = self.backend.distributed
+        builder = TableBuilder(self.folder / WINDOWS, distributed, by_row=False)
+        with ExitStack() as stack, self.backend.session(), quiet(not distributed.is_main):
+            stack.callback(lambda: self._embedder.close() if "_embedder" in vars(self) else None)
+            if not distributed.is_main:
+                self._build(builder)
+                return {}
+            files = scan(self.library)
+            stack.enter_context(locked(self.folder, StorageError(f"Another process is writing to {self.folder}.")))
+            manifest, library_before = self._opened(overwrite)
+            listing = self._prepare(builder, files, manifest, library_before, consent)
+            result = self._build(builder)
+            errors = {**self._errors, **result.errors}
+            self._date(listing, errors)
+            windows = lookup.refresh(self.folder, self.settings.faiss)
+            stamps = {key: listing[key].fingerprint if key in listing else "" for key in errors}
+            manifest.rejected = {key: [stamps[key], one.reason, one.kind.value] for key, one in sorted(errors.items())}
+            manifest.complete, manifest.overwriting = True, False
+            manifest.write(self.folder)
+        if windows == 0:
+            first = errors[min(errors)]
+            raise DataError(
+                f"None of the {len(files.paths)} files in {self.library} can be read. The first is {first}."
+            )
+        if errors:  # Those of earlier runs count too.
+            data = self.job.data
+            require_few(str(errors[max(errors)]), len(errors), self._file_count, data.strict, data.max_skipped)
+        return {
+            "index": str(self.folder),
+            "kept": self._file_count - len(errors) - result.written,
+            "added": result.written,
+            "away": len(builder.plan.away),
+            "removed": builder.plan.pruned,
+            "windows": windows,
+            "skipped": [{"path": error.path, "reason": error.reason} for _, error in sorted(errors.items())],
+        }
+
+    def _opened(self, overwrite: bool) -> tuple[IndexManifest, str]:
+        """The manifest that the index is to have, and the library that its rows are of."""
+        exists = (self.folder / NAME).is_file()
+        if not exists and any(self.folder.glob("[!.]*")):
+            raise StorageError(f"{self.folder} holds files, and is not an index. Choose another folder.")
+        old = IndexManifest.read(self.folder) if exists else None  # Even to overwrite: it may be some other tool's.
+        if old and not overwrite:  # What is not given again stays as it was.
+            before = {**{key: old.asked[key] for key in ("window", "stride", "features")}, "faiss": old.faiss}
+            self.settings = self.settings.model_copy(update={**before, **self.settings.model_dump(exclude_unset=True)})
+        if self.settings.faiss:
+            require("faiss", "index.faiss", "faiss-cpu")
+        new = self._manifest(None if overwrite else old)
+        remove_drafts(self.folder)
+        same_job = old and (old.library, old.asked, old.signature) == (new.library, new.asked, new.signature)
+        if old and (not overwrite or (old.overwriting and same_job)):
+            self._require_same(old, new.signature)
+            return replace(new, rejected=old.rejected, complete=old.complete, overwriting=old.overwriting), old.library
+        shutil.rmtree(self.folder / WINDOWS, ignore_errors=True)
+        new.overwriting = overwrite
+        new.write(self.folder)
+        return new, new.library
+
+    def _manifest(self, old: IndexManifest | None) -> IndexManifest:
+        path, job = expand(self.model), self.job
+        weights = sorted((find_model(path) or path).glob("*.safetensors")) or [path]
+        windows = {"window": self.settings.window, "stride": self.settings.step, "features": self.settings.features}
+        new = IndexManifest(
+            library=str(self.library),
+            model=str(path.resolve()) if path.exists() else self.model,
+            model_stamp=" ".join(map(stamp_of, weights)),
+            model_settings=job.model.model_dump(mode="json", exclude_unset=True),
+            asked={**windows, "frames": job.eval.frames, "precision": job.eval.precision},
+            signature={},
+            faiss=self.settings.faiss,
+        )
+        telling = ("model", "model_stamp", "model_settings", "asked")
+        if old and old.complete and all(getattr(old, key) == getattr(new, key) for key in telling):
+            return replace(new, signature=old.signature)
+        self._embedder.shortlist(int(self.settings.features), "index.features")
+        return replace(new, signature={**windows, **signature_of(self._embedder)})
+
+    def _require_same(self, manifest: IndexManifest, signature: dict[str, Any]) -> None:
+        if found := manifest.differences_from(signature):
+            raise StorageError(f"The index {self.folder} was made with {found}. Pass --overwrite to make it afresh.")
+
+    def _prepare(
+        self, builder: TableBuilder, files: Scan, manifest: IndexManifest, library_before: str, consent: Consent
+    ) -> Listing:
+        """Plans the work, and marks the index as unfinished if there is any."""
+        before = read_listing(self.folder) or {}
+        listing = survey(files.paths, before, forget=consent.prune or manifest.overwriting)
+        keys = dict.fromkeys(key for key in files.paths if key in listing and listing[key].state)
+        plan = builder.prepare(keys, listing, lambda key: consent.prune and not key.startswith(files.closed))
+        self._require_same_library(plan, library_before, consent)
+        for key in files.paths.keys() - keys.keys() - plan.away:  # A dangling link is away, if it was ever there.
+            self._errors[key] = MediaError(files.paths[key], "the file does not exist", MediaErrorKind.MISSING)
+        self._file_count = len(keys) + len(self._errors)
+        for key, stamp in list(plan.to_make.items()):
+            if (error := manifest.lasting_error(key, stamp)) is not None:
+                self._errors[key] = error
+                builder.give_up_on(key)
+        if plan.to_make:  # A hub model has no stamp to go by.
+            self._require_same(manifest, signature_of(self._embedder))
+        if builder.has_work or listing != before:
+            manifest.complete = False
+            manifest.write(self.folder)
+            write_listing(self.folder, listing)
+        return listing
+
+    def _require_same_library(self, plan: Plan, library_before: str, consent: Consent) -> None:
+        if library_before != str(self.library) and plan.is_other_collection():
+            raise StorageError(f"{self.folder} is the index of {library_before}. Choose another, or pass --overwrite.")
+        if not consent.replace and (swapped := plan.swapped_folder()) is not None:
+            raise StorageError(
+                f"{self.folder} is the index of other files with the same names as those in {self.library / swapped}. "
+                "Choose another, or if these are to replace them, pass --replace."
+            )
+
+    def _build(self, builder: TableBuilder) -> BuildResult:
+        distributed, data = self.backend.distributed, self.job.data
+        self._file_count, self.settings = distributed.all_gather_object((self._file_count, self.settings))[0]
+        failed = []
+
+        def count(key: str, error: MediaError) -> None:
+            failed.append(key)
+            require_few(
+                str(error), len(failed), -(-self._file_count // distributed.world_size), data.strict, data.max_skipped
+            )
+
+        return builder.build(self._windows, count, "indexing")
+
+    def _windows(self, keys: list[str]) -> Generator[Outcome, None, None]:
+        embedder, settings = self._embedder, self.settings
+        key_of = {str(self.library / unescape_name(key)): key for key in keys}
+        rows: list[Row] = []
+        error = None
+        with closing(chunk_loader(embedder, settings.window, settings.step).chunks(key_of)) as chunks:
+            for chunk, embedded in embed_chunks(embedder, chunks, settings.features):
+                key = key_of[chunk.path]
+                if chunk.first:
+                    rows, error = [], None
+                error = error or chunk.error
+                rows += _rows(embedder, chunk, embedded)
+                if chunk.last:
+                    yield Outcome(key, rows, error)
+                else:
+                    yield Outcome(key, note=f"{chunk.bounds[-1, 1]:.0f} s into {key}")
+
+    def _date(self, listing: Listing, errors: dict[str, MediaError]) -> None:
+        """Reads the day of recording of each file that has not been asked for it."""
+        keys = [key for key, file in listing.items() if file.state and file.recorded is None and key not in errors]
+        if not keys:
+            return
+        workers = min(cores(), 8)
+        files = Reader(deadline=self.job.data.deadline)
+        with ThreadPoolExecutor(workers) as pool:
+
+            def date_of(key: str) -> str | None:
+                try:
+                    return files.recording_date(str(self.library / unescape_name(key)))
+                except MediaError as error:
+                    return None if error.kind.is_transient else ""
+
+            for key, day in zip(keys, map_ahead(pool, date_of, keys, workers)):
+                listing[key] = listing[key]._replace(recorded=day)
+        write_listing(self.folder, listing)
+
+
+def _rows(embedder: Embedder, chunk: Chunk, embedded: np.ndarray) -> list[Row]:
+    """One for each window, from its embedding (W, 1 + N, E)."""
+    vectors, bank = embedded[:, 0], embedder.bank
+    hubness = np.zeros(len(vectors)) if bank is None else popularity(vectors, bank.numpy(), embedder.temperature)
+    rows = []
+    for (start, end), parts, offset in zip(chunk.bounds.round(3).tolist(), embedded, hubness.tolist()):
+        rows.append({"start": start, "end": end, "embedding": parts[0].copy(), "popularity": offset})
+        if len(parts) > 1:
+            rows[-1]["features"] = parts[1:].astype(np.float16)
+    return rows
+
+
+def signature_of(embedder: Embedder) -> dict[str, Any]:
+    """What an index's vectors take from a model."""
+    model = embedder.model
+    return {
+        "weights": fingerprint(model.network),
+        "bank_captions": 0 if model.bank is None else len(model.bank),
+        "bank": None if model.bank is None else fingerprint_tensors([("bank", model.bank)]),
+        "frames": embedder.viewer.frames,
+        "image_size": model.architecture.video.size,
+        "preprocessing": model.architecture.pixels.model_dump(mode="json"),
+    }
