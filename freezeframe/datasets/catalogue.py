@@ -7,7 +7,7 @@ import os
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
-from typing import Any, Iterable, Iterator, Protocol, Sequence
+from typing import Any, Iterable, Iterator, NamedTuple, Protocol, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +20,22 @@ from freezeframe.media.frames import MAYBE_ANIMATED_SUFFIXES, PICTURE_SUFFIXES, 
 
 # The rules by which videos are held out and subsampled. A run keeps those that it began with.
 SPLIT_VERSION = 2
+
+
+class ClipRef(NamedTuple):
+    """A whole video or picture file, or the segment of a video from `start` to `end` seconds."""
+
+    path: str
+    start: float | None = None
+    end: float | None = None
+
+    def positions_in_file(self, positions: np.ndarray, duration: float) -> np.ndarray:
+        """Converts fractions of this clip's length to fractions of its file's `duration`."""
+        if self.start is None or self.end is None:
+            return positions
+        # Rounding lets overlapping segments find that they share a frame.
+        seconds = (self.start + (self.end - self.start) * positions).round(6)
+        return seconds / (duration or 1)
 
 
 class FrameSource(Protocol):
@@ -77,6 +93,9 @@ class Catalogue:
 
     def path(self, video: int) -> str:
         return unescape_name(self.paths[int(video)].as_py())
+
+    def clip(self, video: int) -> ClipRef:
+        return ClipRef(self.path(video))
 
     def caption(self, row: int) -> str:
         return self.captions[int(row)].as_py()
