@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 import yaml
@@ -51,12 +52,19 @@ def test_check(run, clips):
     assert [caption for _, caption in listed] == ["a b", "\ufffd[2Jc", "d"]
 
 
+def test_a_command_keeps_the_heap(run, clips, monkeypatch):
+    kept_heap = MagicMock()
+    monkeypatch.setattr("freezeframe.core.host.kept_heap", kept_heap)
+    assert run("check", clips, "--list")[0] == 0
+    kept_heap.return_value.__enter__.assert_called_once()
+
+
 def test_bench(run, config):
     status, out, _ = run("bench", config, "train.accumulation=2", "--steps", 2, "--json", "-")
     result = json.loads(out)
     assert status == 0 and result["clips_per_second"] * result["seconds_per_step"] == pytest.approx(8)
     assert result["share_of_product_rate"] == result["model_gflops"] / result["product_gflops"]
-    assert "product rate" in run("bench", config, "--steps", 1)[1]
+    assert "matmul rate" in run("bench", config, "--steps", 1)[1]
 
 
 @pytest.mark.parametrize(
@@ -88,7 +96,7 @@ def test_a_mistake_is_one_message(run, arguments, message):
             "eval MODEL TABLE data.memory_frames=2 data.augment.flip=false",
             "read data.augment.flip or data.memory_frames",
         ),
-        ("eval MODEL TABLE data.cut=miech", "a table data set does not read data.cut"),
+        ("eval MODEL TABLE data.cut=miech", "a table dataset does not read data.cut"),
         ("eval MODEL TABLE eval.rescore_temperature=0.1", "read eval.rescore_temperature without eval.rescore"),
         ("check TABLE model.num_frames=2", "check does not read model.num_frames"),
         ("bench tiny.yaml --steps 1 train.epochs=3", "bench does not read train.epochs"),

@@ -33,7 +33,7 @@ def test_later_wins():
     assert (config.model.max_tokens, config.train.epochs, config.seed, config.train.max_steps) == (36, 3, 4, None)
 
 
-def test_overrides_of_data_sets():
+def test_overrides_of_datasets():
     assert load_config("demo", ["data.train=clips #1: new.csv"]).data.train[0].path == "clips #1: new.csv"
     assert [s.path for s in load_config("demo", ["data.train=[a.csv, b.csv]"]).data.train] == ["a.csv", "b.csv"]
     source = load_config("demo", {"data.train.size": 9}).data.train[0]

@@ -30,19 +30,19 @@ from tests.test_tables import rows_in
 
 
 def refusal(function, *arguments):
-    """Its message, which must come within 10 s of processor time and 500 MB."""
+    """The error message of a call, which must come within 10 s of processor time and 500 MB."""
     error = apart.call(apart.cap, function, *arguments)
     assert isinstance(error, FreezeframeError), error
     return str(error)
 
 
-def _claiming(sign, offset, layout):
+def _with_huge_header(marker, offset, layout):
     """A small picture whose header claims the largest size that it can."""
 
     def make(path):
         Image.new("RGB", (8, 8)).save(path)
         data = bytearray(path.read_bytes())
-        struct.pack_into(layout, data, data.index(sign) + offset, 65000, 65000)
+        struct.pack_into(layout, data, data.index(marker) + offset, 65000, 65000)
         path.write_bytes(data)
 
     return make
@@ -56,8 +56,8 @@ def _wide_pixels(path):
     ("name", "make", "limit"),
     [
         ("a.png", lambda path: Image.new("1", (8193, 8192)).save(path), "8192 x 8192"),
-        ("a.jpg", _claiming(b"\xff\xc0", 5, ">HH"), "16384 x 16384"),
-        ("a.gif", _claiming(b"GIF8", 6, "<HH"), "8192 x 8192"),
+        ("a.jpg", _with_huge_header(b"\xff\xc0", 5, ">HH"), "16384 x 16384"),
+        ("a.gif", _with_huge_header(b"GIF8", 6, "<HH"), "8192 x 8192"),
         ("a.mkv", lambda path: path.write_bytes(b"YUV4MPEG2 W16000 H16000 F1:1\nFRAME\n" + bytes(999)), "8192 x 8192"),
         ("a.png", lambda path: Image.new("1", (60000, 1)).save(path), "64:1"),
         ("a.mp4", _wide_pixels, "64:1"),
@@ -68,7 +68,7 @@ def test_frames(tmp_path, name, make, limit):
     assert f"past the limit of {limit}" in refusal(freezeframe.read_frames, name, 4)
 
 
-def test_a_phones_largest_photo_is_within_them(tmp_path):
+def test_a_phones_largest_photo_is_within_the_limits(tmp_path):
     Image.new("L", (16320, 12240), 90).save("a.jpg")
     assert (Reader().read("a.jpg", [0.5], 24) == np.full((1, 24, 32, 3), 90)).all()
 
@@ -112,7 +112,7 @@ def test_queries_and_results(trained, clips):
     assert "4,096" in refusal(freezeframe.read_frames, clips.with_name("clip00.mp4"), 10**9)
 
 
-LAUGHS = "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
+BILLION_LAUGHS = "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
 MERGES = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n}, ' * 9}]}}\n" for n in range(12))
 
 
@@ -120,8 +120,9 @@ MERGES = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n}, ' *
     ("name", "text", "message"),
     [
         ("c.yaml", "#" * (limits.CONFIG_BYTES + 1), "1 MiB"),
-        ("c.yaml", LAUGHS, "100,000 values"),
+        ("c.yaml", BILLION_LAUGHS, "100,000 values"),
         ("c.yaml", MERGES, "100,000 values"),
+        ("c.yaml", "a: &a {b: {<<: *a}}", "100,000 values"),
         ("c.yaml", "a: [" + "x," * 500_000 + "]", "100,000 values"),
         ("c.yaml", "[" * 1_000_000, "32 levels"),
         ("c.yaml", "- " * 400_000, "32 levels"),
@@ -174,17 +175,17 @@ def test_no_file_or_name_makes_the_reader_open_an_address(tmp_path, library):
     with socket.create_server(("127.0.0.1", 0)) as trap:
         place = f"127.0.0.1:{trap.getsockname()[1]}"
         playlist = f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\nhttp://{place}/a.ts\n#EXT-X-ENDLIST\n"
-        posing = {
+        disguised = {
             "a.mp4": playlist,
-            "b.m3u8": "ID3\3\0\0\0\0\0\1\0" + playlist,  # FFmpeg skips such a tag, and our own look does not.
+            "b.m3u8": "ID3\3\0\0\0\0\0\1\0" + playlist,  # FFmpeg skips such a tag, and our header check does not.
             "c.mp4": f"ffconcat version 1.0\nfile http://{place}/a.ts\n",
             "d.mp4": f'x<MPD profiles="urn:mpeg:dash:profile:isoff-live:2011"><BaseURL>http://{place}/</BaseURL></MPD>',
             "e.jpg": playlist,
         }
-        for name, text in posing.items():
+        for name, text in disguised.items():
             Path(name).write_text(text)
         reader = Reader(library, deadline=10)
-        for name in [*posing, f"http://{place}/a.mp4", f"tcp:{place}", f"concat:tcp://{place}|a.mp4"]:
+        for name in [*disguised, f"http://{place}/a.mp4", f"tcp:{place}", f"concat:tcp://{place}|a.mp4"]:
             for read in (partial(reader.read, positions=[0.5]), partial(reader.read_audio, seconds=1), reader.duration):
                 with pytest.raises(MediaError):
                     read(name)
@@ -209,7 +210,7 @@ def test_a_speech_model_runs_nothing_that_its_files_name(speech, tmp_path):
     config = json.loads((folder / "config.json").read_text())
     config.update(auto_map={"AutoModel": "own.Model", "AutoConfig": "own.Config"}, _attn_implementation="./own")
     (folder / "config.json").write_text(json.dumps(config))
-    plain, posing = (make_extractor("audio", {"model": name})(path)["features"] for name in (speech, str(folder)))
-    assert (plain == posing).all() and not Path("sprung").exists()
+    plain, disguised = (make_extractor("audio", {"model": name})(path)["features"] for name in (speech, str(folder)))
+    assert (plain == disguised).all() and not Path("sprung").exists()
     pickle.loads(pickle.dumps(Trap())).close()
     assert Path("sprung").exists(), "the trap should work"

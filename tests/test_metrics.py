@@ -28,8 +28,8 @@ def test_a_constant_matrix_scores_chance():
 
 
 def test_a_perfect_model_with_uneven_captions():
-    owners = np.array([2, 0, 2, 1, 2, 2, 1, 2])
-    for direction in retrieval_metrics(np.eye(3)[owners], owners).values():
+    targets = np.array([2, 0, 2, 1, 2, 2, 1, 2])
+    for direction in retrieval_metrics(np.eye(3)[targets], targets).values():
         assert (direction["R1"], direction["MeanR"]) == (100, 1)
 
 
@@ -41,9 +41,9 @@ def ranks_under_every_order(scores, true):
 @given(seed=st.integers(0, 10_000), captions=st.integers(1, 6), videos=st.integers(1, 4))
 def test_ties_count_as_if_broken_at_random(seed, captions, videos):
     rng = np.random.default_rng(seed)
-    scores, owners = rng.integers(3, size=(captions, videos)).astype(float), rng.integers(videos, size=captions)
-    true = owners[:, None] == np.arange(videos)
-    both = rank_both_ways(lambda rows, columns: scores[rows, columns], owners, videos)
+    scores, targets = rng.integers(3, size=(captions, videos)).astype(float), rng.integers(videos, size=captions)
+    true = targets[:, None] == np.arange(videos)
+    both = rank_both_ways(lambda rows, columns: scores[rows, columns], targets, videos)
     for ranks, matrix, truth in zip(both, (scores, scores.T), (true, true.T)):
         plain = [ranks_under_every_order(row, list(own)) for row, own in zip(matrix, truth) if own.any()]
         assert ranks.expected() == pytest.approx([one.mean() for one in plain])
@@ -53,10 +53,10 @@ def test_ties_count_as_if_broken_at_random(seed, captions, videos):
 
 def test_blocks_change_nothing(monkeypatch):
     rng = np.random.default_rng(0)
-    scores, owners = rng.integers(9, size=(70, 30)), rng.integers(30, size=70)
-    whole = retrieval_metrics(scores, owners)
+    scores, targets = rng.integers(9, size=(70, 30)), rng.integers(30, size=70)
+    whole = retrieval_metrics(scores, targets)
     monkeypatch.setattr(metrics, "_BLOCK_SCORES", 100)
-    assert retrieval_metrics(scores, owners) == whole
+    assert retrieval_metrics(scores, targets) == whole
 
 
 def test_memory_is_bounded():
@@ -74,7 +74,7 @@ def test_memory_is_bounded():
 
 
 @pytest.mark.parametrize(
-    ("scores", "owners", "message"),
+    ("scores", "targets", "message"),
     [
         ([[1, 0], [np.nan, 1]], [0, 1], "caption 1 with video 0"),
         ([[1, np.inf]], [0], "caption 0 with video 1"),
@@ -84,21 +84,21 @@ def test_memory_is_bounded():
         ([1, 0], [0, 1], "matrix"),
     ],
 )
-def test_bad_scores_are_named(scores, owners, message):
+def test_bad_scores_are_named(scores, targets, message):
     with pytest.raises(DataError, match=message):
-        retrieval_metrics(scores, owners)
+        retrieval_metrics(scores, targets)
 
 
-def test_rescorings_follow_their_definitions(monkeypatch):
+def test_qb_norm_and_dual_softmax_follow_their_definitions(monkeypatch):
     monkeypatch.setattr("freezeframe.inference.hubs._BLOCK_SCORES", 20)
     rows = torch.nn.functional.normalize(torch.randn(27, 4, generator=torch.Generator().manual_seed(0)))
     texts, videos, bank = rows.split([7, 5, 15])
     scores, whole = texts @ videos.T, (slice(None), slice(None))
-    there, back = rescoring.bank_scorers(texts.numpy(), videos.numpy(), bank.numpy(), 0.1)
-    assert np.exp(there(*whole) / 0.1) == pytest.approx(
+    t2v, v2t = rescoring.bank_scorers(texts.numpy(), videos.numpy(), bank.numpy(), 0.1)
+    assert np.exp(t2v(*whole) / 0.1) == pytest.approx(
         ((scores / 0.1).exp() / (bank @ videos.T / 0.1).exp().sum(0)).numpy(), rel=1e-4
     )
-    assert back(*whole) == pytest.approx(scores.numpy(), abs=1e-6)
+    assert v2t(*whole) == pytest.approx(scores.numpy(), abs=1e-6)
     for axis, scorer in enumerate(rescoring.dual_softmax_scorers(texts.numpy(), videos.numpy(), 0.1)):
         expected = (scores * (scores / 0.1).softmax(axis)).numpy()
         assert scorer(slice(2, 5), slice(1, 4)) == pytest.approx(expected[2:5, 1:4], rel=1e-4)

@@ -171,13 +171,13 @@ def test_sound_is_mixed_as_features_or_heard_again(tmp_path, siglip, speech, mon
 @pytest.mark.parametrize(
     ("recipe", "changes", "message"),
     [
-        ("demo", "train.mixup.modality=both", "a model that hears"),
+        ("demo", "train.mixup.modality=both", "an audio encoder"),
         ("demo", "train.mixup.video=blend", "domain=data"),
         ("demo", "train.mixup.audio=waveform", "domain=data"),
         ("demo", "train.mixup.weight=0", "greater than 0"),
         ("demo", "train.mixup={} loss.queue=8", "loss.queue"),
         ("demo", "train.mixup={} train.batch_size=1 train.accumulation=4 train.cache_embeddings=true", "partners"),
-        ("finetune-cached", "train.mixup.domain=data", "only vectors"),
+        ("finetune-cached", "train.mixup.domain=data", "only features"),
     ],
 )
 def test_what_cannot_work_is_refused_when_the_config_is_read(recipe, changes, message):

@@ -65,6 +65,15 @@ def test_python_guards_a_report_too(table, trained):
         freezeframe.evaluate(trained, table, report="index.html")
 
 
+def test_a_report_of_an_earlier_release_is_replaced(table, trained):
+    Path("old.html").write_text(
+        '<!doctype html><html lang="en"><meta charset="utf-8"><meta http-equiv="Content-Security-Policy" '
+        "content=\"default-src 'none'; img-src data:; style-src 'unsafe-inline'\"><title>old</title>"
+    )
+    freezeframe.evaluate(trained, table, report="old.html")
+    assert "Text to video" in Path("old.html").read_text()
+
+
 def test_earlier_results_are_replaced(inputs, run):
     Path("out.json").touch()
     for arguments in (

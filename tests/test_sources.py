@@ -1,4 +1,4 @@
-"""The data sets, and how they are divided."""
+"""The datasets, and how they are divided."""
 
 import json
 import os
@@ -144,7 +144,7 @@ def test_shapes_move_as_their_captions_say():
         assert np.round((end - start)[::-1] / 30).tolist() == list(synthetic.DIRECTIONS[direction])
 
 
-def test_users_can_register_a_data_set(monkeypatch):
+def test_users_can_register_a_dataset(monkeypatch):
     monkeypatch.setattr(registry, "_kinds", dict(registry.kinds()))
     register_dataset("mine")(lambda source, split: Catalogue.from_rows("mine", ["a", "a"], [split, "again"]))
     assert pairs(open_split(Source(path="mine"), "val")) == [("a", "val"), ("a", "again")]

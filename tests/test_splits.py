@@ -52,13 +52,13 @@ def test_a_run_keeps_its_own_captions_when_another_fills_its_store(table, monkey
     train(table, "alone", settings)
     real = StoreBuilder.run
 
-    def overtaken(*given, **options):
+    def fill_then_run_another(*given, **options):
         filled = real(*given, **options)
         monkeypatch.setattr(StoreBuilder, "run", real)
         train(table, "other", {**settings, "data.caption_column": "de", "data.subsample": 12})
         return filled
 
-    monkeypatch.setattr(StoreBuilder, "run", overtaken)
+    monkeypatch.setattr(StoreBuilder, "run", fill_then_run_another)
     train(table, RUN, settings)
     assert recorded(RUN) == recorded("alone") != recorded("other")
     assert_same(last_weights(RUN), last_weights(Path("alone")))
@@ -66,7 +66,7 @@ def test_a_run_keeps_its_own_captions_when_another_fills_its_store(table, monkey
 
 @pytest.mark.parametrize("added", ["/data/extra/7.mp4", "/elsewhere/7.mp4"])
 @pytest.mark.parametrize("purpose", ["holdout", "subsample"])
-def test_a_namesake_hardly_changes_a_draw(added, purpose):
+def test_a_duplicate_file_name_hardly_changes_a_hold_out(added, purpose):
     def drawn(paths):
         catalogue = Catalogue.from_rows("t", paths, paths)
         return set(catalogue.select(catalogue.draw(20, purpose, 0)).paths.to_pylist())
@@ -125,7 +125,7 @@ def test_training_videos_are_known_under_other_names(table, capsys, make):
 @pytest.mark.parametrize("record_has", ["fingerprints", "too many files", "version 1"])
 def test_training_videos_are_known_after_their_folder_is_renamed(table, monkeypatch, record_has):
     if record_has == "too many files":
-        monkeypatch.setattr("freezeframe.datasets.splits.MOST_FINGERPRINTED", 5)
+        monkeypatch.setattr("freezeframe.datasets.splits._MAX_FINGERPRINTED", 5)
     train(table, RUN, {"train.max_steps": 1})
     if record_has == "version 1":
         pq.write_table(pq.read_table(RUN / "splits.parquet").drop(["fingerprint"]), RUN / "splits.parquet")

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from freezeframe.core.errors import DataError, MediaError
 from freezeframe.datasets import Source
-from freezeframe.datasets import catalogue as texts
+from freezeframe.datasets.catalogue import CHUNK_SIZE, collect_strings, factorize
 from freezeframe.datasets.registry import open_first
 from freezeframe.media.containers import inspect_file
 
@@ -40,7 +40,7 @@ def delimited(rows, **dialect):
     return text.getvalue()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 @pytest.mark.parametrize("delimiter", ",;\t")
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 def test_text_in_any_dialect(tmp_path, encoding, delimiter, ending):
@@ -48,6 +48,46 @@ def test_text_in_any_dialect(tmp_path, encoding, delimiter, ending):
     text = delimited(rows, delimiter=delimiter, lineterminator="\n").replace("\n", ending)
     (tmp_path / "t.csv").write_bytes(text.encode(encoding))
     assert rows_in(tmp_path / "t.csv") == ROWS
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("caption", ["é", "5 €", "собака бежит", "一只狗", "🐶🐶🐶", "!!! ??? ###"])
+@pytest.mark.parametrize("count", [1, 200])
+def test_unicode_is_never_taken_for_another_encoding(tmp_path, capsys, encoding, caption, count):
+    rows = [(f"clip{number}.mp4", caption) for number in range(count)]
+    (tmp_path / "t.csv").write_bytes(delimited([COLUMNS, *rows]).encode(encoding))
+    assert rows_in(tmp_path / "t.csv") == rows
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("content", "example"),
+    [("a,café".encode("cp1252"), "a,café"), ("a,café\n".encode() + "b,café".encode("cp1252"), "a,cafÃ©")],
+    ids=["Windows-1252", "mixed"],
+)
+def test_a_guess_at_windows_1252_shows_what_it_gives(tmp_path, capsys, content, example):
+    (tmp_path / "t.csv").write_bytes(b"video,caption\n" + content)
+    rows_in(tmp_path / "t.csv")
+    warning = capsys.readouterr().err
+    assert example in warning and "data.encoding" in warning
+
+
+@pytest.mark.parametrize(
+    ("encoding", "caption"), [("cp1251", "собака бежит по пляжу"), ("shift_jis", "犬、走る"), ("utf-16-le", "a dog")]
+)
+def test_other_encodings_are_refused_until_stated(tmp_path, encoding, caption):
+    (tmp_path / "t.csv").write_bytes(f"video,caption\na.mp4,{caption}\n".encode(encoding))
+    with pytest.raises(DataError, match=r"data\.encoding"):
+        rows_in(tmp_path / "t.csv")
+    assert rows_in(tmp_path / "t.csv", encoding=encoding) == [("a.mp4", caption)]
+
+
+def test_a_stated_encoding_is_checked(tmp_path):
+    (tmp_path / "t.json").write_text(json.dumps(RECORDS, ensure_ascii=False), encoding="utf-8-sig")
+    assert rows_in(tmp_path / "t.json", encoding="UTF8") == ROWS
+    for encoding, message in (("ascii", "not text in ascii"), ("klingon", "no text encoding"), ("hex", "no text")):
+        with pytest.raises(DataError, match=message):
+            rows_in(tmp_path / "t.json", encoding=encoding)
 
 
 def _workbook(path, **sheets):
@@ -136,13 +176,11 @@ def test_any_caption_survives_a_csv_writer(tmp_path, written, delimiter):
     assert rows_in(path) == rows
 
 
-@given(chunks=st.lists(st.lists(st.text(), min_size=1), max_size=4), skip=st.integers(0, 1))
-def test_a_text_buffer_holds_what_it_was_given(chunks, skip):
-    buffer, expected = texts.TextBuffer(), [text for chunk in chunks for text in chunk[skip:]]
-    for chunk in chunks:
-        buffer.extend(texts.strings(chunk)[skip:])
-    distinct, numbers = texts.numbered(buffer.finish())
-    assert distinct.to_pylist() == list(dict.fromkeys(expected)) and distinct.take(numbers).to_pylist() == expected
+@given(texts=st.lists(st.text(), max_size=6), copies=st.sampled_from([1, CHUNK_SIZE]))
+def test_strings_survive_chunking_and_factorizing(texts, copies):
+    distinct, indices = factorize(collect_strings(texts * copies))
+    assert distinct.to_pylist() == list(dict.fromkeys(texts))
+    assert distinct.take(indices).to_pylist() == texts * copies
 
 
 def test_names_find_their_files(tmp_path):
@@ -186,7 +224,7 @@ def test_half_empty_rows_are_named(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("text", "doubt"),
+    ("text", "warning"),
     [
         ('video,caption\na.mp4,"a dog\nb.mp4,a screen of 40"\n', "unclosed quote"),
         ('video,caption\n1,"a dog\n2,a screen of 40"\n', "unclosed quote"),
@@ -200,9 +238,9 @@ def test_half_empty_rows_are_named(tmp_path, capsys):
         ("video,caption\na.mp4,\"['x', 'y']\"\n", "looks like a list"),
     ],
 )
-def test_likely_mistakes_are_pointed_out(tmp_path, capsys, text, doubt):
+def test_likely_mistakes_are_pointed_out(tmp_path, capsys, text, warning):
     (tmp_path / "t.csv").write_text(text)
-    assert len(rows_in(tmp_path / "t.csv")) == 1 and doubt in capsys.readouterr().err
+    assert len(rows_in(tmp_path / "t.csv")) == 1 and warning in capsys.readouterr().err
 
 
 def test_columns_and_sheets_can_be_named(tmp_path):
@@ -226,7 +264,6 @@ def test_columns_and_sheets_can_be_named(tmp_path):
         ("t.csv", "video,caption,split\na,b,fold1\n", "fold1"),
         ("t.csv", "video,caption\nscheme://a.mp4,b\n", "Download it"),
         ("t.csv", "video,caption\nC:\\clips\\a.mp4,b\n", "Windows path"),
-        ("t.csv", "video,caption\na,café\nb,caf\udce9\n", "line 2 is UTF-8 and line 3 is not"),
         ("t.json", '{"a.mp4": "one", "a.mp4": "another"}', "set twice"),
         ("t.json", '[{"video": "a",', "not valid JSON"),
         ("t.json", '[{"video": "a", "caption": {"en": "b"}}]', "row 1"),

@@ -15,10 +15,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(encoding="utf-8" if no_locale else None, errors="backslashreplace")
     try:
         from freezeframe.core.console import logging_to_terminal
+        from freezeframe.core.host import kept_heap
 
-        with logging_to_terminal():
+        with logging_to_terminal(), kept_heap():
             _run(arguments)
-    except KeyboardInterrupt:  # It came before typer was there to catch it.
+    except KeyboardInterrupt:  # Ctrl-C came during the imports, before typer could handle it.
         sys.exit(130)
 
 
@@ -32,11 +33,11 @@ def _run(arguments: Sequence[str] | None) -> None:
         silence(sys.stdout)
         sys.exit(1)
     except (FreezeframeError, OSError, MemoryError) as error:
-        logger.error(_sentence(error))
+        logger.error(_describe_error(error))
         sys.exit(1)
 
 
-def _sentence(error: Exception) -> str:
+def _describe_error(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."
     return "Out of memory." if isinstance(error, MemoryError) else str(error)

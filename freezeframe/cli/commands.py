@@ -1,4 +1,4 @@
-"""Arguments in, one call, output. Each command imports what it needs, so that `--help` is instant."""
+"""The commands. Each imports what it needs when it runs, so that `--help` is instant."""
 
 from typing import TYPE_CHECKING, Any, Dict, List, Optional
 
@@ -6,11 +6,16 @@ import typer
 from typer.core import TyperGroup
 
 from freezeframe import __version__
+from freezeframe.cli import output
 from freezeframe.cli.output import require_json_target
 from freezeframe.core import limits
+from freezeframe.core.console import logger
 from freezeframe.core.errors import ConfigError, DataError, MediaError
 from freezeframe.core.host import Interrupted
 from freezeframe.core.paths import expand
+
+if TYPE_CHECKING:
+    from freezeframe.search.index import Index
 
 # ruff: noqa: FA100 - typer reads annotations at run time, on Python 3.8 too.
 
@@ -19,9 +24,7 @@ class _Commands(TyperGroup):
     def invoke(self, ctx: Any) -> Any:
         try:
             return super().invoke(ctx)
-        except Interrupted as stop:  # Further out, typer would take it for any Ctrl-C and drop its message.
-            from freezeframe.core.console import logger
-
+        except Interrupted as stop:  # typer would treat it as a plain Ctrl-C and drop its message.
             logger.info(str(stop))
             raise typer.Exit(128 + stop.number) from None
 
@@ -37,11 +40,17 @@ app = typer.Typer(
 
 CONFIG = typer.Argument(..., metavar="CONFIG", help="A recipe's name, a run folder, or a YAML or JSON file.")
 MODEL = typer.Argument(..., metavar="MODEL", help="A run or model folder, a hub name or an original checkpoint.")
-DATA = typer.Argument(..., metavar="DATA", help="A caption table, a data set's folder, a store, or a built-in's name.")
+DATA = typer.Argument(..., metavar="DATA", help="A caption table, a dataset's folder, a store, or a built-in's name.")
 OVERRIDES = typer.Argument(None, metavar="[KEY=VALUE]...", help="Settings, such as backend=cpu.")
 JSON = typer.Option(None, "--json", metavar="FILE", help="Write the result as JSON; - is standard output.")
 VIDEOS = typer.Option(None, metavar="DIR", help="The folder of the video files; the same as data.videos=DIR.")
 REPLACE = typer.Option(False, "--replace", help="Accept a folder whose files have new content under their old names.")
+INDEX = typer.Argument(..., metavar="INDEX", help="A folder that `freezeframe index` wrote.")
+LIBRARY = typer.Option(None, metavar="DIR", help="Where the videos are now, if they have moved.")
+MOVED_MODEL = typer.Option(None, "--model", metavar="MODEL", help="Where the index's model is now, if it has moved.")
+EXACT = typer.Option(False, "--exact", help="Compare with every window, even if the index has FAISS.")
+RESCORE = typer.Option("bank", metavar="bank|none", help="QB-Norm, if the model has a query bank, or plain cosines.")
+RERANK = typer.Option(None, metavar="N", help="Windows that the model's reranker reorders. Default: 20, if it has one.")
 
 
 def _show_version(asked: bool) -> None:
@@ -65,13 +74,12 @@ def _with_videos(overrides: Optional[List[str]], videos: Optional[str]) -> List[
 def train(
     config: str = CONFIG,
     overrides: Optional[List[str]] = OVERRIDES,
-    resume: bool = typer.Option(False, "--resume", help="Carry on from the run's newest checkpoint."),
+    resume: bool = typer.Option(False, "--resume", help="Resume from the run's newest checkpoint."),
     overwrite: bool = typer.Option(False, "--overwrite", help="Replace the run in the output folder."),
     json_file: Optional[str] = JSON,
 ) -> None:
     """Train and validate into a run folder."""
     from freezeframe import api
-    from freezeframe.cli import output
     from freezeframe.config.loading import load_config
     from freezeframe.training.run_folder import RunFolder
 
@@ -91,9 +99,8 @@ def evaluate(
     report: Optional[str] = typer.Option(None, metavar="FILE", help="Write a self-contained HTML report."),
     json_file: Optional[str] = JSON,
 ) -> None:
-    """Score a model on every caption and video."""
+    """Evaluate retrieval (R@K, MedR, MeanR), zero-shot or after training."""
     from freezeframe import api
-    from freezeframe.cli import output
 
     exported = [] if export is None else [f"{export}/captions.parquet", f"{export}/videos.parquet"]
     require_json_target(json_file, reserved=map(expand, filter(None, [report, *exported])))
@@ -109,11 +116,10 @@ def check(
     list_rows: bool = typer.Option(False, "--list", help="Only print video<TAB>caption rows, as they were read."),
     json_file: Optional[str] = JSON,
 ) -> None:
-    """Name the clips that cannot be read, by decoding a little.
+    """List the unreadable clips, by decoding three frames of each.
 
     The status is 1 if no clip can be read or, with data.strict=true, if any cannot.
     """
-    from freezeframe.cli import output
     from freezeframe.config.loading import load_config
     from freezeframe.datasets.errors import check_clips, open_whole
     from freezeframe.datasets.registry import warn_unread_options
@@ -125,8 +131,8 @@ def check(
     catalogue = open_whole(config.data.complete(Source(path=data)), config.seed)
     if list_rows:
         rows = [
-            {"video": catalogue.path(v), "caption": catalogue.caption(n)}
-            for n, v in enumerate(catalogue.video_of_caption)
+            {"video": catalogue.path(video), "caption": catalogue.caption(row)}
+            for row, video in enumerate(catalogue.video_of_caption)
         ]
         output.emit(rows, json_file, output.describe_rows)
         return
@@ -147,18 +153,16 @@ def preprocess(
     ),
     replace: bool = REPLACE,
 ) -> None:
-    """Decode or encode a config's data once, into stores.
+    """Cache a config's decoded frames or extracted features in stores.
 
     train and eval take those as DATA. Run it again to resume, or to take in new and changed files.
     """
     from freezeframe import api
-    from freezeframe.cli import output
     from freezeframe.store.manifest import SPLITS
 
     require_json_target(json_file, reserved=[expand(out) / name for name in (SPLITS, "train", "val", "test")])
-    output.emit(
-        api.make_stores(config, out, overrides or [], prune=prune, replace=replace), json_file, output.describe_stores
-    )
+    result = api.make_stores(config, out, overrides or [], prune=prune, replace=replace)
+    output.emit(result, json_file, output.describe_stores)
 
 
 @app.command(epilog="Example: freezeframe bench frozen-b32 train.precision=fp32")
@@ -171,7 +175,6 @@ def bench(
     json_file: Optional[str] = JSON,
 ) -> None:
     """Measure training throughput on synthetic data."""
-    from freezeframe.cli import output
     from freezeframe.config.loading import load_config
     from freezeframe.config.run_config import require_models
 
@@ -189,10 +192,8 @@ def plan(config: str = CONFIG, overrides: Optional[List[str]] = OVERRIDES, json_
 
     The status is 1 if PopTorch would refuse the config, or an IPU is estimated not to fit.
     """
-    from freezeframe.cli import output
     from freezeframe.config.loading import load_config
     from freezeframe.config.run_config import require_models
-    from freezeframe.core.errors import ConfigError
 
     require_json_target(json_file)
     job = load_config(config, overrides or [], "plan")
@@ -205,44 +206,26 @@ def plan(config: str = CONFIG, overrides: Optional[List[str]] = OVERRIDES, json_
         raise ConfigError(result["overflow"])
 
 
-# ruff: noqa: FA100 - typer reads annotations at run time, on Python 3.8 too.
-
-
-if TYPE_CHECKING:
-    from freezeframe.search.index import Index
-
-INDEX = typer.Argument(..., metavar="INDEX", help="A folder that `freezeframe index` wrote.")
-LIBRARY = typer.Option(None, metavar="DIR", help="Where the videos are now, if they have moved.")
-MOVED_MODEL = typer.Option(None, "--model", metavar="MODEL", help="Where the index's model is now, if it has moved.")
-EXACT = typer.Option(False, "--exact", help="Compare with every window, even if the index has FAISS.")
-RESCORE = typer.Option("bank", metavar="bank|none", help="Use the model's query bank, if it has one, or plain cosines.")
-RERANK = typer.Option(None, metavar="N", help="Windows that the model's reranker reorders. Default: 20, if it has one.")
-
-
 @app.command(epilog="Example: freezeframe index google/siglip-base-patch16-224 ~/Videos --out indexes/videos")
 def index(
     model: str = MODEL,
     folder: str = typer.Argument(..., metavar="FOLDER", help="A folder of videos and pictures, or shapes or montage."),
     overrides: Optional[List[str]] = OVERRIDES,
     out: str = typer.Option(..., metavar="INDEX", help="The index's folder."),
-    overwrite: bool = typer.Option(False, "--overwrite", help="Make it afresh, as for another model."),
+    overwrite: bool = typer.Option(False, "--overwrite", help="Rebuild it from scratch, as for another model."),
     json_file: Optional[str] = JSON,
     prune: bool = typer.Option(
-        False, "--prune", help="Drop the files that are away, instead of keeping them for their return."
+        False, "--prune", help="Drop the files that are missing, instead of keeping them in case they return."
     ),
     replace: bool = REPLACE,
 ) -> None:
     """Embed a folder of videos for searching. Run it again to resume, or to take in changes."""
     from freezeframe import api
-    from freezeframe.cli import output
     from freezeframe.search.manifest import CONTENTS
 
     require_json_target(json_file, reserved=[expand(out) / name for name in CONTENTS])
-    output.emit(
-        api.make_index(model, folder, out, overrides or [], overwrite=overwrite, prune=prune, replace=replace),
-        json_file,
-        output.describe_index,
-    )
+    result = api.make_index(model, folder, out, overrides or [], overwrite=overwrite, prune=prune, replace=replace)
+    output.emit(result, json_file, output.describe_index)
 
 
 @app.command(epilog='Example: freezeframe search indexes/videos "a dog runs into the waves" -k 5')
@@ -264,19 +247,17 @@ def search(
     ),
     until: Optional[str] = typer.Option(None, metavar="DATE", help="Only files recorded up to the end of that date."),
     min_score: Optional[float] = typer.Option(None, metavar="SCORE", help="Only hits with at least this score."),
-    save: Optional[str] = typer.Option(None, metavar="DIR", help="Save each hit there, as a clip with its sound."),
+    save: Optional[str] = typer.Option(None, metavar="DIR", help="Save each hit there, as a clip with its audio."),
 ) -> None:
     """Find the moments that fit a sentence. Each row has file, start, end and score."""
     from freezeframe import api
-    from freezeframe.cli import output
-    from freezeframe.core.console import logger
     from freezeframe.search.library import Filters
 
     if [text, like, queries].count(None) != 2:
         raise ConfigError("Give one of: a sentence in quotes, --like FILE, or --queries FILE.")
     require_json_target(json_file)
     filters: Dict[str, Any] = {"folder": folder, "since": since, "until": until, "min_score": min_score}
-    Filters.of(**filters)  # A mistake in one is named before the model is loaded.
+    Filters.of(**filters)  # Reports a bad filter before the model is loaded.
     texts = [text or ""] if queries is None else _read_queries(queries)
     opened = api.open_index(index, library=library, model=model, exact=exact, rescore=rescore, rerank=rerank)
     found = opened.search_many(texts, k, **filters) if like is None else [opened.search_like(like, k, **filters)]
@@ -293,10 +274,8 @@ def search(
 
 
 def _save_clips(index: "Index", hits: List[Dict[str, Any]], folder: str) -> bool:
-    """Gives each hit its `clip`, and says whether all have one. One that fails does not cost the others theirs."""
-    from freezeframe.core.console import logger
-
-    expand(folder).mkdir(parents=True, exist_ok=True)  # It is a folder, whatever its name ends in.
+    """Saves each hit and sets its `clip` to the file, going on after a failure. Returns whether all were saved."""
+    expand(folder).mkdir(parents=True, exist_ok=True)  # `save_clip` takes a path that does not exist for a file name.
     for hit in hits:
         try:
             hit["clip"] = str(index.save_clip(hit, folder))
@@ -337,6 +316,5 @@ def serve(
         require(package, "freezeframe serve", "fastapi uvicorn")
     from freezeframe.search import server
 
-    server.serve(
-        api.open_index(index, library=library, model=model, exact=exact, rescore=rescore, rerank=rerank), host, port
-    )
+    opened = api.open_index(index, library=library, model=model, exact=exact, rescore=rescore, rerank=rerank)
+    server.serve(opened, host, port)

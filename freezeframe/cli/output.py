@@ -12,11 +12,23 @@ from freezeframe.core.console import printable
 from freezeframe.core.files import require_writable, write_json
 from freezeframe.core.paths import expand
 
-_HIT = {"path": "{}", "start": "{:.1f}", "end": "{:.1f}", "score": "{:.3f}"}
+_HIT_FORMATS = {"path": "{}", "start": "{:.1f}", "end": "{:.1f}", "score": "{:.3f}"}
+# Each set of keys identifies one command's JSON result, or a row of it. No input file has all the keys of a set.
+_RESULT_KEYS = (
+    {"t2v", "protocol"},
+    {"format_version", "run"},
+    {"videos", "captions", "skipped"},
+    {"kept", "stores"},
+    {"kept", "index"},
+    {"clips_per_second", "steps_timed"},
+    {"estimate", "ipus"},
+    {"compiled"},
+)
+_ROW_KEYS = ({"path", "start", "end", "score", "best"}, {"query", "hits"})
 
 
 def emit(result: Any, json_file: str | None, describe: Callable[[Any], str]) -> None:
-    if result == {}:  # Another process of the team reports.
+    if result == {}:  # Under DDP, only the main process has a result.
         return
     if isinstance(result, dict) and "compiled" in result:
         describe = _describe_compiled
@@ -56,9 +68,9 @@ def describe_scores(results: Mapping[str, Any]) -> str:
 
 
 def describe_check(result: Mapping[str, Any]) -> str:
-    faults = [f"{clip['path']}: {clip['reason']}" for clip in result["skipped"]]
-    total = f"{result['videos']:,} readable videos with {result['captions']:,} captions; {len(faults):,} unreadable."
-    return "\n".join([*faults, f"{result['data']}: {total}"])
+    skipped = [f"{clip['path']}: {clip['reason']}" for clip in result["skipped"]]
+    total = f"{result['videos']:,} readable videos with {result['captions']:,} captions; {len(skipped):,} unreadable."
+    return "\n".join([*skipped, f"{result['data']}: {total}"])
 
 
 def describe_stores(result: Mapping[str, Any]) -> str:
@@ -78,9 +90,9 @@ def describe_stores(result: Mapping[str, Any]) -> str:
 
 
 def describe_index(result: Mapping[str, Any]) -> str:
-    faults = [f"{clip['path']}: {clip['reason']}" for clip in result["skipped"]]
+    skipped = [f"{clip['path']}: {clip['reason']}" for clip in result["skipped"]]
     total = "{index}: {added:,} file(s) added, {kept:,} kept, {removed:,} removed; {windows:,} windows".format(**result)
-    lines = [*faults, f"{total}; {len(faults):,} unreadable."]
+    lines = [*skipped, f"{total}; {len(skipped):,} unreadable."]
     if result["away"]:
         lines.append(
             f"{result['away']:,} file(s) are away. They stay out of results until they are back; --prune drops them."
@@ -89,20 +101,23 @@ def describe_index(result: Mapping[str, Any]) -> str:
 
 
 def describe_hits(hits: list[dict[str, Any]]) -> str:
-    return describe_rows([{key: form.format(hit[key]) for key, form in _HIT.items()} for hit in hits])
+    return describe_rows([{key: form.format(hit[key]) for key, form in _HIT_FORMATS.items()} for hit in hits])
 
 
 def describe_answers(answers: list[dict[str, Any]]) -> str:
-    rows = [(answer["query"], line) for answer in answers for line in (describe_hits([hit]) for hit in answer["hits"])]
-    return "\n".join(f"{' '.join(query.split())}\t{line}" for query, line in rows)
+    lines = []
+    for answer in answers:
+        query = " ".join(answer["query"].split())
+        lines += [f"{query}\t{describe_hits([hit])}" for hit in answer["hits"]]
+    return "\n".join(lines)
 
 
 def describe_bench(result: Mapping[str, Any]) -> str:
-    share = ", {share_of_product_rate:.0%} of the machine's product rate" if result["product_gflops"] else ""
+    share = ", {share_of_product_rate:.0%} of the machine's matmul rate" if result["product_gflops"] else ""
     lines = (
         "Training: {clips_per_second:.2f} clips/s ({seconds_per_step:.3f} s a step of {rows_per_step} clips of "
         "{frames} frame(s); median of {steps_timed} steps)",
-        "Arithmetic: {model_gflops:,.0f} GFLOP/s in {precision}" + share + "; products: {products}",
+        "Compute: {model_gflops:,.0f} GFLOP/s in {precision}" + share + "; matmul kernels: {products}",
         "Inference: {inference_clips_per_second:.2f} clips/s",
         "Peak memory: {peak_memory_mb:,.0f} MB; {compile_seconds:.1f} s to compile or warm up",
         "{model}, on {backend} ({device})",
@@ -130,7 +145,7 @@ def describe_plan(plan: Mapping[str, Any]) -> str:
     lines.append(
         "\nPipeline: {stages} stage(s), about {efficiency:.0%} efficient ({balance:.0%} balanced, {fill:.0%} full)\n"
         "IPUs: {total_ipus} in {replicas} replica(s), from {least_instances} instance(s) or more\n"
-        "Rows: {rows_per_step} a step, or update ({micro_batch} x {accumulation} accumulated x {replicas} replica(s)); "
+        "Samples: {rows_per_step} a step ({micro_batch} x {accumulation} accumulated x {replicas} replica(s)); "
         "{rows_per_call} a call of {device_iterations} step(s)\n"
         "Negatives: {negatives} for each pair".format(**plan)
     )
@@ -142,22 +157,11 @@ def describe_rows(rows: list[dict[str, str]]) -> str:
     return "\n".join("\t".join(re.sub(r"[\t\r\n]+", " ", cell) for cell in row.values()) for row in rows)
 
 
-# Keys that between them mark the result of some command, or each row of it, and none of our inputs.
-_RESULTS = (
-    {"t2v", "protocol"},
-    {"format_version", "run"},
-    {"videos", "captions", "skipped"},
-    {"kept", "stores"},
-    {"kept", "index"},
-    {"clips_per_second", "steps_timed"},
-    {"estimate", "ipus"},
-    {"compiled"},
-)
-_ROWS = ({"path", "start", "end", "score", "best"}, {"query", "hits"})
-
-
 def require_json_target(json_file: str | None, reserved: Iterable[Path] = (), listing_of: str | None = None) -> None:
-    """`listing_of` is the DATA of `check --list`, whose result is a caption table and may replace an earlier one."""
+    """Refuses a `--json` path that would replace anything but an earlier result.
+
+    `listing_of` is the DATA of `check --list`, whose result is a caption table and may replace an earlier listing.
+    """
     if json_file is None or json_file == "-":
         return
 
@@ -174,17 +178,15 @@ def require_json_target(json_file: str | None, reserved: Iterable[Path] = (), li
 
 def _is_result(content: Any) -> bool:
     if isinstance(content, dict):
-        return any(content.keys() >= keys for keys in _RESULTS)
-    return all(isinstance(row, dict) and any(row.keys() >= keys for keys in _ROWS) for row in content)
+        return any(content.keys() >= keys for keys in _RESULT_KEYS)
+    return all(isinstance(row, dict) and any(row.keys() >= keys for keys in _ROW_KEYS) for row in content)
 
 
 def _is_listing(content: Any, text: str, path: Path, data: str) -> bool:
     """Whether `check --list` wrote exactly this, and is not reading it now."""
     if expand(data).resolve() in (path.resolve(), path.resolve().parent) or not isinstance(content, list):
         return False
-    rows_fit = all(isinstance(row, dict) and list(row) == ["video", "caption"] for row in content)
-    return (
-        rows_fit
-        and all(str(row["video"]).startswith("/") for row in content)
-        and text == f"{json.dumps(content, indent=2)}\n"
-    )
+    if not all(isinstance(row, dict) and list(row) == ["video", "caption"] for row in content):
+        return False
+    has_absolute_paths = all(str(row["video"]).startswith("/") for row in content)
+    return has_absolute_paths and text == f"{json.dumps(content, indent=2)}\n"

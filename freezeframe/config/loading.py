@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 from freezeframe.backends.ipu.settings import IpuSettings
 from freezeframe.compat.configs import is_foreign, translate
 from freezeframe.config.run_config import RunConfig, warn_unread
-from freezeframe.config.yaml_parser import parse_yaml, require_modest
+from freezeframe.config.yaml_parser import check_size, parse_yaml
 from freezeframe.core import limits
 from freezeframe.core.console import logger
 from freezeframe.core.errors import ConfigError, DataError, did_you_mean
@@ -23,30 +23,31 @@ from freezeframe.training.run_folder import is_run_config
 ConfigLike = Union[str, "os.PathLike[str]", Mapping[str, Any], None]
 Overrides = Union[Iterable[str], Mapping[str, Any]]
 
-# A new value for one of these replaces the old one whole: one data set's options must not pass to another.
-_REPLACED = ("train", "val", "test")
+# A new value for one of these replaces the old one whole: one dataset's options must not pass to another.
+_SPLIT_KEYS = ("train", "val", "test")
 
 
 def load_config(config: ConfigLike = None, overrides: Overrides = (), command: str | None = None) -> RunConfig:
-    """Later wins: defaults, what the config `extends`, the config, the overrides.
+    """Merges the defaults, what the config `extends`, the config and the overrides. Later values win.
 
     Overrides that `command` does not read get a warning.
     """
     if config is None or isinstance(config, Mapping):
-        require_modest(config, "The config")
+        check_size(config, "The config")
         values = _with_parents(dict(config or {}), Path(), ())
     else:
         path = _find(os.fspath(config), Path())
-        values = {"output": str(path.parent) if is_run_config(path) else f"runs/{path.stem}", **_read(path, ())}
-    pairs = list(_pairs(overrides))
+        output = str(path.parent) if is_run_config(path) else f"runs/{path.stem}"
+        values = {"output": output, **_read(path, ())}
+    pairs = list(_parse_overrides(overrides))
     for key, value in pairs:
-        require_modest(value, f"{key:.80}", key.count("."))
+        check_size(value, f"{key:.80}", key.count("."))
         _assign(values, key, value)
     try:
         checked = RunConfig.model_validate(values)
     except ValidationError as error:
-        raise ConfigError(explain(error)) from None
-    # A recipe's own towers give way to `model.init`, but someone who types both expects both to count.
+        raise ConfigError(_explain(error)) from None
+    # `model.init` replaces a recipe's backbones, but someone who types both expects both to take effect.
     for key, _ in pairs:
         if checked.model.init and f"{key}.".startswith(("model.video.", "model.text.", "model.embed_dim.")):
             raise ConfigError(f"{key} has no effect, because the whole model comes from {checked.model.init}.")
@@ -55,10 +56,11 @@ def load_config(config: ConfigLike = None, overrides: Overrides = (), command: s
     return checked
 
 
-def _find(name: str, beside: Path, itself: Path | None = None) -> Path:
-    path = beside / expand(name)
+def _find(name: str, folder: Path, exclude: Path | None = None) -> Path:
+    """A config's file. It skips `exclude`, so that a config may extend a recipe of its own name."""
+    path = folder / expand(name)
     for candidate in (path, path / "config.yaml"):
-        if os.path.isfile(candidate) and candidate.resolve() != itself:  # noqa: PTH113 - Path's raises for a long name.
+        if os.path.isfile(candidate) and candidate.resolve() != exclude:  # noqa: PTH113 - Path's raises for a long name.
             return candidate
     if name in recipes():
         return recipes()[name]
@@ -68,6 +70,7 @@ def _find(name: str, beside: Path, itself: Path | None = None) -> Path:
 
 
 def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    """A file's values over those of its parents. `children` are the files that extend it."""
     if path.resolve() in children:
         raise ConfigError(f"{path} extends itself, through {children[-1]}.")
     if len(children) > limits.CONFIG_DEPTH:
@@ -81,11 +84,11 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
     except DataError as error:
         raise ConfigError(str(error)) from None
-    require_modest(values, str(path))
+    check_size(values, str(path))
     if not isinstance(values, dict):
         raise ConfigError(f"{path} must hold settings as `key: value`, such as `extends: frozen-b32`.")
     if is_foreign(values):
-        return _translated(values, path)
+        return _translate(values, path)
     return _with_parents(values, path.parent, (*children, path.resolve()))
 
 
@@ -96,32 +99,33 @@ def _parse_json(text: str, path: Path) -> Any:
     return next(iter(values), None)
 
 
-def _translated(theirs: dict[str, Any], path: Path) -> dict[str, Any]:
+def _translate(original: dict[str, Any], path: Path) -> dict[str, Any]:
     try:
-        values, notes = translate(theirs)
+        values, notes = translate(original)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
     logger.info("\n  ".join([f"Reading {path} as a config of Frozen in Time:", *notes]))
     return values
 
 
-def _with_parents(values: dict[str, Any], beside: Path, chain: tuple[Path, ...]) -> dict[str, Any]:
+def _with_parents(values: dict[str, Any], folder: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     parent = values.pop("extends", None)
     if parent is None:
-        return _merged({}, values)
+        return _merge({}, values)
     if not isinstance(parent, (str, os.PathLike)):
         raise ConfigError("`extends` takes one file or recipe name.")
-    return _merged(_read(_find(os.fspath(parent), beside, chain[-1] if chain else None), chain), values)
+    path = _find(os.fspath(parent), folder, exclude=children[-1] if children else None)
+    return _merge(_read(path, children), values)
 
 
-def _merged(base: Mapping[str, Any], changes: Mapping[str, Any], section: str = "") -> dict[str, Any]:
+def _merge(base: Mapping[str, Any], changes: Mapping[str, Any], section: str = "") -> dict[str, Any]:
     merged = dict(base)
     for key, value in changes.items():
         if value is None and not section and _is_section(key):
             continue  # A heading whose lines are all commented out.
         if isinstance(value, Mapping):
-            inherits = isinstance(merged.get(key), dict) and not (section == "data" and key in _REPLACED)
-            value = _merged(merged[key] if inherits else {}, value, key)
+            inherits = isinstance(merged.get(key), dict) and not (section == "data" and key in _SPLIT_KEYS)
+            value = _merge(merged[key] if inherits else {}, value, key)
         merged[key] = value
     return merged
 
@@ -131,11 +135,13 @@ def _is_section(key: str) -> bool:
     return field is not None and hasattr(field.default, "model_dump")
 
 
-def _pairs(overrides: Overrides) -> Iterable[tuple[str, Any]]:
+def _parse_overrides(overrides: Overrides) -> Iterable[tuple[str, Any]]:
     if isinstance(overrides, Mapping):
         yield from overrides.items()
         return
-    for override in [overrides] if isinstance(overrides, str) else overrides:
+    if isinstance(overrides, str):
+        overrides = [overrides]
+    for override in overrides:
         key, equals, text = override.partition("=")
         if not equals or not key:
             raise ConfigError(f"'{override}' is not a setting. Write key=value, such as train.epochs=3.")
@@ -146,18 +152,22 @@ def _pairs(overrides: Overrides) -> Iterable[tuple[str, Any]]:
 
 def _assign(values: dict[str, Any], key: str, value: Any) -> None:
     *sections, last = key.split(".")
-    holder = values
+    target = values
     for depth, section in enumerate(sections):
-        inner = holder.get(section)
-        if sections[:depth] == ["data"] and section in _REPLACED:
-            inner = inner[0] if isinstance(inner, list) and len(inner) == 1 else inner
+        inner = target.get(section)
+        if sections[:depth] == ["data"] and section in _SPLIT_KEYS:
             if isinstance(inner, list):
-                raise ConfigError(f"{key}: data.{section} lists several sets. Give the whole list again.")
-            inner = {"path": inner} if isinstance(inner, (str, os.PathLike)) else inner
-        holder[section] = holder = dict(inner) if isinstance(inner, dict) else {}
-    holder.update(
-        _merged(holder, {last: value}, sections[-1] if sections else "") if value is not None else {last: None}
-    )
+                if len(inner) != 1:
+                    raise ConfigError(f"{key}: data.{section} lists several datasets. Give the whole list again.")
+                inner = inner[0]
+            if isinstance(inner, (str, os.PathLike)):
+                inner = {"path": inner}
+        target[section] = dict(inner) if isinstance(inner, dict) else {}
+        target = target[section]
+    if value is None:
+        target[last] = None
+    else:
+        target.update(_merge(target, {last: value}, sections[-1] if sections else ""))
 
 
 def recipes() -> dict[str, Path]:
@@ -167,40 +177,42 @@ def recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def explain(error: ValidationError) -> str:
-    return "\n".join(dict.fromkeys(_sentence(finding) for finding in error.errors()[:10]))
+def _explain(error: ValidationError) -> str:
+    return "\n".join(dict.fromkeys(_describe_error(detail) for detail in error.errors()[:10]))
 
 
-def _sentence(finding: Any) -> str:
-    # A location also names the members of unions that were tried.
-    place = [str(part) for part in finding["loc"] if isinstance(part, str) and part.isidentifier() and part != "str"]
-    if finding["type"] == "unknown_key":
-        return _unknown(place, finding["ctx"]["key"], finding["ctx"]["known"])
-    message = finding["msg"].replace("Value error, ", "").replace("Input should", "it should")
-    if finding["type"] == "model_type":
+def _describe_error(detail: Any) -> str:
+    # pydantic's location also has list indices and the union members that it tried, which users never wrote.
+    location = [str(part) for part in detail["loc"] if isinstance(part, str) and part.isidentifier() and part != "str"]
+    if detail["type"] == "unknown_key":
+        return _describe_unknown_key(location, detail["ctx"]["key"], detail["ctx"]["known"])
+    message = detail["msg"].replace("Value error, ", "").replace("Input should", "it should")
+    if detail["type"] == "model_type":
         message = "it should be a section of `key: value` settings"
-    given = "" if isinstance(finding["input"], dict) else f" is {finding['input']!r:.80}, but"
-    if finding["type"] == "value_error" or not given:
-        return f"{'.'.join(place)}{': ' if place else ''}{message.rstrip('.')}."
-    return f"{'.'.join(place)}{given} {message[0].lower()}{message[1:]}."
+    given = "" if isinstance(detail["input"], dict) else f" is {detail['input']!r:.80}, but"
+    if detail["type"] == "value_error" or not given:
+        return f"{'.'.join(location)}{': ' if location else ''}{message.rstrip('.')}."
+    return f"{'.'.join(location)}{given} {message[0].lower()}{message[1:]}."
 
 
-def _unknown(place: list[str], key: str, known: list[str]) -> str:
-    full, known = ".".join([*place, key]), known if place else [*known, "extends"]
+def _describe_unknown_key(location: list[str], key: str, known: list[str]) -> str:
+    full = ".".join([*location, key])
     if "." in key:
-        return (
-            f"Unknown setting '{full}'. In a file, nest it: `{': {'.join(key.split('.'))}: ...{'}' * key.count('.')}`."
-        )
-    elsewhere = [name for name in _keys(RunConfig(ipu=IpuSettings()), "") if name.rpartition(".")[2] == key]
-    close = difflib.get_close_matches(key, known, n=1, cutoff=0.6 if not elsewhere else 0.9)
-    options = [".".join([*place, name]) for name in close] or elsewhere
+        nested = ": {".join(key.split(".")) + ": ..." + "}" * key.count(".")
+        return f"Unknown setting '{full}'. In a file, nest it: `{nested}`."
+    if not location:
+        known = [*known, "extends"]
+    elsewhere = [name for name in _dotted_keys(RunConfig(ipu=IpuSettings()), "") if name.rpartition(".")[2] == key]
+    # If another section has this very key, only a near-perfect match in this section is a better suggestion.
+    close = difflib.get_close_matches(key, known, n=1, cutoff=0.9 if elsewhere else 0.6)
+    options = [".".join([*location, name]) for name in close] or elsewhere
     hint = f"Did you mean {' or '.join(map(repr, options))}?" if options else did_you_mean(key, known)
     return f"Unknown setting '{full}'. {hint}"
 
 
-def _keys(section: BaseModel, prefix: str) -> Iterator[str]:
+def _dotted_keys(section: BaseModel, prefix: str) -> Iterator[str]:
     for name, value in section:
         if isinstance(value, BaseModel):
-            yield from _keys(value, f"{prefix}{name}.")
+            yield from _dotted_keys(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}"

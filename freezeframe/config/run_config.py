@@ -17,6 +17,43 @@ from freezeframe.search.manifest import IndexSettings
 from freezeframe.training.settings import Job, TrainSettings
 
 
+def _keys_in(section: str, names: Iterable[str]) -> list[str]:
+    return [f"{section}.{name}" for name in names]
+
+
+_MODEL = ["backend", "threads", "products", "ipu", "seed", "model"]
+_EMBEDDING = _keys_in("eval", ["frames", "sizes", "batch_size", "precision"])
+_DECODING = _keys_in("data", ["reader", "deadline", "workers"])
+_BAD_CLIPS = _keys_in("data", ["strict", "max_skipped"])
+_DATASET = _keys_in("data", SourceOptions.model_fields)
+_SCHEDULE = {
+    *("epochs", "max_steps", "max_minutes", "samples_per_epoch", "curriculum", "warmup_steps", "decay", "monitor"),
+    *("validate_every", "validate_first", "patience", "bank_size", "checkpoint_every", "keep_checkpoints"),
+}
+_TRAINING_STEP = ["loss", *_keys_in("train", TrainSettings.model_fields.keys() - _SCHEDULE)]
+
+# The keys and whole sections that each command reads.
+READ_BY = {
+    "train": list(Job.model_fields),
+    "eval": [*_MODEL, "eval", *_DATASET, *_DECODING, *_BAD_CLIPS],
+    "load": [*_MODEL, *_EMBEDDING, "eval.offsets", *_DECODING],
+    "index": [*_MODEL, "index", *_EMBEDDING, *_DECODING, *_BAD_CLIPS],
+    "check": ["seed", *_DATASET, *_DECODING, "data.strict"],
+    "preprocess": [
+        *(*_MODEL, "preprocess", *_EMBEDDING, "eval.offsets", *_DATASET, *_DECODING, *_BAD_CLIPS),
+        *("data.train", "data.val", "data.test", "train.freeze_video", "train.freeze_text"),
+    ],
+    "bench": [*_MODEL, *_TRAINING_STEP, *_EMBEDDING, "data.augment"],
+    "plan": [*_MODEL, *_TRAINING_STEP],
+}
+# A command that takes a MODEL refuses these, because they would seem to choose another model or other data.
+_FOR_TRAINING_ONLY = [
+    *("train", "loss", "log", "output", "preprocess"),
+    *_keys_in("data", ["train", "val", "test", "holdout", "store"]),
+    *_keys_in("model", ["init", "video", "text", "embed_dim", "reranker"]),
+]
+
+
 class RunConfig(Job):
     index: IndexSettings = IndexSettings()
 
@@ -36,7 +73,7 @@ class RunConfig(Job):
         if self.backend == "cpu" and "fp16" in (train.precision, self.eval.precision):
             raise ValueError("fp16 needs a GPU; with backend=cpu use bf16, fp32 or auto")
         if self.ipu and train.cache_embeddings:
-            raise ValueError("train.cache_embeddings is not for IPUs, nor for rehearsing them; use loss.queue")
+            raise ValueError("train.cache_embeddings (GradCache) is not for IPUs or their rehearsal; use loss.queue")
         if self.backend.startswith("ipu"):
             if self.model.reranker:
                 raise ValueError("model.reranker cannot train on IPUs. Set backend=cpu or cuda")
@@ -57,25 +94,23 @@ class RunConfig(Job):
             raise ValueError("train.mixup takes partners from the micro-batch, so train.batch_size must be 2 or more")
         if self.loss.queue:
             raise ValueError(
-                "loss.queue keeps one video for each entry, and train.mixup makes clips of two. Choose one"
+                "loss.queue (the memory bank) keeps one video for each entry, but train.mixup mixes two. Choose one"
             )
-        # A run or model folder may hear of itself, which shows only when it is loaded.
+        # A saved model may have an audio encoder of its own, which shows only when it is loaded.
         if mixup.modality != "video" and not (self.model.audio or find_model(expand(self.model.init or "-"))):
-            raise ValueError(f"train.mixup.modality={mixup.modality} needs a model that hears. Set model.audio={{}}")
+            raise ValueError(f"train.mixup.modality={mixup.modality} needs an audio encoder. Set model.audio={{}}")
         extractors = self.preprocess.extractors
-        if (
-            mixup.mixes_pixels
-            and self.data.store
-            and "frames" not in (extractors or ["frames"] * (train.freeze_video != "all"))
-        ):
+        stores_frames = "frames" in extractors if extractors else train.freeze_video != "all"
+        if mixup.mixes_pixels and self.data.store and not stores_frames:
             raise ValueError(
-                "train.mixup.domain=data mixes pixels, but data.store will hold only vectors. Set domain=embedding, "
+                "train.mixup.domain=data mixes pixels, but data.store will hold only features. Set domain=embedding, "
                 "or add frames to preprocess.extractors"
             )
         return self
 
 
 def require_data(config: RunConfig) -> None:
+    """Checks that each dataset exists, before anything slow is imported or loaded."""
     data = config.data
     for source in filter(None, (*data.train, data.val, data.test)):
         kind_of(data.complete(source))
@@ -91,50 +126,13 @@ def require_models(config: RunConfig) -> None:
             require_model(name)
 
 
-def _under(section: str, names: Iterable[str]) -> list[str]:
-    return [f"{section}.{name}" for name in names]
-
-
-_MODEL = ["backend", "threads", "products", "ipu", "seed", "model"]
-_EMBEDDING = _under("eval", ["frames", "sizes", "batch_size", "precision"])
-_DECODING = _under("data", ["reader", "deadline", "workers"])
-_BAD_CLIPS = _under("data", ["strict", "max_skipped"])
-_DATA_SET = _under("data", SourceOptions.model_fields)
-_RUN_ONLY = {
-    *("epochs", "max_steps", "max_minutes", "samples_per_epoch", "curriculum", "warmup_steps", "decay", "monitor"),
-    *("validate_every", "validate_first", "patience", "bank_size", "checkpoint_every", "keep_checkpoints"),
-}
-_STEP = ["loss", *_under("train", TrainSettings.model_fields.keys() - _RUN_ONLY)]
-
-# The keys and whole sections that each command reads.
-READ_BY = {
-    "train": [name for name in RunConfig.model_fields if name != "index"],
-    "eval": [*_MODEL, "eval", *_DATA_SET, *_DECODING, *_BAD_CLIPS],
-    "load": [*_MODEL, *_EMBEDDING, "eval.offsets", *_DECODING],
-    "index": [*_MODEL, "index", *_EMBEDDING, *_DECODING, *_BAD_CLIPS],
-    "check": ["seed", *_DATA_SET, *_DECODING, "data.strict"],
-    "preprocess": [
-        *(*_MODEL, "preprocess", *_EMBEDDING, "eval.offsets", *_DATA_SET, *_DECODING, *_BAD_CLIPS),
-        *("data.train", "data.val", "data.test", "train.freeze_video", "train.freeze_text"),
-    ],
-    "bench": [*_MODEL, *_STEP, *_EMBEDDING, "data.augment"],
-    "plan": [*_MODEL, *_STEP],
-}
-# Where a MODEL is given, these would seem to choose another model or other data, so they are an error.
-_FOR_TRAINING_ONLY = [
-    *("train", "loss", "log", "output", "preprocess"),
-    *_under("data", ["train", "val", "test", "holdout", "store"]),
-    *_under("model", ["init", "video", "text", "embed_dim", "reranker"]),
-]
-
-
 def warn_unread(command: str, config: RunConfig, overrides: Iterable[tuple[str, Any]]) -> None:
-    """A config file serves several commands, so only the overrides count."""
-    typed = sorted({leaf for key, value in overrides for leaf in _leaves(key, value)})
+    """Warns of overrides that `command` ignores. A config file is not checked, because it serves several commands."""
+    given = sorted({leaf for key, value in overrides for leaf in _leaves(key, value)})
     for setting in _FOR_TRAINING_ONLY:
-        if command in ("eval", "load", "index") and any(_is_under(key, [setting]) for key in typed):
+        if command in ("eval", "load", "index") and any(_is_under(key, [setting]) for key in given):
             raise ConfigError(f"'{setting}' is for training only. Embedding reads the eval, model and data settings.")
-    unread = [key for key in typed if not _is_under(key, READ_BY[command])]
+    unread = [key for key in given if not _is_under(key, READ_BY[command])]
     if unread:
         logger.warning(f"{command} does not read {' or '.join(unread)}.")
     needs = {
@@ -142,7 +140,7 @@ def warn_unread(command: str, config: RunConfig, overrides: Iterable[tuple[str, 
         "eval.rescore_temperature": (config.eval.rescore != "none", "eval.rescore"),
         "preprocess": (command != "train" or config.data.store is not None, "data.store"),
     }
-    for key in typed:
+    for key in given:
         for setting, (is_met, condition) in needs.items():
             if not is_met and key not in unread and _is_under(key, [setting]):
                 logger.warning(f"{command} does not read {key} without {condition}.")

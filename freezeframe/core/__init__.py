@@ -1,1 +1,1 @@
-"""What every other package leans on: errors, settings, files and the console."""
+"""What every other package depends on: errors, settings, files and logging."""

@@ -10,7 +10,6 @@ import time
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
-from types import TracebackType
 from typing import IO, Any, Iterator, cast
 
 from rich.console import Console
@@ -18,9 +17,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 logger = logging.getLogger("freezeframe")
 
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_SECONDS_BETWEEN_LINES = 15.0
+_SECONDS_BETWEEN_REDRAWS = 0.1
+
 
 class _StandardError:
-    """Work must outlast whoever was reading about it, such as a `tee` that the same Ctrl-C has killed."""
+    """Standard error that survives a broken pipe, so that a run can still save when Ctrl-C has killed its `tee`."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(sys.stderr, name)
@@ -34,20 +37,18 @@ class _StandardError:
 
 
 def silence(stream: IO[str]) -> None:
-    """Otherwise what it still holds fails again at exit, and changes the status."""
-    with Path(os.devnull).open("w") as nowhere:
-        os.dup2(nowhere.fileno(), stream.fileno())
+    """Redirects a broken stream to the null device. Otherwise its flush at exit fails, and changes the exit status."""
+    with Path(os.devnull).open("w") as null:
+        os.dup2(null.fileno(), stream.fileno())
 
 
 # Captions and file names pass through here, so nothing is read as markup.
 _console = Console(file=cast(IO[str], _StandardError()), markup=False, highlight=False, emoji=False, soft_wrap=True)
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-_SECONDS_BETWEEN_LINES = 15.0
 
 
 def printable(text: str) -> str:
-    """`text` without the control characters that would steer a terminal."""
-    return _CONTROL.sub("\ufffd", text)
+    """Replaces the control characters that a terminal would take for commands."""
+    return _CONTROL_CHARACTERS.sub("\ufffd", text)
 
 
 class _TerminalHandler(logging.Handler):
@@ -62,19 +63,21 @@ class _TerminalHandler(logging.Handler):
 @contextmanager
 def logging_to_terminal() -> Iterator[None]:
     """For the command line. A program that imports the package configures `logging` itself."""
-    before = (logger.handlers, logger.level, logger.propagate)
-    logger.handlers, logger.propagate = [_TerminalHandler()], False
+    handlers, level, propagate = logger.handlers, logger.level, logger.propagate
+    logger.handlers = [_TerminalHandler()]
+    logger.propagate = False
     logger.setLevel(logging.INFO)
     try:
         yield
     finally:
-        logger.handlers, level, logger.propagate = before
+        logger.handlers = handlers
+        logger.propagate = propagate
         logger.setLevel(level)
 
 
 @contextmanager
 def quiet(active: bool = True, warnings: bool = False) -> Iterator[None]:
-    """Holds back progress, and `warnings` too if asked, so that only the main process of several reports."""
+    """Suppresses progress, and `warnings` too if asked, so that under DDP only the main process logs."""
     if not active:
         yield
         return
@@ -95,11 +98,13 @@ def warn_once(message: str) -> None:
 class ProgressBar:
     """A progress bar on a terminal, and an occasional line in a log file."""
 
-    _open = 0
+    _open_bars = 0
 
     def __init__(self, label: str, total: int, done: int = 0) -> None:
-        self._label, self._total, self._done = label, total, done
-        self._last_line = time.monotonic()
+        self._label = label
+        self._total = total
+        self._done = done
+        self._last_update = time.monotonic()
         self._progress = Progress(
             TextColumn(label, markup=False),
             BarColumn(bar_width=16),
@@ -112,29 +117,27 @@ class ProgressBar:
             # A refresh thread could hold a lock at the moment a loader forks its workers.
             auto_refresh=False,
             # Older versions of rich allow one live display at a time.
-            disable=not _console.is_terminal or ProgressBar._open > 0 or not logger.isEnabledFor(logging.INFO),
+            disable=not _console.is_terminal or ProgressBar._open_bars > 0 or not logger.isEnabledFor(logging.INFO),
         )
         self._task = self._progress.add_task(label, total=total, completed=done, note="")
 
     def __enter__(self) -> ProgressBar:
-        ProgressBar._open += 1
+        ProgressBar._open_bars += 1
         if not self._progress.disable:
             self._progress.start()
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        ProgressBar._open -= 1
+    def __exit__(self, *exception: object) -> None:
+        ProgressBar._open_bars -= 1
         if not self._progress.disable:
             self._progress.stop()
 
     def advance(self, count: int = 1, note: str = "") -> None:
         self._done += count
-        quiet_for = time.monotonic() - self._last_line
-        if quiet_for < (_SECONDS_BETWEEN_LINES if self._progress.disable else 0.1):
+        elapsed = time.monotonic() - self._last_update
+        if elapsed < (_SECONDS_BETWEEN_LINES if self._progress.disable else _SECONDS_BETWEEN_REDRAWS):
             return
-        self._last_line = time.monotonic()
+        self._last_update = time.monotonic()
         if self._progress.disable:
             logger.info(f"{self._label} {self._done}/{self._total}  {note}".rstrip())
         else:

@@ -1,4 +1,4 @@
-"""Errors that a user can mend. The command line prints them without a traceback."""
+"""Errors that a user can fix. The command line prints them without a traceback."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Iterable
 
 
 class FreezeframeError(Exception):
-    """A fault in the input or the environment; the message names the cause and the fix."""
+    """A problem with the input or the environment; the message names the cause and the fix."""
 
 
 class ConfigError(FreezeframeError, ValueError):
@@ -32,7 +32,7 @@ class NewerFormatError(StorageError):
 
 
 class TrainingError(FreezeframeError):
-    """A run cannot start or go on."""
+    """A run cannot start or continue."""
 
 
 class DeviceError(FreezeframeError):
@@ -75,13 +75,13 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of a library's error, for quoting in one of ours."""
+    """The first line of a library's error, for quoting in one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
 
 
 def some_of(items: Iterable[object], limit: int = 5) -> str:
-    """`a, b and 7 more`: enough of a list to act on."""
+    """Shortens a list for a message: `a, b and 7 more`."""
     names = [str(item) for item in items]
     rest = len(names) - limit
     return ", ".join(names[:limit]) + (f" and {rest} more" if rest > 0 else "")

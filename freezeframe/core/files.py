@@ -17,35 +17,35 @@ from freezeframe.core.errors import StorageError, first_line
 
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
-    """Yields a temporary path; the file or folder made there then takes `target`'s place."""
-    draft = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    """An atomic write. Yields a temporary path, and then moves the file or folder made there to `target`."""
+    temporary = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        yield draft
-        _sync(draft)
-        if draft.is_dir() and target.exists():
-            # A rename cannot replace a folder. `settled` covers a crash between these two.
-            _remove(_previous(target))
-            target.rename(_previous(target))
-        draft.replace(target)
-        _remove(_previous(target))
+        yield temporary
+        _fsync(temporary)
+        if temporary.is_dir() and target.exists():
+            # A rename cannot replace a folder, so the old one moves aside. After a crash here, `settled` finds it.
+            _remove(_backup_of(target))
+            target.rename(_backup_of(target))
+        temporary.replace(target)
+        _remove(_backup_of(target))
     except OSError as error:
         raise StorageError(f"Cannot write {target}: {error.strerror or first_line(error)}.") from error
     finally:
-        _remove(draft)
+        _remove(temporary)
 
 
 def settled(folder: Path) -> Path:
     """`folder`, or its last whole version if a crash came in the middle of replacing it."""
-    if folder.name and not folder.exists() and _previous(folder).exists():
-        return _previous(folder)
+    if folder.name and not folder.exists() and _backup_of(folder).exists():
+        return _backup_of(folder)
     return folder
 
 
 def remove_drafts(folder: Path) -> None:
-    """Clears what killed writers left behind. The caller must be the folder's only writer."""
-    for draft in folder.glob(".*.partial"):
-        _remove(draft)
+    """Removes the temporary files of killed processes. No other process may be writing in the folder."""
+    for temporary in folder.glob(".*.partial"):
+        _remove(temporary)
 
 
 def link_or_copy(source: Path, target: Path) -> None:
@@ -57,22 +57,23 @@ def link_or_copy(source: Path, target: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as draft:
+    with replacing(path) as temporary:
         # File names that are not UTF-8 reach reports as surrogates.
-        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+        temporary.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
 
 
-def _previous(target: Path) -> Path:
+def _backup_of(target: Path) -> Path:
     return target.with_name(f".{target.name}.previous")
 
 
-def _sync(path: Path) -> None:
+def _fsync(path: Path) -> None:
     # Without this, a power cut can leave the new name on empty files.
-    for file in path.rglob("*") if path.is_dir() else [path]:
+    files = path.rglob("*") if path.is_dir() else [path]
+    for file in files:
         if file.is_file():
             with file.open("rb+") as handle:
                 os.fsync(handle.fileno())
@@ -87,7 +88,7 @@ def _remove(path: Path) -> None:
 
 @contextmanager
 def locked(folder: Path, taken: Exception | None = None) -> Iterator[None]:
-    """Makes the folder and holds it. If another process has it, raises `taken`, or without that, waits."""
+    """Creates and locks the folder. If another process has the lock, raises `taken` if given, and otherwise waits."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = (folder / ".lock").open("w")
@@ -98,7 +99,7 @@ def locked(folder: Path, taken: Exception | None = None) -> Iterator[None]:
             # Unlike flock, this is not inherited by workers, which outlive a killed process for a moment.
             fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):  # Else the file system has no locks.
+            if error.errno in (errno.EACCES, errno.EAGAIN):  # Any other error means that there are no locks.
                 if taken is not None:
                     raise taken from None
                 logger.info(f"Waiting for another process to finish with {folder}.")
@@ -107,10 +108,10 @@ def locked(folder: Path, taken: Exception | None = None) -> Iterator[None]:
 
 
 def is_locked(folder: Path) -> bool:
-    """Whether another process holds the folder."""
+    """Whether another process has locked the folder."""
     try:
         with (folder / ".lock").open("r+") as lock:
-            # A test that takes nothing, and so cannot be mistaken for a holder.
+            # F_TEST does not take the lock, so this check cannot make the folder look locked to others.
             os.lockf(lock.fileno(), os.F_TEST, 0)
     except OSError as error:
         return error.errno in (errno.EACCES, errno.EAGAIN)
@@ -118,9 +119,9 @@ def is_locked(folder: Path) -> bool:
 
 
 def require_writable(target: Path, is_earlier_result: Callable[[Path], bool], reserved: Iterable[Path] = ()) -> None:
-    """A file that exists is replaced only if it is empty, or is an earlier result of the same kind.
+    """Refuses a target that cannot be written, or that exists and is neither empty nor an earlier result.
 
-    That goes by what it holds, because an input can be reached in too many ways to tell by a command's arguments.
+    The file's content decides, because a command reads many inputs that are not among its arguments.
     `reserved` are the files and folders that the command itself is about to write.
     """
     path = target.absolute()
@@ -128,8 +129,9 @@ def require_writable(target: Path, is_earlier_result: Callable[[Path], bool], re
     if path.is_dir() or not folder.is_dir() or not (path.exists() or os.access(folder, os.W_OK)):
         raise StorageError(f"Cannot write a file at {target}. Choose another path.")
     real = Path(os.path.realpath(path))
-    for own in map(Path, map(os.path.realpath, reserved)):
-        if own in (real, *real.parents) or real in own.parents:
+    for output in reserved:
+        output = Path(os.path.realpath(output))
+        if output in (real, *real.parents) or real in output.parents:
             raise StorageError(f"{target} is part of this command's other output. Choose another path.")
     if path.is_file() and path.stat().st_size and not is_earlier_result(path):
         raise StorageError(

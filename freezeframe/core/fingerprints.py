@@ -11,10 +11,14 @@ from pathlib import Path
 from typing import Iterable, Sequence
 
 from freezeframe.core.console import ProgressBar
+from freezeframe.core.host import map_ahead
 
 # Stores, indexes and runs keep fingerprints, so these must not change.
-_BLOCKS, _BLOCK_BYTES = 32, 128 << 10
-_THREADS, _IN_FLIGHT = 8, 1024
+_BLOCKS = 32
+_BLOCK_BYTES = 128 << 10
+
+_THREADS = 8
+_IN_FLIGHT = 1024
 
 
 def content_fingerprint(path: str | os.PathLike[str]) -> str:
@@ -40,18 +44,17 @@ def content_fingerprint(path: str | os.PathLike[str]) -> str:
 
 
 def content_fingerprints(paths: Sequence[str]) -> list[str]:
-    """Of many files, several at a time, because a network drive answers each one slowly."""
+    """Fingerprints files in parallel, because a network drive answers each one slowly."""
     found: list[str] = []
     with ThreadPoolExecutor(_THREADS) as pool, ProgressBar("fingerprinting files", len(paths)) as bar:
-        for start in range(0, len(paths), _IN_FLIGHT):
-            for fingerprint in pool.map(content_fingerprint, paths[start : start + _IN_FLIGHT]):
-                found.append(fingerprint)
-                bar.advance()
+        for fingerprint in map_ahead(pool, content_fingerprint, paths, _IN_FLIGHT):
+            found.append(fingerprint)
+            bar.advance()
     return found
 
 
 def file_state(path: str | os.PathLike[str]) -> str:
-    """Changes when a file does, and when another of the same size and time takes its name; empty if there is none."""
+    """`size:mtime:ctime:inode`, which changes whenever a file is edited or replaced; empty if it does not exist."""
     try:
         status = Path(path).stat()
     except (OSError, ValueError):
@@ -60,7 +63,7 @@ def file_state(path: str | os.PathLike[str]) -> str:
 
 
 def stamp_of(path: str | os.PathLike[str]) -> str:
-    """The size and the time of change alone, which a careful copy keeps."""
+    """A file's stamp, `size:mtime`. Unlike its state, this survives `cp -p` and `rsync -a`."""
     return stamp_in(file_state(path))
 
 
@@ -70,12 +73,12 @@ def stamp_in(state: str) -> str:
 
 
 def size_of(state: str) -> int | None:
-    """From a file's state or stamp."""
+    """The size in bytes, from a file's state or stamp."""
     return int(state.partition(":")[0]) if state else None
 
 
 def modified_of(state: str) -> int:
-    """Its time of change in nanoseconds, from the state or stamp of a file that exists."""
+    """The modification time in nanoseconds, from the state or stamp of a file that exists."""
     return int(state.split(":")[1])
 
 

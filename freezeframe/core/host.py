@@ -17,6 +17,19 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Callable, Iterable, Iterator, TypeVar
 
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+# Parameters of glibc's `mallopt`.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_MMAP_MAX = -4
+# glibc cannot report its settings, so these are restored: its default, and the thresholds that it tunes itself to.
+_MALLOC_DEFAULTS = {_M_TRIM_THRESHOLD: 64 << 20, _M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 32 << 20}
+_kept_heap_depth = 0
+
 
 def cores() -> int:
     """The cores that this process may use, which a scheduler may have narrowed."""
@@ -24,7 +37,7 @@ def cores() -> int:
 
 
 def free_shared_memory() -> int:
-    """Bytes. Docker gives a container only 64 MB of it unless asked for more."""
+    """The free bytes of /dev/shm. Docker gives a container only 64 MB unless asked for more."""
     try:
         return shutil.disk_usage("/dev/shm").free
     except OSError:
@@ -36,7 +49,7 @@ def processor_name() -> str:
 
 
 def has_bf16() -> bool:
-    """Whether the processor multiplies bfloat16 itself; emulated, it is slower than float32."""
+    """Whether the CPU has native bfloat16 matmul. Emulated bfloat16 is slower than float32."""
     return not {"avx512_bf16", "amx_bf16"}.isdisjoint(_cpu_info().get("flags", "").split())
 
 
@@ -50,9 +63,6 @@ def _cpu_info() -> dict[str, str]:
     return {key.strip(): value.strip() for key, _, value in pairs}
 
 
-_STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-
-
 class Interrupted(KeyboardInterrupt):
     """A command saved its work and stopped because of a signal."""
 
@@ -63,35 +73,39 @@ class Interrupted(KeyboardInterrupt):
 
 @dataclass
 class StopRequest:
+    """The number of the stop signal that has arrived, or 0."""
+
     signal: int = 0
 
     def honour(self) -> None:
-        """For work that the same command takes up again."""
+        """Raises `Interrupted` if a signal has arrived. Call it where the work so far is saved."""
         if self.signal:
             raise Interrupted(self.signal, "Stopped. What was finished is kept; the same command carries on.")
 
 
 def ignore_signals() -> None:
-    """For a child process. A terminal or a scheduler signals them all, and a dead one would cost the checkpoint."""
-    for number in _STOPPING:
+    """For workers. Ctrl-C and schedulers signal the whole process group, and a dead worker would prevent a save."""
+    for number in _STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
 
 @contextmanager
 def deferred_signals(active: bool = True) -> Iterator[StopRequest]:
-    """The first signal is only noted. A second Ctrl-C stops at once."""
+    """Records stop signals instead of acting on them, so that work can be saved. A second Ctrl-C stops at once."""
     request = StopRequest()
 
-    def note(number: int, frame: Any) -> None:
+    def record(number: int, frame: Any) -> None:
         if request.signal == number == signal.SIGINT:
             raise KeyboardInterrupt
         request.signal = number
 
+    before = {}
     # Python lets only the main thread set handlers.
-    active = active and threading.current_thread() is threading.main_thread()
-    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    numbers = [number for number in _STOPPING if active and not (number == signal.SIGHUP and under_nohup)]
-    before = {number: signal.signal(number, note) for number in numbers}
+    if active and threading.current_thread() is threading.main_thread():
+        for number in _STOP_SIGNALS:
+            ignored_by_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+            if not ignored_by_nohup:
+                before[number] = signal.signal(number, record)
     try:
         yield request
     finally:
@@ -99,43 +113,39 @@ def deferred_signals(active: bool = True) -> Iterator[StopRequest]:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
-_TRIM_THRESHOLD, _MMAP_MAX = -1, -4
-# glibc cannot be asked for its settings. These are where its own tuning ends up with large blocks, and its default.
-_USUAL = {_TRIM_THRESHOLD: 64 << 20, _MMAP_MAX: 65536, -3: 32 << 20}
-_depth = 0
-
-
 @contextmanager
 def kept_heap() -> Iterator[None]:
-    global _depth
+    """Makes glibc keep freed memory, so that each step's large tensors do not page-fault anew.
+
+    It affects the whole process, so only the command line and training enter it.
+    """
+    global _kept_heap_depth
     if platform.libc_ver()[0] != "glibc":
         yield
         return
     libc = ctypes.CDLL(None)
-    libc.mallopt(_MMAP_MAX, 0)
-    libc.mallopt(_TRIM_THRESHOLD, -1)
-    _depth += 1
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    _kept_heap_depth += 1
     try:
         yield
     finally:
-        _depth -= 1
-        if _depth == 0:
-            for setting, value in _USUAL.items():
-                libc.mallopt(setting, value)
-
-
-Item = TypeVar("Item")
-
-
-Result = TypeVar("Result")
+        _kept_heap_depth -= 1
+        if _kept_heap_depth == 0:
+            for parameter, value in _MALLOC_DEFAULTS.items():
+                libc.mallopt(parameter, value)
 
 
 def map_ahead(pool: Executor, work: Callable[[Item], Result], items: Iterable[Item], count: int) -> Iterator[Result]:
-    """`map`, in order, with `count` in hand. An executor's own would take up every item at once."""
-    waiting: deque[Future[Result]] = deque()
-    for item in items:
-        waiting.append(pool.submit(work, item))
-        if len(waiting) > count:
-            yield waiting.popleft().result()
-    while waiting:
-        yield waiting.popleft().result()
+    """An ordered parallel `map` that runs at most `count` items ahead. `Executor.map` submits all items at once."""
+    pending: deque[Future[Result]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > count:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        for future in pending:  # After an error or Ctrl-C, the pool would otherwise finish them all before it closes.
+            future.cancel()

@@ -9,11 +9,11 @@ CAPTION_CHARACTERS = 20_000
 QUERY_CHARACTERS = 2_000
 HITS = 1_000
 HITS_SERVED = 200
-CLIP_SECONDS = 600  # Of a hit that is saved or previewed.
+CLIP_SECONDS = 600  # The length of a search hit that is saved or previewed.
 
 CONFIG_BYTES = 1 << 20
 CONFIG_VALUES = 100_000
-CONFIG_DEPTH = 32  # Of nesting, and of `extends`.
+CONFIG_DEPTH = 32  # Levels of nesting, and the length of a chain of `extends`.
 
 WORKBOOK_BYTES = 1 << 30  # Unpacked.
 WORKBOOK_COLUMNS = 1024

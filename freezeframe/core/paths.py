@@ -14,7 +14,9 @@ from freezeframe.core.errors import ConfigError
 # Python gives each byte of a name that is not UTF-8 as a lone surrogate, which Arrow cannot hold.
 # Characters of the last private-use plane stand in for them.
 _TO_PRIVATE_USE = {0xDC00 + byte: 0x10FE00 + byte for byte in range(0x80, 0x100)}
-_TO_SURROGATES = {stand_in: surrogate for surrogate, stand_in in _TO_PRIVATE_USE.items()}
+_TO_SURROGATES = {escaped: surrogate for surrogate, escaped in _TO_PRIVATE_USE.items()}
+
+_VARIABLE = re.compile(r"\$([A-Za-z_]\w*)|\$\{([A-Za-z_]\w*)\}")
 
 
 def escape_name(path: str) -> str:
@@ -46,24 +48,26 @@ def native_path(path: Path) -> Iterator[str]:
 
 
 def distinct_names(paths: Sequence[str]) -> list[str]:
-    """Each path's file name, after as many of its folders as tell it from the other paths.
+    """The shortest suffix of each path that is unique: its file name, with parent folders where names collide.
 
     The folder that they all share is never part of a name, so moving it changes none.
     """
-    shared = os.path.commonprefix(list(paths)).rfind("/") + 1  # noqa: RUF071 - the cut is made at a slash.
+    prefix_length = shared_folder_length(paths)
     names = [path.rpartition("/")[2] for path in paths]
-    unsettled: Sequence[int] = range(len(paths))
+    colliding: Sequence[int] = range(len(paths))
     depth = 1
-    while unsettled:
-        counts = Counter(names[number] for number in unsettled)
-        unsettled = [n for n in unsettled if counts[names[n]] > 1 and names[n] != paths[n][shared:]]
+    while colliding:
+        counts = Counter(names[index] for index in colliding)
+        colliding = [i for i in colliding if counts[names[i]] > 1 and names[i] != paths[i][prefix_length:]]
         depth += 1
-        for number in unsettled:
-            names[number] = "/".join(paths[number][shared:].split("/")[-depth:])
+        for index in colliding:
+            names[index] = "/".join(paths[index][prefix_length:].split("/")[-depth:])
     return names
 
 
-_VARIABLE = re.compile(r"\$([A-Za-z_]\w*)|\$\{([A-Za-z_]\w*)\}")
+def shared_folder_length(paths: Sequence[str]) -> int:
+    """The number of characters in the folder that all the paths start with, its last slash included."""
+    return os.path.commonprefix(list(paths)).rfind("/") + 1  # noqa: RUF071 - the cut is made at a slash.
 
 
 def expand(path: str | os.PathLike[str]) -> Path:
@@ -78,14 +82,15 @@ def expand(path: str | os.PathLike[str]) -> Path:
             raise ConfigError(f"{literal} uses the environment variable {name}, which is not set.")
         return os.environ[name]
 
-    # What exists is left as it is: a file may well be called `$ale.mp4`.
-    home = literal if os.path.lexists(literal) else Path(os.path.expanduser(literal))  # noqa: PTH111 - Path's may raise.
-    there = next(filter(os.path.lexists, [home, *home.parents]), Path())
-    rest = _VARIABLE.sub(value_of, str(home.relative_to(there)))
-    return there / rest.lstrip("/") if there.parts else Path(os.path.expanduser(rest))  # noqa: PTH111
+    # The part of the path that exists is not expanded, because a file may well be called `$ale.mp4`.
+    # Unlike `Path.expanduser`, `os.path.expanduser` does not raise for an unknown user.
+    full = literal if os.path.lexists(literal) else Path(os.path.expanduser(literal))  # noqa: PTH111
+    existing = next(filter(os.path.lexists, [full, *full.parents]), Path())
+    rest = _VARIABLE.sub(value_of, str(full.relative_to(existing)))
+    return existing / rest.lstrip("/") if existing.parts else Path(os.path.expanduser(rest))  # noqa: PTH111
 
 
 def cache_folder() -> Path:
-    """Where files that can be made again are kept."""
+    """The folder for files that can be regenerated."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "freezeframe"
     return expand(os.environ.get("FREEZEFRAME_CACHE") or default)

@@ -4,91 +4,79 @@ from __future__ import annotations
 
 import codecs
 import json
+import math
 import pickle
 import re
 import zlib
+from collections import Counter
+from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar, Collection, TypeVar
 
+import charset_normalizer
 from pydantic import TypeAdapter, ValidationError
 
-from freezeframe.core.console import logger
+from freezeframe.core.console import warn_once
 from freezeframe.core.errors import DataError, NewerFormatError, StorageError, first_line
 
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
-# What `surrogateescape` makes of a byte that is not UTF-8, and what it leaves of a sequence that is.
-_STRAY_BYTE, _WIDE = re.compile("[\udc80-\udcff]"), re.compile("[^\x00-\x7f\udc80-\udcff]")
-_SPACE = re.compile(r"\s*")
+Record = TypeVar("Record")
+
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252"]
+_MAX_CHAOS = 0.2  # charset_normalizer's measure of garbled text, at its default threshold.
+_NON_SPACE = re.compile(r"\S")
 
 
-def encoding_of(path: Path, stated: str | None = None, fix: str = "set data.encoding") -> str:
-    """The encoding in which the whole file decodes. `fix` is what a user can do about a wrong guess."""
-    with path.open("rb") as file:
-        head = file.read(4096)
-    known = next((name for mark, name in _MARKS if head.startswith(mark)), stated)
-    if known is None and head.count(0) > len(head) // 8:
-        known = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    if _decodes(path, known or "utf-8"):
-        return known or "utf-8"
-    if known is None:
-        _require_one_encoding(path, fix)
-        if _decodes(path, "cp1252"):
-            logger.warning(f"{path} is not UTF-8; reading it as Windows-1252. If that is wrong, {fix}.")
-            return "cp1252"
-    raise DataError(f"{path} is not text in {known or 'UTF-8 or Windows-1252'}. If it is text, {fix}.")
+def encoding_of(path: Path, stated: str | None = None, fix: str = "Save it as UTF-8, or set data.encoding.") -> str:
+    """The `stated` encoding or else the detected one, in which the whole file decodes. `fix` ends any message."""
+    encoding = stated
+    if encoding is None:
+        # With a threshold, valid UTF-8 that has many symbols is rejected as noise and passes for Windows-1252.
+        matches = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=math.inf)
+        # Almost any bytes are valid Windows-1252, so it comes last, and only it has to look like text.
+        best = min(matches, key=lambda match: match.encoding == "cp1252", default=None)
+        if best is None or (best.encoding == "cp1252" and best.chaos >= _MAX_CHAOS):
+            raise DataError(f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252. {fix}")
+        encoding = best.encoding
+    try:
+        if codecs.lookup(encoding).name == "utf-8":
+            encoding = "utf-8-sig"  # This drops a byte-order mark, if there is one.
+        with path.open(encoding=encoding) as file:
+            has_nulls = any("\0" in block for block in iter(lambda: file.read(1 << 22), ""))
+    except UnicodeError as error:
+        raise DataError(f"{path} is not text in {stated} ({first_line(error)}). {fix}") from None
+    except (LookupError, ValueError):
+        raise DataError(f"data.encoding: there is no text encoding called {stated!r}.") from None
+    if has_nulls:
+        raise DataError(f"{path} has null characters: it is binary, or UTF-16 without a byte-order mark. {fix}")
+    if stated is None and encoding == "cp1252":
+        with path.open(encoding=encoding) as file:
+            words = (word for line in file if not line.isascii() for word in line.split() if not word.isascii())
+            examples = " ".join(islice(words, 5))
+        warn_once(f"{path} is not UTF-8, so it is read as Windows-1252, which gives {examples!r:.200}. Garbled? {fix}")
+    return encoding
 
 
 def read_text(path: Path) -> str:
-    """For files that have no setting for their encoding."""
-    return path.read_text(encoding=encoding_of(path, fix="save it as UTF-8"))
-
-
-def _decodes(path: Path, encoding: str) -> bool:
-    try:
-        with path.open(encoding=encoding, newline="") as file:
-            while file.read(1 << 22):
-                pass
-    except UnicodeError:
-        return False
-    except (LookupError, ValueError):
-        raise DataError(f"data.encoding: there is no encoding called {encoding!r}.") from None
-    return True
-
-
-def _require_one_encoding(path: Path, fix: str) -> None:
-    """Read as Windows-1252, the UTF-8 in a file that was joined from both would be garbled."""
-    first: dict[str, int] = {}
-    with path.open(encoding="utf-8", errors="surrogateescape") as file:
-        for number, line in enumerate(file, 1):
-            if not line.isascii() and (_STRAY_BYTE.search(line) or _WIDE.search(line)):
-                first.setdefault("other" if _STRAY_BYTE.search(line) else "utf-8", number)
-            if len(first) == 2:
-                raise DataError(
-                    f"{path}: line {first['utf-8']} is UTF-8 and line {first['other']} is not. Mend that line, or if "
-                    f"all of it is in another encoding, {fix}."
-                )
+    """Reads a config or a list, to which `data.encoding` does not apply."""
+    return path.read_text(encoding=encoding_of(path, fix="Save it as UTF-8."))
 
 
 def json_values(text: str, origin: object) -> list[Any]:
-    """Every value in the text: one, or as in JSON Lines, many. A key that is given twice is refused."""
+    """Parses one JSON value, or many as in JSON Lines. A duplicate key is an error."""
 
-    def mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        found = dict(pairs)
-        if len(found) < len(pairs):
-            twice = next(key for key, _ in pairs if found.pop(key, pairs) is pairs)
-            raise DataError(f"{origin}: {twice!r:.80} is set twice in one object. Keep one, or give it a list.")
-        return found
+    def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        mapping = dict(pairs)
+        if len(mapping) < len(pairs):
+            duplicate, _ = Counter(key for key, _ in pairs).most_common(1)[0]
+            raise DataError(f"{origin}: {duplicate!r:.80} is set twice in one object. Keep one, or give it a list.")
+        return mapping
 
-    decoder, values, position = json.JSONDecoder(object_pairs_hook=mapping), [], 0
+    decoder = json.JSONDecoder(object_pairs_hook=without_duplicates)
+    values = []
+    end = 0
     try:
-        while (position := _SPACE.match(text, position).end()) < len(text):  # type: ignore[union-attr]
-            value, position = decoder.raw_decode(text, position)
+        while start := _NON_SPACE.search(text, end):
+            value, end = decoder.raw_decode(text, start.start())
             values.append(value)
     except json.JSONDecodeError as error:
         raise DataError(f"{origin}, line {error.lineno}: not valid JSON ({error.msg}).") from None
@@ -101,14 +89,14 @@ def json_values(text: str, origin: object) -> list[Any]:
     return values
 
 
-class Inert:
-    """Stands in for any class or function that a pickle names, and swallows what is done to it."""
+class Placeholder:
+    """Stands in for any class or function that a pickle names, and ignores every call, so that no code runs."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Inert:
-        return Inert()
+    def __call__(self, *args: Any, **kwargs: Any) -> Placeholder:
+        return Placeholder()
 
     def _ignore(self, *args: Any) -> None:
         pass
@@ -117,22 +105,19 @@ class Inert:
 
 
 class DataUnpickler(pickle.Unpickler):
-    """Builds plain data and the few names in `allowed`; everything else becomes `Inert`."""
+    """Builds plain data and the few names in `allowed`; everything else becomes `Placeholder`."""
 
     allowed: ClassVar[frozenset[str]] = frozenset({"collections.OrderedDict"})
 
     def find_class(self, module: str, name: str) -> Any:
         if f"{module}.{name}" in self.allowed:
             return super().find_class(module, name)
-        # A class of its own each time, because a pickle can set attributes on what it is given.
-        return type("Inert", (Inert,), {})
-
-
-Record = TypeVar("Record")
+        # Each name gets a new class, because a pickle can set attributes on what it is given.
+        return type("Placeholder", (Placeholder,), {})
 
 
 def sealed(content: dict[str, Any]) -> dict[str, Any]:
-    """With a checksum, for a file that nobody has reason to edit."""
+    """Adds a checksum of the content, so that damage to a machine-written file is detected."""
     rest = {key: value for key, value in content.items() if key != "own_crc32"}
     return {**rest, "own_crc32": zlib.crc32(json.dumps(rest, sort_keys=True).encode())}
 
@@ -142,7 +127,7 @@ def is_sealed(content: Any) -> bool:
 
 
 def read_versioned(path: Path, newest: int) -> dict[str, Any]:
-    """A JSON file of ours, refused if a later release wrote it."""
+    """Reads one of our JSON files, and refuses a `format_version` above `newest`."""
     try:
         content = json.loads(path.read_text(encoding="utf-8"))
         version = int(content["format_version"])
@@ -156,9 +141,9 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
 
 
 def read_record(path: Path, newest: int, kind: type[Record], since_version_2: Collection[str] = ()) -> Record:
-    """Such a file as a dataclass, all of whose fields must be there, with their types.
+    """Reads one of our JSON files into the dataclass `kind`, and checks that each field is there and has its type.
 
-    A file of version 1 lacks those that came `since_version_2`, which then take their defaults.
+    A file of version 1 lacks the fields in `since_version_2`, which then take their defaults.
     """
     content = read_versioned(path, newest)
     names = [name for name in kind.__annotations__ if name in content or name not in since_version_2]

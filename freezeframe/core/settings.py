@@ -10,14 +10,14 @@ from pydantic_core import PydanticCustomError
 
 
 def a_name(value: str | None) -> str | None:
-    """For a setting that is turned on by naming something. `false` would become that name."""
+    """Validates a setting that takes a name. Someone who writes `false` means to turn it off, not that name."""
     if value is not None and value.lower() in ("true", "false", "yes", "no", "on", "off", "none"):
         raise ValueError(f"'{value}' would be taken for a name. Give a real one, or null for none")
     return value
 
 
 def a_path(value: str) -> str:
-    """pydantic's own check of length refuses a name that is not UTF-8."""
+    """Validates a path. pydantic's `min_length` cannot serve, because it refuses names that are not UTF-8."""
     if not value:
         raise ValueError("it should not be empty")
     return value

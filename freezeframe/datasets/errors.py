@@ -1,16 +1,16 @@
-"""Clips that cannot be read: how word of one leaves a worker, and what the run does about it."""
+"""Unreadable clips: passing their errors out of loader workers, skipping them, and `freezeframe check`."""
 
 from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Iterator, Mapping
+from typing import Any, Iterator, Mapping, get_args
 
 import torch
 from torch import Tensor
 
 from freezeframe.core.console import ProgressBar, logger
 from freezeframe.core.errors import DataError, MediaError, MediaErrorKind
-from freezeframe.core.host import cores
+from freezeframe.core.host import cores, map_ahead
 from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.registry import kind_of, kinds, open_split
 from freezeframe.datasets.settings import DataSettings, Source, Split
@@ -20,12 +20,15 @@ from freezeframe.media.reading import Reader
 
 _REASON_BYTES = 160
 _KINDS = tuple(MediaErrorKind)
-_NAMED_ALOUD = 20
-DEFAULT_MAX_SKIPPED = 0.5  # Of its clips that a training run may skip.
+_MAX_WARNINGS = 20
+DEFAULT_MAX_SKIPPED = 0.5  # The fraction of its clips that a training run may skip.
+# `check` decodes near both ends, because damage in a file tends to start somewhere and last to its end.
+_CHECK_POSITIONS = (0.0, 0.5, 0.99)
+_CHECKS_IN_FLIGHT = 256
 
 
 def pack_error(error: MediaError | None = None) -> Tensor:
-    """uint8 (161,): the number of its kind, from 1, and then its reason; zeros for no error.
+    """uint8 (161,): the error's kind, counted from 1, and then its reason in UTF-8; zeros for no error.
 
     PopTorch's asynchronous loader carries tensors only, so the error travels as one.
     """
@@ -37,17 +40,17 @@ def pack_error(error: MediaError | None = None) -> Tensor:
 
 def errors_in(batch: Mapping[str, Tensor], catalogue: Catalogue) -> Iterator[tuple[int, MediaError]]:
     """(video, error) from a batch's `row` (B,) and `fault` (B, 161)."""
-    for place in batch["fault"][:, 0].nonzero().flatten().tolist():
-        data = batch["fault"][place].numpy().tobytes()
-        video = int(batch["row"][place])
+    for sample in batch["fault"][:, 0].nonzero().flatten().tolist():
+        data = batch["fault"][sample].numpy().tobytes()
+        video = int(batch["row"][sample])
         reason = data[1:].rstrip(b"\0").decode(errors="ignore")
         yield video, MediaError(catalogue.path(video), reason, _KINDS[data[0] - 1])
 
 
 def require_few(fault: str, count: int, total: int, strict: bool, max_share: float | None) -> None:
-    """`fault` is the latest of `count`."""
+    """Stops if `count` unreadable clips of `total` are too many. `fault` describes the latest one."""
     if strict:
-        raise DataError(f"{fault}. Mend or remove it, or set data.strict=false to leave such clips out.")
+        raise DataError(f"{fault}. Fix or remove it, or set data.strict=false to leave such clips out.")
     if max_share is not None and count > max_share * total:
         raise DataError(
             f"{count} of {total} clips cannot be read, more than data.max_skipped={max_share:g} allows. "
@@ -56,39 +59,38 @@ def require_few(fault: str, count: int, total: int, strict: bool, max_share: flo
 
 
 class SkippedClips:
-    """The unreadable clips of one catalogue, each named once."""
+    """The unreadable clips of one catalogue, with one warning for each."""
 
     def __init__(self, catalogue: Catalogue, strict: bool, max_share: float | None) -> None:
-        self._catalogue, self._strict, self._max_share = catalogue, strict, max_share
+        self._catalogue = catalogue
+        self._strict = strict
+        self._max_share = max_share
         self.errors: dict[int, MediaError] = {}
-        self._named: set[int] = set()
+        self._warned: set[int] = set()
 
     def add(self, video: int, error: MediaError) -> None:
         if video in self.errors:
             return
         require_few(str(error), len(self.errors) + 1, len(self._catalogue), self._strict, self._max_share)
-        self.errors[video] = error  # Only now, so that a resumed run stops for it again.
-        if video in self._named:
+        self.errors[video] = error  # Recorded after the check, so that a resumed run stops for it again.
+        if video in self._warned:
             return
-        self._named.add(video)
-        if len(self._named) <= _NAMED_ALOUD:
+        self._warned.add(video)
+        if len(self._warned) <= _MAX_WARNINGS:
             logger.warning(f"leaving out {error}")
-        elif len(self._named) == _NAMED_ALOUD + 1:
+        elif len(self._warned) == _MAX_WARNINGS + 1:
             logger.warning("more clips cannot be read; `freezeframe check` lists them all.")
 
     def as_json(self) -> list[dict[str, str]]:
         return [{"path": error.path, "reason": error.reason} for _, error in sorted(self.errors.items())]
 
 
-# Near both ends, because damage in a file tends to start somewhere and last to its end.
-_POSITIONS = (0.0, 0.5, 0.99)
-_IN_FLIGHT = 256
-
-
 def open_whole(source: Source, seed: int) -> Catalogue:
-    """Every split of a data set on disk, unless the source names one; of a generated set, what is scored."""
-    splits: list[Split] = [] if source.split or not kinds()[kind_of(source)].detect else ["train", "val", "test"]
-    parts = [part for split in splits if (part := open_split(source, split, seed))]
+    """All splits of a dataset on disk, unless the source names one. Of a generated dataset, only the test split."""
+    is_generated = kinds()[kind_of(source)].detect is None
+    if source.split or is_generated:
+        return open_for_scoring(source, seed)
+    parts = [part for split in get_args(Split) if (part := open_split(source, split, seed))]
     return Catalogue.join(parts) if parts else open_for_scoring(source, seed)
 
 
@@ -96,27 +98,26 @@ def check_clips(catalogue: Catalogue, data: DataSettings) -> dict[str, Any]:
     """The readable `videos` and their `captions`, and the `skipped` with reasons."""
     files = Reader(data.reader, data.deadline)
 
-    def fault(video: int) -> str | None:
+    def find_problem(video: int) -> str | None:
         try:
             source = catalogue.source(video) or files
             if isinstance(source, Store):
                 source.verify(catalogue.path(video))
             else:
-                source.read(catalogue.path(video), _POSITIONS, 32)
+                source.read(catalogue.path(video), _CHECK_POSITIONS, 32)
         except MediaError as error:
             return error.reason
         return None
 
-    skipped, lost_captions = [], 0
+    skipped = []
+    lost_captions = 0
     # Threads are enough: each one only waits for its decoder process.
     with ThreadPoolExecutor(data.workers or min(cores(), 16)) as pool, ProgressBar("checking", len(catalogue)) as bar:
-        for start in range(0, len(catalogue), _IN_FLIGHT):
-            videos = range(start, min(start + _IN_FLIGHT, len(catalogue)))
-            for video, reason in zip(videos, pool.map(fault, videos)):
-                if reason is not None:
-                    skipped.append({"path": catalogue.path(video), "reason": reason})
-                    lost_captions += len(catalogue.caption_rows(video))
-                bar.advance()
+        for video, reason in enumerate(map_ahead(pool, find_problem, range(len(catalogue)), _CHECKS_IN_FLIGHT)):
+            if reason is not None:
+                skipped.append({"path": catalogue.path(video), "reason": reason})
+                lost_captions += len(catalogue.caption_rows(video))
+            bar.advance()
     return {
         "data": catalogue.name,
         "videos": len(catalogue) - len(skipped),

@@ -1,4 +1,4 @@
-"""Data sets by name, and the choice of one for a path."""
+"""The registry of dataset formats, and the detection of a path's format."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from freezeframe.datasets.settings import DataSettings, Source, SourceOptions, S
 
 Opener = Callable[[Source, Split], Optional[Catalogue]]
 PLUGIN_GROUP = "freezeframe.datasets"
-_READ_BY_ALL = {"kind", "split", "subsample"}
+_COMMON_OPTIONS = {"kind", "split", "subsample"}
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,10 @@ def register_dataset(
 ) -> Callable[[Opener], Opener]:
     """Registers a function from (source, split) to a Catalogue, or to None if there is no such split.
 
-    `detect` says whether a folder holds this data set. Without it, the name itself serves as the path.
+    `detect` says whether a folder holds this dataset. Without it, the name itself serves as the path.
     `options` are the fields of the source that the function reads, by default all. Setting another gets a warning.
     """
-    read = frozenset(SourceOptions.model_fields if options is None else {*options, *_READ_BY_ALL})
+    read = frozenset(SourceOptions.model_fields if options is None else {*options, *_COMMON_OPTIONS})
 
     def register(opener: Opener) -> Opener:
         _kinds[name] = _Kind(opener, detect, read)
@@ -61,7 +61,7 @@ def kind_of(source: Source) -> str:
         load_plugins(PLUGIN_GROUP)
     if source.kind is not None:
         if source.kind not in _kinds:
-            raise DataError(f"There is no data set kind '{source.kind}'. {did_you_mean(source.kind, _kinds)}")
+            raise DataError(f"There is no dataset kind '{source.kind}'. {did_you_mean(source.kind, _kinds)}")
         return source.kind
     built_in = built_in_names()
     if source.path in built_in:
@@ -70,14 +70,14 @@ def kind_of(source: Source) -> str:
     if path.is_file():
         return "table"
     if not path.is_dir():
+        hint = " Write several as [a.csv,b.csv]." if "," in source.path else ""
         raise DataError(
-            f"{source.path} does not exist. Give a caption table, a data set's folder, "
-            f"or a built-in's name: {', '.join(built_in)}."
-            + (" Write several as [a.csv,b.csv]." * ("," in source.path))
+            f"{source.path} does not exist. Give a caption table, a dataset's folder, "
+            f"or a built-in's name: {', '.join(built_in)}.{hint}"
         )
     load_plugins(PLUGIN_GROUP)
     folder = expand(source.metadata or source.path)
-    # Any folder with one table in it passes for a table, so that kind is asked last.
+    # Any folder with one table in it passes for a table, so that kind is tried last.
     for known, kind in sorted(_kinds.items(), key=lambda item: item[0] == "table"):
         if kind.detect is not None and kind.detect(folder):
             return known
@@ -88,23 +88,22 @@ def kind_of(source: Source) -> str:
 
 
 def warn_unread_options(data: DataSettings, sources: Sequence[Source]) -> None:
-    """Names the options, of one data set or of all, that no kind of data set at hand reads."""
+    """Warns of options, set under `data` or on one source, that these kinds of dataset ignore."""
     kind_names = [kind_of(data.complete(source)) for source in sources]
     for option in SourceOptions.model_fields:
         readers = [option in _kinds[name].options for name in kind_names]
         if getattr(data, option) is not None and not any(readers):
-            logger.warning(f"a {kind_names[0]} data set does not read data.{option}.")
+            logger.warning(f"a {kind_names[0]} dataset does not read data.{option}.")
         for source, name, reads in zip(sources, kind_names, readers):
             if getattr(source, option) is not None and not reads:
-                logger.warning(f"{source.path} is a {name} data set, which does not read {option}.")
+                logger.warning(f"{source.path} is a {name} dataset, which does not read {option}.")
 
 
 def open_split(source: Source, split: Split, seed: int = 0, version: int = SPLIT_VERSION) -> Catalogue | None:
-    """One split of a data set, subsampled if the source says so; None if it has no such split."""
+    """One split of a dataset, subsampled if the source says so; None if it has no such split."""
     catalogue = kinds()[kind_of(source)].open(source, split)
-    if catalogue is None or source.subsample in (None, 1):
+    if catalogue is None or source.subsample is None or source.subsample == 1:
         return catalogue
-    assert source.subsample is not None
     count = source.subsample * len(catalogue) if source.subsample < 1 else source.subsample
     part = catalogue.select(catalogue.draw(max(1, round(count)), "subsample", seed, version))
     return replace(part, name=f"{catalogue.name}, {len(part)} of {len(catalogue)} videos")
@@ -113,7 +112,7 @@ def open_split(source: Source, split: Split, seed: int = 0, version: int = SPLIT
 def open_first(
     source: Source, splits: Sequence[Split], seed: int = 0, version: int = SPLIT_VERSION
 ) -> tuple[Catalogue, Split]:
-    """The first of `splits` that the data set has, unless the source names its own."""
+    """The first of `splits` that the dataset has, unless the source names its own."""
     wanted = [source.split] if source.split else splits
     for split in wanted:
         catalogue = open_split(source, split, seed, version)

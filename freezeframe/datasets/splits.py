@@ -21,7 +21,11 @@ from freezeframe.datasets.settings import DataSettings, Source, Split
 from freezeframe.datasets.store import Store
 from freezeframe.store.parquet import parquet_writer, read_parquet
 
-_FEW_VIDEOS = 20
+_RECORD_FILE = "splits.parquet"
+_RECORD_COLUMNS = ("video", "caption", "split", "fingerprint")
+# Reading a little of every file of a larger training set would delay the start of a run.
+_MAX_FINGERPRINTED = 20_000
+_MIN_RELIABLE_VAL_VIDEOS = 20
 
 
 @dataclass(frozen=True)
@@ -52,20 +56,22 @@ class DataSets:
     """A config's data before any video is held out, which is how stores hold it."""
 
     training: list[TrainingSet]
-    val: Catalogue | None  # That of `data.val`, which takes the place of the sets' own and of any hold-out.
+    val: Catalogue | None  # `data.val`, which replaces the datasets' own validation splits and any hold-out.
     test: Catalogue | None
 
     def whole(self) -> Splits:
-        val = self.val or _joined([one.val for one in self.training])
-        return Splits(Catalogue.join([one.train for one in self.training]), val, self.test)
+        """The splits without any hold-out."""
+        val = self.val or _join([entry.val for entry in self.training])
+        return Splits(Catalogue.join([entry.train for entry in self.training]), val, self.test)
 
     def split(self, holdout: float, seed: int, version: int = SPLIT_VERSION) -> Splits:
-        """With a part held out of each training set that has nothing to validate it."""
-        divided = [
-            one if self.val or one.val else _hold_out(one.train, holdout, seed, version) for one in self.training
+        """The splits, with a hold-out from each training set that has no validation set."""
+        training = [
+            entry if self.val or entry.val else _hold_out(entry.train, holdout, seed, version)
+            for entry in self.training
         ]
-        splits = replace(self, training=divided).whole()
-        if splits.val is not None and len(splits.val) < _FEW_VIDEOS:
+        splits = replace(self, training=training).whole()
+        if splits.val is not None and len(splits.val) < _MIN_RELIABLE_VAL_VIDEOS:
             logger.warning(
                 f"only {len(splits.val)} videos validate, so luck will choose the best model. "
                 "Raise data.holdout, or set it to 0."
@@ -79,7 +85,7 @@ class DataSets:
 
     def map(self, change: Callable[[Split, Catalogue], Catalogue]) -> DataSets:
         training = [
-            TrainingSet(change("train", one.train), one.val and change("val", one.val)) for one in self.training
+            TrainingSet(change("train", entry.train), entry.val and change("val", entry.val)) for entry in self.training
         ]
         return DataSets(training, self.val and change("val", self.val), self.test and change("test", self.test))
 
@@ -87,12 +93,12 @@ class DataSets:
         """(C,): which training set each caption of `whole`'s split comes from; None if that makes no difference."""
         if len(self.training) == 1 or self.val or split == "test":
             return None
-        parts = [one.train if split == "train" else one.val for one in self.training]
+        parts = [entry.train if split == "train" else entry.val for entry in self.training]
         return np.repeat(np.arange(len(parts)), [len(part.captions) if part else 0 for part in parts])
 
 
 def open_for_scoring(source: Source, seed: int, version: int = SPLIT_VERSION) -> Catalogue:
-    """A data set's test split, or the nearest thing to one that it has."""
+    """A dataset's test split, or the nearest thing to one that it has."""
     return open_first(source, ["test", "val", "train"], seed, version)[0]
 
 
@@ -101,9 +107,9 @@ def open_splits(data: DataSettings, seed: int) -> Splits:
 
 
 def open_data_sets(data: DataSettings, seed: int, version: int = SPLIT_VERSION) -> DataSets:
-    """A data set's test list never chooses the best model; a part of the training videos does instead."""
+    """Opens a config's datasets. A test split is never used for model selection, even if given as `data.val`."""
     if not data.train:
-        raise DataError("There is nothing to train on. Set data.train to a caption table or a data set.")
+        raise DataError("There is nothing to train on. Set data.train to a caption table or a dataset.")
     warn_unread_options(data, [*data.train, *filter(None, (data.val, data.test))])
     sources = [data.complete(source) for source in data.train]
     parts = [open_first(source, ["train"], seed, version)[0] for source in sources]
@@ -114,21 +120,25 @@ def open_data_sets(data: DataSettings, seed: int, version: int = SPLIT_VERSION) 
         val, split = open_first(data.complete(data.val, subsample=False), ["val", "test", "train"], seed, version)
         if split == "test":
             logger.info(f"{val.name} is a test list, so it is scored at the end and does not choose the best model.")
-            val, test = None, test or val
+            test = test or val
+            val = None
     training = []
     for source, part in zip(sources, parts):
-        one = TrainingSet(part, None if val else _own_split(source, "val"))
-        training += [one] if version == 1 or val or source.subsample else _as_before_storing(one)
+        entry = TrainingSet(part, None if val else _own_split(source, "val"))
+        if version == 1 or val or source.subsample:
+            training.append(entry)
+        else:
+            training += _unmerge_store(entry)
     if test is None:
-        test = _joined([_own_split(source, "test") for source in sources])
+        test = _join([_own_split(source, "test") for source in sources])
     sets = DataSets(training, val, test)
     for _, catalogue in sets.whole().items():
         _require_files(catalogue)
     return sets
 
 
-def _as_before_storing(stored: TrainingSet) -> list[TrainingSet]:
-    """A store that was made of several training sets is split as they would have been."""
+def _unmerge_store(stored: TrainingSet) -> list[TrainingSet]:
+    """Recovers the training sets that a store was made from, so that each gets the same hold-out as from files."""
     store = stored.train.sources[0]
     if not isinstance(store, Store) or not (parts := store.training_sets()):
         return [stored]
@@ -143,7 +153,7 @@ def _own_split(source: Source, split: Split) -> Catalogue | None:
     return open_split(source.model_copy(update={"subsample": None, "size": None}), split) or None
 
 
-def _joined(parts: list[Catalogue | None]) -> Catalogue | None:
+def _join(parts: list[Catalogue | None]) -> Catalogue | None:
     found = [part for part in parts if part]
     return Catalogue.join(found) if found else None
 
@@ -172,59 +182,55 @@ def _require_files(catalogue: Catalogue) -> None:
         )
 
 
-NAME = "splits.parquet"
-# Reading a little of every file of a larger training set would hold up the start of a run.
-MOST_FINGERPRINTED = 20_000
-_COLUMNS = ("video", "caption", "split", "fingerprint")
-
-
 def write_record(run: Path, splits: Splits) -> None:
-    schema = pa.schema([(name, pa.large_string()) for name in _COLUMNS], {"format_version": "2"})
-    with parquet_writer(run / NAME, schema, compression="zstd") as file:
+    schema = pa.schema([(name, pa.large_string()) for name in _RECORD_COLUMNS], {"format_version": "2"})
+    with parquet_writer(run / _RECORD_FILE, schema, compression="zstd") as file:
         for split, part in splits.items():
             labels = strings(pa.repeat(split, len(part.captions)))
-            fingerprinted = split == "train" and len(part) <= MOST_FINGERPRINTED
-            fingerprints = strings(_fingerprints(part) if fingerprinted else pa.repeat("", len(part)))
-            rows = part.video_of_caption
-            file.write_table(
-                pa.table([part.paths.take(rows), part.captions, labels, fingerprints.take(rows)], schema=schema)
-            )
+            fingerprinted = split == "train" and len(part) <= _MAX_FINGERPRINTED
+            fingerprints = strings(content_fingerprints(_paths(part)) if fingerprinted else pa.repeat("", len(part)))
+            videos = part.video_of_caption
+            columns = [part.paths.take(videos), part.captions, labels, fingerprints.take(videos)]
+            file.write_table(pa.table(columns, schema=schema))
 
 
 def trained_on(run: Path, catalogue: Catalogue) -> int | None:
     """How many of the catalogue's videos the run trained on, under any name; None if `run` has no such record."""
     try:
-        record = read_parquet(run / NAME)
+        record = read_parquet(run / _RECORD_FILE)
     except (OSError, pa.ArrowException):
         return None
     record = record.filter(pc.equal(record["split"], "train"))
-    paths = strings(record["video"])
-    theirs = _recorded_fingerprints(record)
-    ours = strings(_fingerprints(catalogue))
-    targets = strings([escape_name(os.path.realpath(catalogue.path(video))) for video in range(len(catalogue))])
-    seen = _among(catalogue.paths, paths) | _among(targets, paths) | _among(ours, theirs)
+    train_paths = strings(record["video"])
+    train_fingerprints = _recorded_fingerprints(record)
+    paths = _paths(catalogue)
+    fingerprints = strings(content_fingerprints(paths))
+    real_paths = strings([escape_name(os.path.realpath(path)) for path in paths])
+    seen = _is_in(catalogue.paths, train_paths) | _is_in(real_paths, train_paths)
+    seen |= _is_in(fingerprints, train_fingerprints)
 
-    # Where either side's content is unknown, a video with the same file name and caption is taken to be the same.
-    rows = catalogue.video_of_caption
-    our_pairs = _name_and_caption(catalogue.paths.take(rows), catalogue.captions)
-    their_pairs = _name_and_caption(paths, strings(record["caption"]))
-    ours_unknown = pc.equal(ours, "").to_numpy(zero_copy_only=False)[rows]
-    alike = _among(our_pairs, their_pairs.filter(pc.equal(theirs, "")))
-    alike |= ours_unknown & _among(our_pairs, their_pairs)
-    seen[rows[alike]] = True
+    # Where either side has no fingerprint, a video with the same file name and caption is taken to be the same.
+    videos = catalogue.video_of_caption
+    pairs = _name_and_caption(catalogue.paths.take(videos), catalogue.captions)
+    train_pairs = _name_and_caption(train_paths, strings(record["caption"]))
+    no_fingerprint = pc.equal(fingerprints, "").to_numpy(zero_copy_only=False)[videos]
+    same_pair = _is_in(pairs, train_pairs.filter(pc.equal(train_fingerprints, "")))
+    if no_fingerprint.any():
+        same_pair |= no_fingerprint & _is_in(pairs, train_pairs)
+    seen[videos[same_pair]] = True
     return int(seen.sum())
 
 
-def _fingerprints(catalogue: Catalogue) -> list[str]:
-    return content_fingerprints([catalogue.path(video) for video in range(len(catalogue))])
+def _paths(catalogue: Catalogue) -> list[str]:
+    return [unescape_name(path) for path in texts_of(catalogue.paths)]
 
 
 def _recorded_fingerprints(record: pa.Table) -> pa.Array:
-    """One for each row. Version 1 recorded none, but its files may still be where they were."""
+    """A fingerprint for each row. Version 1 recorded none, but its files may still be where they were."""
     if "fingerprint" in record.column_names:
         return strings(record["fingerprint"])
     videos = strings(record["video"]).dictionary_encode()
-    if len(videos.dictionary) > MOST_FINGERPRINTED:
+    if len(videos.dictionary) > _MAX_FINGERPRINTED:
         return strings(pa.repeat("", len(record)))
     fingerprints = content_fingerprints([unescape_name(path) for path in texts_of(videos.dictionary)])
     return strings(fingerprints).take(videos.indices)
@@ -234,7 +240,7 @@ def _name_and_caption(paths: pa.Array, captions: pa.Array) -> pa.Array:
     return pc.binary_join_element_wise(file_names(paths), captions, pa.scalar("/", pa.large_string()))
 
 
-def _among(values: pa.Array, others: pa.Array) -> np.ndarray:
-    """(N,) bool. An empty text is never among the others."""
+def _is_in(values: pa.Array, others: pa.Array) -> np.ndarray:
+    """(N,) bool. An empty string means unknown, and matches nothing."""
     found = pc.and_(pc.is_in(values, value_set=others), pc.not_equal(values, ""))
     return found.to_numpy(zero_copy_only=False)

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import csv
-import re
 import zipfile
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, Dict, Iterator, List, Tuple
+from typing import Any, Iterator, List, Tuple
 
 from freezeframe.core import limits
 from freezeframe.core.console import warn_once
@@ -16,18 +15,20 @@ from freezeframe.core.errors import DataError, did_you_mean, first_line
 # A row's number, as an editor shows it, and its cells.
 Row = Tuple[int, List[str]]
 
+_EXCEL_MAX_ROWS = 1 << 20
 
-def delimited(path: Path, encoding: str, delimiter: str) -> Iterator[Row]:
-    """Rows under one guess at the delimiter."""
+
+def csv_rows(path: Path, encoding: str, delimiter: str) -> Iterator[Row]:
+    """The rows of a text file, split at `delimiter`."""
     # Tab-separated files are often written with no quoting, so that a quote is just a character.
-    plain = delimiter == "\t" and not _is_quoted(path, encoding)
+    unquoted = delimiter == "\t" and not _has_valid_quoting(path, encoding)
     with path.open(encoding=encoding) as file:
         reader = csv.reader(
             file,
             delimiter=delimiter,
             strict=True,
             skipinitialspace=True,
-            quoting=csv.QUOTE_NONE if plain else csv.QUOTE_MINIMAL,
+            quoting=csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL,
         )
         line = 1
         try:
@@ -45,7 +46,7 @@ def delimited(path: Path, encoding: str, delimiter: str) -> Iterator[Row]:
             ) from None
 
 
-def _is_quoted(path: Path, encoding: str) -> bool:
+def _has_valid_quoting(path: Path, encoding: str) -> bool:
     with path.open(encoding=encoding) as file:
         try:
             for _ in csv.reader(file, delimiter="\t", strict=True):
@@ -57,24 +58,16 @@ def _is_quoted(path: Path, encoding: str) -> bool:
 
 def as_text(value: Any) -> str:
     """A typed cell as the text that its author saw."""
-    if value is None or value != value:
+    if value is None or value != value:  # Only NaN differs from itself.
         return ""
     return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
-
-
-# By its first row: the column, from 0, and the last row of each cell that is merged downwards.
-Merges = Dict[int, List[Tuple[int, int]]]
-
-_EXCELS_ROWS = 1 << 20
-_MERGE = re.compile(rb'<mergeCell ref="([A-Z]{1,3})(\d{1,7}):[A-Z]{1,3}(\d{1,7})"')
-_NEVER_COMPUTED = re.compile(rb'<c r="(\w{2,10})"(?: s="\d+")?><f>[^<]*</f>(?:<v ?/>|<v></v>)?</c>')
 
 
 def sheets(path: Path, wanted: str | None) -> Iterator[tuple[str, Iterator[Row]]]:
     """The name and the rows of each sheet of a workbook, or of the `wanted` one."""
     import openpyxl
 
-    with path.open("rb") as file, _as_workbook(path), zipfile.ZipFile(file) as archive:
+    with path.open("rb") as file, _workbook_errors(path), zipfile.ZipFile(file) as archive:
         if sum(part.file_size for part in archive.infolist()) > limits.WORKBOOK_BYTES:
             raise DataError(f"{path} unpacks to more than {limits.WORKBOOK_BYTES >> 30} GiB. Save it as CSV.")
         book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
@@ -82,50 +75,64 @@ def sheets(path: Path, wanted: str | None) -> Iterator[tuple[str, Iterator[Row]]
             raise DataError(f"{path} has no sheet '{wanted}'. {did_you_mean(wanted, book.sheetnames)}")
         for sheet in book.worksheets:
             if wanted in (None, sheet.title):
-                with archive.open(sheet._worksheet_path) as source:
-                    merges = _survey(source, f"{path}, sheet {sheet.title}")
-                yield sheet.title, _sheet_rows(path, sheet, merges)
+                yield sheet.title, _sheet_rows(path, sheet, _scan_sheet(path, sheet))
 
 
-def _survey(source: IO[bytes], where: str) -> Merges:
-    """Finds what the library's streaming reader would show as empty cells. Its other reader holds a whole sheet."""
-    from openpyxl.utils import column_index_from_string
+def _scan_sheet(path: Path, sheet: Any) -> dict[int, list[Any]]:
+    """The sheet's merged ranges by their first row. It also warns of formulas that have no stored result.
 
-    merges: Merges = {}
-    text, formula = b"", None
-    while block := source.read(1 << 20):
-        text = text[-4096:] + block  # A tag that is met twice does no harm.
-        formula = formula or _NEVER_COMPUTED.search(text)
-        for column, first, last in _MERGE.findall(text):
-            merges.setdefault(int(first), []).append((column_index_from_string(column.decode()) - 1, int(last)))
-    if formula:
+    A read-only sheet shows both as empty cells, and a writable one would hold every cell in memory. So this uses
+    the streaming parser that is under both.
+    """
+    from openpyxl.worksheet._reader import FORMULA_TAG, VALUE_TAG, WorkSheetParser
+
+    uncomputed: list[str] = []
+
+    def check_cell(cell: Any) -> None:
+        # A formula whose result is the empty string has no value either, but it has a type.
+        if not uncomputed and cell.find(FORMULA_TAG) is not None and not (cell.findtext(VALUE_TAG) or cell.get("t")):
+            uncomputed.append(cell.get("r"))
+
+    with sheet._get_source() as source:
+        parser = WorkSheetParser(source, shared_strings=[])
+        parser.parse_cell = check_cell
+        for _ in parser.parse():
+            pass
+    if uncomputed:
         warn_once(
-            f"{where}: the formula in {formula[1].decode()} was never computed, so it and any like it read as empty. "
-            "Open the workbook in a spreadsheet and save it."
+            f"{path}, sheet {sheet.title}: the formula in {uncomputed[0]} was never computed, so it and any like it "
+            "read as empty. Open the workbook in a spreadsheet and save it."
         )
+    merges: dict[int, list[Any]] = {}
+    if parser.merged_cells:
+        for merge in parser.merged_cells.mergeCell:
+            merges.setdefault(merge.min_row, []).append(merge)
     return merges
 
 
-def _sheet_rows(path: Path, sheet: Any, merges: Merges) -> Iterator[Row]:
-    carried: dict[int, tuple[str, int]] = {}
-    with _as_workbook(path):
-        sheet.reset_dimensions()  # Some writers record the wrong extent.
+def _sheet_rows(path: Path, sheet: Any, merges: dict[int, list[Any]]) -> Iterator[Row]:
+    """A merged cell's text is repeated in each of its rows."""
+    merged_from_above: dict[int, tuple[str, int]] = {}  # Column -> its text and its last row.
+    with _workbook_errors(path):
+        sheet.reset_dimensions()  # Some programs record the wrong extent.
         for number, cells in enumerate(sheet.rows, 1):
-            if number > _EXCELS_ROWS:  # The library counts up to whatever number a row claims.
+            if number > _EXCEL_MAX_ROWS:  # openpyxl yields empty rows up to whatever number a row claims.
                 raise DataError(f"{path} has more rows than a workbook can.")
-            shown = [_shown(cell) for cell in cells[: limits.WORKBOOK_COLUMNS]]
-            for column, (text, last) in carried.items() if any(shown) else ():
-                if number <= last:
-                    shown += [""] * (column + 1 - len(shown))
-                    shown[column] = text
-            for column, last in merges.get(number, ()):
-                if column < len(shown):
-                    carried[column] = shown[column], last
-            yield number, shown
+            texts = [_cell_text(cell) for cell in cells[: limits.WORKBOOK_COLUMNS]]
+            if any(texts):
+                for column, (text, last_row) in merged_from_above.items():
+                    if number <= last_row:
+                        texts += [""] * (column + 1 - len(texts))
+                        texts[column] = text
+            for merge in merges.get(number, ()):
+                column = merge.min_col - 1
+                if column < len(texts):
+                    merged_from_above[column] = (texts[column], merge.max_row)
+            yield number, texts
 
 
 @contextmanager
-def _as_workbook(path: Path) -> Iterator[None]:
+def _workbook_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except DataError:
@@ -134,7 +141,7 @@ def _as_workbook(path: Path) -> Iterator[None]:
         raise DataError(f"{path} is not a readable .xlsx workbook ({first_line(error)}).") from None
 
 
-def _shown(cell: Any) -> str:
+def _cell_text(cell: Any) -> str:
     text = as_text(cell.value)
     # An id typed as 0042 is stored as 42 with a format that puts the zeros back.
     if text.isdigit() and set(cell.number_format or "") == {"0"}:

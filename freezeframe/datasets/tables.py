@@ -5,9 +5,8 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from itertools import chain, islice
-from operator import itemgetter
 from pathlib import Path
-from typing import Any, Dict, Iterable, Iterator, Sequence
+from typing import Any, Dict, Iterator, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,13 +15,22 @@ from freezeframe.core.console import logger, warn_once
 from freezeframe.core.errors import DataError, first_line, some_of
 from freezeframe.core.serialization import encoding_of, json_values
 from freezeframe.datasets import spreadsheets
-from freezeframe.datasets.catalogue import CHUNK, TextBuffer, strings
+from freezeframe.datasets.catalogue import CHUNK_SIZE, strings
 from freezeframe.store.parquet import open_parquet
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
+# A column's role -> its cells.
+Table = Dict[str, pa.Array]
+
+_MAX_HEADER_ROW = 50
+_CAPTION_LIKE = re.compile(r"(caption|sentence|text|description|label)\d*")
+_START_TIME_LIKE = re.compile(r"start(time|s|sec|seconds|frame)?")
+_SURROGATE = re.compile("[\ud800-\udfff]")  # A JSON escape can give a lone surrogate, which is not a character.
 
 
 @dataclass(frozen=True)
 class Column:
-    """A role, and the names that it goes by: groups of equally likely names, the likeliest first."""
+    """A column to look for: its role, and its usual names in groups of equal priority, the highest first."""
 
     role: str
     names: tuple[tuple[str, ...], ...]
@@ -33,6 +41,7 @@ class Column:
         return cls(name, ((name,),), required)
 
     def named(self, name: str | None) -> Column:
+        """The same role under exactly this name, if one is given."""
         return Column(self.role, ((name,),)) if name else self
 
 
@@ -49,77 +58,8 @@ VIDEO = Column(
 CAPTION = Column("caption", (("caption", "captions"), ("sentence", "sentences", "text"), ("description",), ("name",)))
 
 
-def _plain(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.casefold())
-
-
-def match(header: Sequence[str], columns: Sequence[Column], where: object) -> dict[str, int] | None:
-    """Each role's place in `header`, or None if a required one is missing."""
-    plain = [_plain(name) for name in header]
-    places: dict[str, list[int]] = {}
-    for column in columns:
-        for group in column.names:
-            names = {_plain(name) for name in group}
-            found = [place for place, name in enumerate(plain) if name in names]
-            if found:
-                places[column.role] = found
-                break
-        if column.required and column.role not in places:
-            return None
-    for role, found in places.items():
-        if len(found) > 1:
-            fix = f"Set data.{role}_column, or rename one." if role in ("video", "caption") else "Rename one."
-            both = " and ".join(f"'{header[place]}'" for place in found)
-            raise DataError(f"{where}: columns {both} could each be the {role}. {fix}")
-    if "caption" in places:
-        used = {found[0] for found in places.values()}
-        others = [name for place, name in enumerate(header) if place not in used and name.strip()]
-        _name_ignored(str(where), header[places["caption"][0]], *others)
-        for column in columns:
-            # `id` and `name` could be anything, so where there was a choice, it is said aloud.
-            if others and column.required and len(column.names) > 1 and plain[places[column.role][0]] in ("id", "name"):
-                warn_once(
-                    f"{where}: the {column.role} is taken from '{header[places[column.role][0]]}', not from "
-                    f"{some_of(map(repr, others))}. Set data.{column.role}_column to settle it."
-                )
-    return {role: found[0] for role, found in places.items()}
-
-
-def _name_ignored(where: str, caption: str, *others: str) -> None:
-    captions = [name for name in others if re.fullmatch(r"(caption|sentence|text|description|label)\d*", _plain(name))]
-    if captions:
-        warn_once(
-            f"{where}: captions come from '{caption}' (data.caption_column), not from {some_of(map(repr, captions))}."
-        )
-    if any(re.fullmatch(r"start(time|s|sec|seconds|frame)?", _plain(name)) for name in others):
-        warn_once(f"{where}: start and end times are not read, so each caption stands for its whole file.")
-
-
-def missing(header: Sequence[str], columns: Sequence[Column], where: object, has_header_row: bool = True) -> DataError:
-    """The error for a table in which `match` found no header. JSON and Parquet have named fields instead of one."""
-    wanted = " and ".join(f"'{column.names[0][0]}'" for column in columns if column.required)
-    if not has_header_row:
-        fields = f"Its fields are: {', '.join(header)[:200]}." if any(header) else "It is empty."
-        return DataError(
-            f"{where} has no fields named {wanted}. {fields} "
-            "Rename them, or set data.video_column and data.caption_column."
-        )
-    seen = f"It starts with: {', '.join(header)[:200]}." if any(header) else "It is empty."
-    return DataError(
-        f"{where} has no header that names the columns {wanted}. {seen} "
-        "Add a header, or set data.video_column and data.caption_column."
-    )
-
-
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
-Table = Dict[str, pa.Array]
-
-_HEADER_WITHIN = 50
-_SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell one alone, which is no character.
-
-
 def read_table(path: Path, columns: Sequence[Column], encoding: str | None = None, sheet: str | None = None) -> Table:
-    """Role -> trimmed strings, with an empty one for an empty cell."""
+    """Reads the columns as trimmed strings. An empty cell gives an empty string."""
     suffix = path.suffix.lower()
     try:
         if suffix == ".parquet":
@@ -130,7 +70,7 @@ def read_table(path: Path, columns: Sequence[Column], encoding: str | None = Non
             if suffix in TABLE_SUFFIXES and file.read(4) == b"PK\3\4":
                 raise DataError(f"{path} is a workbook or a zip archive, not text. If a workbook, name it .xlsx.")
         if suffix in (".json", ".jsonl", ".ndjson"):
-            return from_records(_records(read_json(path, encoding), columns, path), columns, path)
+            return from_records(_json_records(read_json(path, encoding), columns, path), columns, path)
         if suffix in TABLE_SUFFIXES:
             return _from_text(path, columns, encoding_of(path, encoding))
     except OSError as error:
@@ -149,15 +89,17 @@ def from_records(records: Any, columns: Sequence[Column], where: object) -> Tabl
     if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
         raise DataError(f"{where} must hold a list of objects, one for each row.")
     header = list(dict.fromkeys(key for record in records for key in record))
-    places = match(header, columns, where)
-    if places is None:
-        raise missing(header, columns, where, has_header_row=False)
+    indices = _match_header(header, columns, where)
+    if indices is None:
+        raise _header_error(header, columns, where, has_header_row=False)
 
-    def flattened() -> Iterator[list[str]]:
+    def flat_rows() -> Iterator[list[str]]:
         for number, record in enumerate(records, 1):
-            cells = {role: record.get(header[place]) for role, place in places.items()}
-            many = cells.get("caption")
-            for caption in (many or [None]) if isinstance(many, list) else [many]:
+            cells = {role: record.get(header[index]) for role, index in indices.items()}
+            captions = cells.get("caption")
+            if not isinstance(captions, list):
+                captions = [captions]
+            for caption in captions or [None]:
                 values = [caption if role == "caption" else cell for role, cell in cells.items()]
                 if any(isinstance(value, (dict, list, bytes)) for value in values):
                     raise DataError(f"{where}, row {number}: expected text, found {str(values)[:200]}.")
@@ -168,29 +110,27 @@ def from_records(records: Any, columns: Sequence[Column], where: object) -> Tabl
                     )
                 yield texts
 
-    return _collect(flattened(), list(places))
+    return _collect(flat_rows(), {role: index for index, role in enumerate(indices)})
 
 
-def _records(content: Any, columns: Sequence[Column], path: Path) -> Any:
+def _json_records(content: Any, columns: Sequence[Column], path: Path) -> Any:
     """The rows in a JSON value: itself, the one list of rows that it holds, its columns, or its captions by video."""
     if not isinstance(content, dict):
         return content
-    if all(isinstance(value, (list, dict)) for value in content.values()) and match(list(content), columns, path):
+    if all(isinstance(value, (list, dict)) for value in content.values()) and _match_header(
+        list(content), columns, path
+    ):
         # pandas writes each column as a mapping from its index.
         by_row = [value if isinstance(value, dict) else dict(enumerate(value)) for value in content.values()]
         if any(column.keys() != by_row[0].keys() for column in by_row):
             raise DataError(f"{path} holds columns of different lengths.")
         return [{name: column[row] for name, column in zip(content, by_row)} for row in by_row[0]]
-    lists = [
-        value
-        for value in content.values()
-        if isinstance(value, list) and value and isinstance(value[0], dict)
-        if match(list(value[0]), columns, path)
-    ]
+    lists = [value for value in content.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
+    lists = [records for records in lists if _match_header(list(records[0]), columns, path)]
     if len(lists) > 1:
         raise DataError(f"{path} holds several lists of captions. Save the one you mean by itself.")
     by_video = all(isinstance(value, (str, list)) for value in content.values())
-    if not lists and by_video and not any(match(list(content), [column], path) for column in columns):
+    if not lists and by_video and not any(_match_header(list(content), [column], path) for column in columns):
         return [{"video": video, "caption": captions} for video, captions in content.items()]
     return _with_file_names(lists[0], content.get("images")) if lists else [content]
 
@@ -208,93 +148,163 @@ def _from_parquet(path: Path, columns: Sequence[Column]) -> Table:
     try:
         file = open_parquet(path)
         header = file.schema_arrow.names
-        places = match(header, columns, path)
-        if places is None:
-            raise missing(header, columns, path, has_header_row=False)
-        table = file.read([header[place] for place in places.values()])
+        indices = _match_header(header, columns, path)
+        if indices is None:
+            raise _header_error(header, columns, path, has_header_row=False)
+        table = file.read([header[index] for index in indices.values()])
         table.validate(full=True)  # Parquet's reader takes any bytes for text.
     except (pa.ArrowException, UnicodeError) as error:
         raise DataError(f"{path} is not a readable Parquet file ({first_line(error)}).") from None
     if not all(pa.types.is_string(kind) or pa.types.is_large_string(kind) for kind in table.schema.types):
         return from_records(table.to_pylist(), columns, path)
     return {
-        role: pc.utf8_trim_whitespace(strings(table[header[place]]).fill_null("")) for role, place in places.items()
+        role: pc.utf8_trim_whitespace(strings(table[header[index]]).fill_null("")) for role, index in indices.items()
     }
 
 
 def _from_workbook(path: Path, columns: Sequence[Column], sheet: str | None) -> Table:
-    found, first = {}, []
-    for name, numbered in spreadsheets.sheets(path, sheet):
-        top = list(islice(numbered, _HEADER_WITHIN))
-        first += [cells for _, cells in top if any(cells)][:1]
-        if (table := _from_rows(chain(top, numbered), columns, path, delimited=False)) is not None:
-            found[name] = table
-    if len(found) > 1:
-        raise DataError(f"{path} has captions on sheets {', '.join(found)}. Choose one with data.sheet.")
-    if not found and first and len(first[0]) == 1 and match(re.split("[,;\t]", first[0][0]), columns, path):
+    tables = {}
+    first_row: list[str] = []
+    for name, rows in spreadsheets.sheets(path, sheet):
+        top = list(islice(rows, _MAX_HEADER_ROW))
+        first_row = first_row or next((cells for _, cells in top if any(cells)), [])
+        if (table := _from_rows(chain(top, rows), columns, path, delimited=False)) is not None:
+            tables[name] = table
+    if len(tables) > 1:
+        raise DataError(f"{path} has captions on sheets {', '.join(tables)}. Choose one with data.sheet.")
+    if tables:
+        return next(iter(tables.values()))
+    if len(first_row) == 1 and _match_header(re.split("[,;\t]", first_row[0]), columns, path):
         raise DataError(f"{path} has each row in one cell. Split them with Text to Columns, or give the original file.")
-    if not found:
-        raise missing(first[0] if first else [], columns, path)
-    return next(iter(found.values()))
+    raise _header_error(first_row, columns, path)
 
 
 def _from_text(path: Path, columns: Sequence[Column], encoding: str) -> Table:
     # The right delimiter is the one under which a header appears.
     for delimiter in ",\t;|":
-        table = _from_rows(spreadsheets.delimited(path, encoding, delimiter), columns, path)
+        table = _from_rows(spreadsheets.csv_rows(path, encoding, delimiter), columns, path)
         if table is not None:
             return table
     with path.open(encoding=encoding) as file:
-        raise missing([file.readline(200).strip()], columns, path)
+        raise _header_error([file.readline(200).strip()], columns, path)
 
 
 def _from_rows(
-    numbered: Iterator[spreadsheets.Row], columns: Sequence[Column], path: Path, delimited: bool = True
+    rows: Iterator[spreadsheets.Row], columns: Sequence[Column], path: Path, delimited: bool = True
 ) -> Table | None:
     """None if no header comes in the first rows."""
-    start = islice(numbered, _HEADER_WITHIN)
+    top = islice(rows, _MAX_HEADER_ROW)
     while True:
         try:
-            _, header = next(start)
-        except (StopIteration, DataError):  # Under a wrong delimiter, quotes make no sense.
+            _, header = next(top)
+        except (StopIteration, DataError):  # With the wrong delimiter, quoted cells fail to parse.
             return None
-        places = match(header, columns, path)
-        if places is not None:
+        indices = _match_header(header, columns, path)
+        if indices is not None:
             break
-    wanted = list(places.values())
-    width = max(place for place, name in enumerate(header) if name.strip()) + 1
+    width = max(index for index, name in enumerate(header) if name.strip()) + 1
+    return _collect(_body_rows(rows, header[:width], indices, path, delimited), indices)
 
-    # Tuples of text, unlike lists, are soon left alone by the garbage collector. The repeat makes one of one, too.
-    pick = itemgetter(*wanted, wanted[0])
 
+def _body_rows(
+    rows: Iterator[spreadsheets.Row], header: list[str], indices: dict[str, int], path: Path, delimited: bool
+) -> Iterator[list[str]]:
+    """The rows below the header, each padded to the header's width."""
+    width = len(header)
+    caption_index = indices.get("caption", width)
     fix = "Put a caption that contains the delimiter in double quotes." if delimited else "Give each column a name."
-    after_caption = places.get("caption", width) + 1
+    full_line = short_line = None
+    for line, cells in rows:
+        if len(cells) == width:
+            full_line = line
+        elif any(cell.strip() for cell in cells[width:]):
+            raise DataError(f"{path}, line {line}: {len(cells)} cells under a header of {width}. {fix}")
+        else:
+            if caption_index < len(cells) < width and any(cells):
+                short_line = line
+            cells = cells + [""] * (width - len(cells))
+        # Concatenated files repeat their header, with any byte-order mark. The last cell is a fast first check.
+        if cells[width - 1] != header[-1] or [cell.strip('\ufeff"') for cell in cells[:width]] != header:
+            yield cells
+    if delimited and full_line and short_line:
+        logger.warning(
+            f"{path}: line {full_line} has more cells than line {short_line}, so a caption may have been cut. {fix}"
+        )
 
-    def body() -> Iterator[Sequence[str]]:
-        full = short = 0
-        for line, cells in numbered:
-            if len(cells) == width:
-                full = line
-            elif any(cell.strip() for cell in cells[width:]):
-                raise DataError(f"{path}, line {line}: {len(cells)} cells under a header of {width}. {fix}")
-            else:
-                short = line if after_caption <= len(cells) < width and any(cells) else short
-                cells = cells + [""] * (width - len(cells))
-            # Joined files repeat their header, with any byte-order mark.
-            if cells[width - 1] != header[width - 1] or [c.strip('\ufeff"') for c in cells[:width]] != header[:width]:
-                yield pick(cells)
-        if delimited and full and short:
-            logger.warning(
-                f"{path}: line {full} has more cells than line {short}, so a caption may have been cut. {fix}"
+
+def _collect(rows: Iterator[list[str]], indices: dict[str, int]) -> Table:
+    """Moves the cells at `indices` into Arrow, a chunk of rows at a time."""
+    chunks: dict[str, list[pa.Array]] = {role: [] for role in indices}
+    while chunk := list(islice(rows, CHUNK_SIZE)):
+        for role, index in indices.items():
+            chunks[role].append(pc.utf8_trim_whitespace(strings([cells[index] for cells in chunk])))
+    # Each column's chunks are freed as soon as they are joined.
+    return {role: strings(pa.chunked_array(chunks.pop(role), pa.large_string())) for role in indices}
+
+
+def _normalize(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
+def _match_header(header: Sequence[str], columns: Sequence[Column], where: object) -> dict[str, int] | None:
+    """Each role's index in `header`, or None if a required column is missing."""
+    normalized = [_normalize(name) for name in header]
+    candidates: dict[str, list[int]] = {}
+    for column in columns:
+        for group in column.names:
+            names = {_normalize(name) for name in group}
+            found = [index for index, name in enumerate(normalized) if name in names]
+            if found:
+                candidates[column.role] = found
+                break
+        if column.required and column.role not in candidates:
+            return None
+    for role, found in candidates.items():
+        if len(found) > 1:
+            fix = f"Set data.{role}_column, or rename one." if role in ("video", "caption") else "Rename one."
+            both = " and ".join(f"'{header[index]}'" for index in found)
+            raise DataError(f"{where}: columns {both} could each be the {role}. {fix}")
+    indices = {role: found[0] for role, found in candidates.items()}
+    if "caption" in indices:
+        _warn_of_unused_columns(header, columns, indices, where)
+    return indices
+
+
+def _warn_of_unused_columns(
+    header: Sequence[str], columns: Sequence[Column], indices: dict[str, int], where: object
+) -> None:
+    used = {role: header[index] for role, index in indices.items()}
+    unused = [name for index, name in enumerate(header) if index not in indices.values() and name.strip()]
+    captions = [repr(name) for name in unused if _CAPTION_LIKE.fullmatch(_normalize(name))]
+    if captions:
+        warn_once(
+            f"{where}: captions come from '{used['caption']}' (data.caption_column), not from {some_of(captions)}."
+        )
+    if any(_START_TIME_LIKE.fullmatch(_normalize(name)) for name in unused):
+        warn_once(f"{where}: start and end times are not read, so each caption stands for its whole file.")
+    for column in columns:
+        # A column called `id` or `name` could hold anything, so the user should check the guess.
+        is_guess = column.required and len(column.names) > 1
+        if unused and is_guess and _normalize(used[column.role]) in ("id", "name"):
+            warn_once(
+                f"{where}: the {column.role} is taken from '{used[column.role]}', not from "
+                f"{some_of(map(repr, unused))}. Set data.{column.role}_column to settle it."
             )
 
-    return _collect(body(), list(places))
 
-
-def _collect(cells: Iterable[Sequence[str]], roles: list[str]) -> Table:
-    """Moves rows into Arrow a chunk at a time: millions of Python strings would take gigabytes."""
-    buffers, remaining = [TextBuffer() for _ in roles], iter(cells)
-    while chunk := list(islice(remaining, CHUNK)):
-        for buffer, column in zip(buffers, zip(*chunk)):
-            buffer.extend(pc.utf8_trim_whitespace(strings(column)))
-    return {role: buffer.finish() for role, buffer in zip(roles, buffers)}
+def _header_error(
+    header: Sequence[str], columns: Sequence[Column], where: object, has_header_row: bool = True
+) -> DataError:
+    """The error for a table without the required columns. JSON and Parquet have fields instead of a header row."""
+    wanted = " and ".join(f"'{column.names[0][0]}'" for column in columns if column.required)
+    if not has_header_row:
+        fields = f"Its fields are: {', '.join(header)[:200]}." if any(header) else "It is empty."
+        return DataError(
+            f"{where} has no fields named {wanted}. {fields} "
+            "Rename them, or set data.video_column and data.caption_column."
+        )
+    seen = f"It starts with: {', '.join(header)[:200]}." if any(header) else "It is empty."
+    return DataError(
+        f"{where} has no header that names the columns {wanted}. {seen} "
+        "Add a header, or set data.video_column and data.caption_column."
+    )

@@ -1,27 +1,33 @@
-"""`report.html`: one page that needs nothing else."""
+"""The self-contained HTML report: the data for `report.html.jinja`, which has the markup."""
 
 from __future__ import annotations
 
 import base64
 import math
-from html import escape
 from pathlib import Path
 from typing import Any, Mapping, Sequence, Tuple
 
+import jinja2
 import numpy as np
 from PIL import Image, ImageOps
 
 from freezeframe.core.errors import MediaError
 from freezeframe.core.files import write_text
 from freezeframe.core.paths import unescape_name
-from freezeframe.datasets.catalogue import FrameSource
+from freezeframe.datasets.catalogue import Catalogue, FrameSource
 from freezeframe.evaluation.report_file import POLICY
 from freezeframe.evaluation.scoring import Evaluation
 from freezeframe.media.frames import encode_jpeg, uniform_positions
 
-_QUERIES, _RETRIEVED, _THUMBNAIL = 6, 3, 96
 DIRECTIONS = {"t2v": "Text to video", "v2t": "Video to text"}
 COLUMNS = {"R1": "R@1", "R5": "R@5", "R10": "R@10", "R50": "R@50", "MedR": "MedR", "MeanR": "MeanR"}
+# A line of a chart, as (x, y) pairs.
+Points = Sequence[Tuple[float, float]]
+
+_EXAMPLE_QUERIES = 6
+_VIDEOS_PER_QUERY = 3
+_THUMBNAIL_SIDE = 96
+_MAX_POINTS = 400
 
 
 def write_report(
@@ -32,42 +38,26 @@ def write_report(
     history: Sequence[Mapping[str, Any]] = (),
 ) -> None:
     """`history` is the rows of a run's `metrics.jsonl`."""
-    sections = [_curves(history)]
-    if evaluation is not None:
-        results = evaluation.results
-        sections = [
-            _recalls(results),
-            _sweep(results.get("sweep", [])),
-            *sections,
-            _Examples(evaluation, files).html(),
-            _protocol(results),
-        ]
-    style = Path(__file__).with_name("report.css").read_text()
-    write_text(
-        path,
-        '<!doctype html><html lang="en"><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">'
-        f"<title>{escape(title)}</title><style>{style}</style>"
-        f"<h1>{escape(title)}</h1>{''.join(sections)}</html>\n",
+    results = evaluation.results if evaluation else {}
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
-
-
-def _recalls(results: Mapping[str, Any]) -> str:
-    def cell(direction: str, metric: str) -> str:
-        interval = results["intervals"][direction].get(metric)
-        below = f"<small>{interval[0]:.1f} to {interval[1]:.1f}</small>" if interval else ""
-        return f"<td>{results[direction][metric]:.1f}{below}</td>"
-
-    rows = "".join(
-        f"<tr><th>{label}</th>{''.join(cell(direction, metric) for metric in COLUMNS)}</tr>"
-        for direction, label in DIRECTIONS.items()
+    page = environment.get_template("report.html.jinja").render(
+        title=title,
+        policy=POLICY,
+        directions=DIRECTIONS,
+        columns=COLUMNS,
+        results=results,
+        headline=headline(results) if results else "",
+        sweep_charts=_sweep_charts(results.get("sweep", [])),
+        training_charts=_training_charts(history),
+        examples=_examples(evaluation, files) if evaluation else {},
     )
-    head = "".join(f"<th>{label}</th>" for label in ["", *COLUMNS.values()])
-    return (
-        f"<p>{escape(headline(results))} Recall is in percent, over its 95% interval.</p>"
-        f'<div class="scroll"><table><tr>{head}</tr>{rows}</table></div>'
-    )
+    write_text(path, page + "\n")
 
 
 def headline(results: Mapping[str, Any]) -> str:
@@ -84,9 +74,8 @@ def headline(results: Mapping[str, Any]) -> str:
         text += f" Each caption's best {count} videos were reranked, from an R@1 of {before:.1f}."
     if "sweep" in results:
         text += f" The headline is at {protocol['frames']} frame(s) of {protocol['image_size']} pixels."
-        text += (
-            f" Speed is that of {' or '.join(sorted({row['timed'] for row in results['sweep']}))}, without decoding."
-        )
+        timed = sorted({row["timed"] for row in results["sweep"]})
+        text += f" Speed is that of {' or '.join(timed)}, without decoding."
     if protocol.get("chose_the_model"):
         text += " These clips also chose the model, so the score leans high."
     if protocol.get("videos_trained_on"):
@@ -96,155 +85,88 @@ def headline(results: Mapping[str, Any]) -> str:
     return text
 
 
-def _sweep(rows: Sequence[Mapping[str, Any]]) -> str:
-    if not rows:
-        return ""
-    by_size = {f"{size} px": [row for row in rows if row["size"] == size] for size in sorted({r["size"] for r in rows})}
-    charts = "".join(
-        line_chart(
-            f"R@{k} against clips a second",
-            {name: [(row["clips_per_second"], row["t2v"][f"R{k}"]) for row in own] for name, own in by_size.items()},
-            {name: [str(row["frames"]) for row in own] for name, own in by_size.items()},
-        )
-        for k in (1, 5)
-    )
-    head = "".join(f"<th>{label}</th>" for label in ("Frames", "Size", *COLUMNS.values(), "Clips/s"))
-    body = "".join(
-        f"<tr><th>{row['frames']}</th><td>{row['size']}</td>"
-        + "".join(f"<td>{value:,.1f}</td>" for value in (*map(row["t2v"].get, COLUMNS), row["clips_per_second"]))
-        + "</tr>"
-        for row in rows
-    )
-    return (
-        "<h2>What accuracy costs</h2><p>Text to video. Each point has its number of frames.</p>"
-        f'<div class="charts wide">{charts}</div>'
-        f'<div class="scroll"><table><tr>{head}</tr>{body}</table></div>'
-    )
+def _examples(evaluation: Evaluation, files: FrameSource) -> dict[str, list[dict[str, Any]]]:
+    """The best and the worst queries, each with its top videos and its ground truth."""
+    catalogue = evaluation.catalogue
+    targets = catalogue.video_of_caption
+    names = catalogue.names()
+    ranks = evaluation.t2v.expected()
+
+    def describe_query(row: int) -> dict[str, Any]:
+        scores = evaluation.scorer(slice(row, row + 1), slice(None))[0]
+        top = np.argsort(-scores, kind="stable")[:_VIDEOS_PER_QUERY].tolist()
+        videos = [
+            {
+                "name": unescape_name(names[video].as_py()),
+                "score": scores[video],
+                "is_target": video == targets[row],
+                **_thumbnail(catalogue, video, files),
+            }
+            for video in dict.fromkeys([*top, int(targets[row])])
+        ]
+        return {"caption": catalogue.caption(row), "rank": ranks[row], "videos": videos}
+
+    target_scores = np.einsum("ce,ce->c", evaluation.texts, evaluation.videos[targets])
+    order = np.lexsort((-target_scores, ranks))
+    better_half, worse_half = np.array_split(order, 2)
+    examples = {}
+    for title, rows in (("Best", better_half), ("Worst", worse_half[::-1])):
+        _, first_of_each_video = np.unique(targets[rows], return_index=True)
+        chosen = rows[np.sort(first_of_each_video)[:_EXAMPLE_QUERIES]]
+        examples[title] = [describe_query(row) for row in chosen.tolist()]
+    return examples
 
 
-def _curves(history: Sequence[Mapping[str, Any]]) -> str:
-    def curve(key: str) -> list[tuple[float, float]]:
+def _thumbnail(catalogue: Catalogue, video: int, files: FrameSource) -> dict[str, str]:
+    """Three frames side by side as a base64 `jpeg`, or else the `error`, which must not cost a run its report."""
+    source = catalogue.source(video) or files
+    try:
+        frames = source.read(catalogue.path(video), uniform_positions(3)[0].tolist(), _THUMBNAIL_SIDE)
+    except MediaError as error:
+        return {"error": error.reason}
+    squares = [ImageOps.fit(Image.fromarray(frame), (_THUMBNAIL_SIDE, _THUMBNAIL_SIDE)) for frame in frames]
+    jpeg = encode_jpeg(np.hstack([np.asarray(square) for square in squares]), 80)
+    return {"jpeg": base64.b64encode(jpeg).decode()}
+
+
+def _sweep_charts(sweep: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Recall against throughput, with a line for each image size and a point for each number of frames."""
+    by_size: dict[str, list[Mapping[str, Any]]] = {}
+    for row in sorted(sweep, key=lambda row: row["size"]):
+        by_size.setdefault(f"{row['size']} px", []).append(row)
+    labels = {name: [row["frames"] for row in rows] for name, rows in by_size.items()}
+    charts = []
+    for k in (1, 5):
+        series = {
+            name: [(row["clips_per_second"], row["t2v"][f"R{k}"]) for row in rows] for name, rows in by_size.items()
+        }
+        charts.append(_chart(f"R@{k} against clips a second", series, labels))
+    return [chart for chart in charts if chart]
+
+
+def _training_charts(history: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    def curve(key: str) -> Points:
         return [(row["step"], row[key]) for row in history if key in row]
 
     charts = [
-        line_chart("Training loss by step", {"loss": curve("loss")}),
-        line_chart("Validation, text to video", {f"R@{k}": curve(f"val/t2v/R{k}") for k in (1, 5, 10)}),
-        line_chart("Clips a second", {"clips/s": curve("clips_per_second")}),
+        _chart("Training loss by step", {"loss": curve("loss")}),
+        _chart("Validation, text to video", {f"R@{k}": curve(f"val/t2v/R{k}") for k in (1, 5, 10)}),
+        _chart("Clips a second", {"clips/s": curve("clips_per_second")}),
     ]
-    return f'<h2>Training</h2><div class="charts">{"".join(charts)}</div>' if any(charts) else ""
+    return [chart for chart in charts if chart]
 
 
-def _protocol(results: Mapping[str, Any]) -> str:
-    def shown(value: Any) -> str:
-        return ", ".join(f"{k} {v}" for k, v in value.items()) if isinstance(value, dict) else str(value)
-
-    facts = "".join(
-        f"<dt>{escape(key.replace('_', ' '))}</dt><dd>{escape(shown(value))}</dd>"
-        for key, value in results["protocol"].items()
-    )
-    left_out = "".join(f"<li>{escape(c['path'])}: {escape(c['reason'])}</li>" for c in results["skipped"][:200])
-    return f"<h2>Protocol</h2><dl>{facts}</dl>" + (f"<h2>Left out</h2><ul>{left_out}</ul>" if left_out else "")
-
-
-class _Examples:
-    """The queries that did best and worst, each with what it retrieved."""
-
-    def __init__(self, evaluation: Evaluation, files: FrameSource) -> None:
-        self._evaluation, self._catalogue, self._files = evaluation, evaluation.catalogue, files
-        self._names = self._catalogue.names()
-        self._ranks = evaluation.t2v.expected()
-
-    def html(self) -> str:
-        owners = self._catalogue.video_of_caption
-        own_scores = np.einsum("ce,ce->c", self._evaluation.texts, self._evaluation.videos[owners])
-        order = np.lexsort((-own_scores, self._ranks))
-        best = self._of_distinct_videos(order[: (len(order) + 1) // 2])
-        worst = self._of_distinct_videos(order[(len(order) + 1) // 2 :][::-1])
-        return "".join(
-            f"<h2>{title} queries</h2>{''.join(map(self._query, rows))}"
-            for title, rows in (("Best", best), ("Worst", worst))
-            if rows
-        )
-
-    def _of_distinct_videos(self, rows: np.ndarray) -> list[int]:
-        _, firsts = np.unique(self._catalogue.video_of_caption[rows], return_index=True)
-        return rows[np.sort(firsts)[:_QUERIES]].tolist()
-
-    def _query(self, row: int) -> str:
-        scores = self._evaluation.scorer(slice(row, row + 1), slice(None))[0]
-        own = int(self._catalogue.video_of_caption[row])
-        videos = dict.fromkeys([*np.argsort(-scores, kind="stable")[:_RETRIEVED].tolist(), own])
-        clips = "".join(
-            f'<figure class="{"true" if video == own else "other"}">{self._thumbnail(video)}<figcaption>'
-            f"{escape(unescape_name(self._names[video].as_py()))} &middot; {scores[video]:.3f}"
-            f"{' &middot; its own clip' if video == own else ''}</figcaption></figure>"
-            for video in videos
-        )
-        caption = escape(self._catalogue.caption(row))
-        return (
-            f"<article><h3>{caption} <small>rank {self._ranks[row]:g}</small></h3>"
-            f'<div class="clips">{clips}</div></article>'
-        )
-
-    def _thumbnail(self, video: int) -> str:
-        source = self._catalogue.source(video) or self._files
-        try:
-            frames = source.read(self._catalogue.path(video), uniform_positions(3)[0].tolist(), _THUMBNAIL)
-        except MediaError as error:  # Not worth losing a finished run's report.
-            return f"<small>{escape(error.reason)}</small>"
-        squares = [ImageOps.fit(Image.fromarray(frame), (_THUMBNAIL, _THUMBNAIL)) for frame in frames]
-        jpeg = encode_jpeg(np.hstack([np.asarray(square) for square in squares]), 80)
-        return f'<img alt="Three frames" src="data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}">'
-
-
-Points = Sequence[Tuple[float, float]]
-
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 420, 220, 48, 16, 10, 26
-_MOST_POINTS = 400
-_HUES = (215, 30, 155, 285, 345)
-
-
-def line_chart(title: str, series: Mapping[str, Points], labels: Mapping[str, Sequence[str]] | None = None) -> str:
-    """A figure with one line for each name, from zero upwards; nothing if there are no points. `labels` name points."""
-    lines = {name: _thinned(points) for name, points in series.items() if len(points)}
+def _chart(title: str, series: Mapping[str, Points], labels: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """A line chart whose axes start at zero; empty if there are no points. `labels` has a label for each point."""
+    lines = {name: _downsample(points) for name, points in series.items() if points}
     if not lines:
-        return ""
-    x_ticks, y_ticks = (_ticks(max(points[:, axis].max() for points in lines.values())) for axis in (0, 1))
-
-    def x(value: float) -> float:
-        return round(_LEFT + value / x_ticks[-1] * (_WIDTH - _LEFT - _RIGHT), 1)
-
-    def y(value: float) -> float:
-        return round(_HEIGHT - _BOTTOM - value / y_ticks[-1] * (_HEIGHT - _TOP - _BOTTOM), 1)
-
-    parts = [
-        f'<line x1="{_LEFT}" x2="{_WIDTH - _RIGHT}" y1="{y(tick)}" y2="{y(tick)}"/>'
-        f'<text x="{_LEFT - 6}" y="{y(tick) + 4}" text-anchor="end">{tick:g}</text>'
-        for tick in y_ticks
-    ]
-    parts += [f'<text x="{x(t)}" y="{_HEIGHT - 8}" text-anchor="middle">{t:g}</text>' for t in x_ticks]
-    for number, (name, points) in enumerate(lines.items()):
-        path = " ".join(f"{x(a)},{y(b)}" for a, b in points)
-        parts.append(f'<polyline {_colour(number)} points="{path}"/>')
-        for label, (a, b) in zip((labels or {}).get(name, []), points):
-            parts.append(f'<text x="{x(a) + 4}" y="{y(b) + (14 if y(b) < 2 * _TOP else -4)}">{escape(label)}</text>')
-        if len(points) <= 30:
-            parts += [f'<circle {_colour(number)} cx="{x(a)}" cy="{y(b)}" r="2.5"/>' for a, b in points]
-    legend = "".join(f" <span {_colour(n)}>{escape(name)}</span>" for n, name in enumerate(lines) if len(lines) > 1)
-    return (
-        f"<figure><figcaption>{escape(title)}{legend}</figcaption>"
-        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">{"".join(parts)}</svg>'
-        "</figure>"
-    )
+        return {}
+    max_x, max_y = np.concatenate(list(lines.values())).max(axis=0)
+    return {"title": title, "lines": lines, "labels": labels or {}, "x_ticks": _ticks(max_x), "y_ticks": _ticks(max_y)}
 
 
-def _colour(line: int) -> str:
-    turn, place = divmod(line, len(_HUES))
-    return f'style="color: hsl({_HUES[place] + 25 * turn} 68% {47 + 9 * (turn % 2)}%)"'
-
-
-def _thinned(points: Points) -> np.ndarray:
-    groups = np.array_split(np.array(points, float), min(len(points), _MOST_POINTS))
+def _downsample(points: Points) -> np.ndarray:
+    groups = np.array_split(np.array(points, float), min(len(points), _MAX_POINTS))
     return np.array([group.mean(axis=0) for group in groups])
 
 

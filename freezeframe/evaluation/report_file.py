@@ -7,22 +7,9 @@ from pathlib import Path
 from freezeframe.core.errors import ConfigError
 from freezeframe.core.files import require_writable
 
+# The report's Content-Security-Policy. It also identifies reports of earlier releases, so it must not change.
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-_OTHER_FORMATS = (
-    ".md",
-    ".txt",
-    ".rst",
-    ".tex",
-    ".csv",
-    ".tsv",
-    ".json",
-    ".yaml",
-    ".xlsx",
-    ".docx",
-    ".pdf",
-    ".png",
-    ".svg",
-)
+_OTHER_FORMATS = ".md .txt .rst .tex .csv .tsv .json .yaml .xlsx .docx .pdf .png .svg".split()  # noqa: SIM905
 
 
 def require_report_target(path: Path) -> None:

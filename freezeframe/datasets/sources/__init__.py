@@ -1,4 +1,4 @@
-"""The data sets that ship. Importing a module registers it."""
+"""The datasets that ship. Importing a module registers it."""
 
 from freezeframe.datasets.sources import msrvtt, store, synthetic, table, webvid
 

@@ -1,4 +1,4 @@
-"""MSR-VTT (Xu et al., 2016), in the four layouts in which it goes round."""
+"""MSR-VTT (Xu et al., 2016), in the four layouts in which it is distributed."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ from freezeframe.datasets.sources.table import catalogue_of, option_folder, rows
 from freezeframe.datasets.tables import CAPTION, VIDEO, Column, Table, from_records, read_json, read_table
 
 _VIDEO_FOLDERS = ("videos/all", "videos", "MSRVTT_Videos", "TrainValVideo", "TestVideo", "video", ".")
-_LISTS = "high-quality/structured-symlinks"
-_FULL = {"train": "train_list_full.txt", "val": "val_list_full.txt"}
+_LIST_FOLDER = "high-quality/structured-symlinks"
+_FULL_LISTS = {"train": "train_list_full.txt", "val": "val_list_full.txt"}
 _FROZEN_CUTS = {
     "jsfusion": {"train": "train_list_jsfusion.txt", "test": "val_list_jsfusion.txt"},
     "miech": {"train": "train_list_miech.txt", "test": "test_list_miech.txt"},
-    "full-val": _FULL,
-    "full-test": {**_FULL, "test": "test_list_full.txt"},
+    "full-val": _FULL_LISTS,
+    "full-test": {**_FULL_LISTS, "test": "test_list_full.txt"},
     "val": {"train": "train_list.txt", "val": "val_list.txt"},
     "public_server_val": {"train": "train_list.txt", "val": "public_server_val.txt"},
     "public_server_test": {"train": "train_list.txt", "test": "public_server_test.txt"},
@@ -31,28 +31,28 @@ _FROZEN_CUTS = {
 _TRAINING_SIZE = {"jsfusion": "9k", "jsfusion-7k": "7k"}
 
 
-def _frozen(folder: Path, cut: str, split: Split) -> Table | None:
-    listed = folder / _LISTS / _FROZEN_CUTS[cut].get(split, "")
-    if not listed.is_file():
+def _read_frozen_in_time(folder: Path, cut: str, split: Split) -> Table | None:
+    list_file = folder / _LIST_FOLDER / _FROZEN_CUTS[cut].get(split, "")
+    if not list_file.is_file():
         return None
-    annotations = read_table(_needed(folder / "annotation/MSR_VTT.json"), [VIDEO, CAPTION])
-    table = _of_videos(annotations, read_text(listed).split(), listed)
+    annotations = read_table(_require_file(folder / "annotation/MSR_VTT.json"), [VIDEO, CAPTION])
+    table = _select_videos(annotations, read_text(list_file).split(), list_file)
     if split != "test" or cut not in ("jsfusion", "miech"):
         return table
     # The two 1k benchmarks have one query a video: a listed one for 1k-A, the first for 1k-B.
     captions: dict[str, list[str]] = {}
     for video, caption in zip(table["video"].to_pylist(), table["caption"].to_pylist()):
         captions.setdefault(video, []).append(caption)
-    choices = listed.with_name("jsfusion_val_caption_idx.pkl")
-    index = _caption_index(_needed(choices)) if cut == "jsfusion" else dict.fromkeys(captions, 0)
+    index_file = list_file.with_name("jsfusion_val_caption_idx.pkl")
+    index = _caption_index(_require_file(index_file)) if cut == "jsfusion" else dict.fromkeys(captions, 0)
     wrong = [video for video, texts in captions.items() if index.get(video) not in range(len(texts))]
     if wrong:
-        raise DataError(f"{choices} names no existing caption for {some_of(wrong)}.")
+        raise DataError(f"{index_file} names no existing caption for {some_of(wrong)}.")
     chosen = [texts[index[video]] for video, texts in captions.items()]
     return {"video": strings(list(captions)), "caption": strings(chosen)}
 
 
-def _challenge(folder: Path, cut: str, split: Split) -> Table | None:
+def _read_challenge(folder: Path, cut: str, split: Split) -> Table | None:
     if split == "test" and cut == "full-val":
         return None
     for path in [*sorted(folder.glob("*videodatainfo*.json")), *folder.glob("MSRVTT_data.json")]:
@@ -63,45 +63,46 @@ def _challenge(folder: Path, cut: str, split: Split) -> Table | None:
         videos = rows_of_split(from_records(content.get("videos"), columns, path), split, path)["video"]
         if len(videos):
             sentences = from_records(content["sentences"], [VIDEO, CAPTION], path)
-            return _of_videos(sentences, videos.to_pylist(), path)
+            return _select_videos(sentences, videos.to_pylist(), path)
     return None
 
 
-def _clip4clip(folder: Path, cut: str, split: Split) -> Table | None:
+def _read_clip4clip(folder: Path, cut: str, split: Split) -> Table | None:
     if cut not in _TRAINING_SIZE:
-        return _challenge(folder, cut, split)
-    test, listed = folder / "MSRVTT_JSFUSION_test.csv", folder / f"MSRVTT_train.{_TRAINING_SIZE[cut]}.csv"
+        return _read_challenge(folder, cut, split)
+    test = folder / "MSRVTT_JSFUSION_test.csv"
+    list_file = folder / f"MSRVTT_train.{_TRAINING_SIZE[cut]}.csv"
     if split == "test" and test.is_file():
         return read_table(test, [VIDEO, CAPTION])
-    if split == "train" and listed.is_file() and (folder / "MSRVTT_data.json").is_file():
+    if split == "train" and list_file.is_file() and (folder / "MSRVTT_data.json").is_file():
         sentences = read_table(folder / "MSRVTT_data.json", [VIDEO, CAPTION])
-        return _of_videos(sentences, read_table(listed, [VIDEO])["video"].to_pylist(), listed)
+        return _select_videos(sentences, read_table(list_file, [VIDEO])["video"].to_pylist(), list_file)
     return None
 
 
-def _ret_json(folder: Path, cut: str, split: Split) -> Table | None:
+def _read_retrieval_json(folder: Path, cut: str, split: Split) -> Table | None:
     part = {"train": f"train{_TRAINING_SIZE[cut]}", "test": "test1k"}.get(split)
     path = folder / f"msrvtt_ret_{part}.json"
     return read_table(path, [VIDEO, CAPTION]) if path.is_file() else None
 
 
 class _Layout(NamedTuple):
-    sign: str  # A glob that only this layout matches.
+    pattern: str  # A glob that only this layout matches.
     cuts: tuple[str, ...]  # The first is the default.
     read: Callable[[Path, str, Split], Table | None]
 
 
 _LAYOUTS = (
-    _Layout(_LISTS, tuple(_FROZEN_CUTS), _frozen),
-    _Layout("MSRVTT_*.csv", (*_TRAINING_SIZE, "full-test", "full-val"), _clip4clip),
-    _Layout("msrvtt_ret_*.json", tuple(_TRAINING_SIZE), _ret_json),
-    _Layout("*videodatainfo*.json", ("full-test", "full-val"), _challenge),
-    _Layout("MSRVTT_data.json", ("full-test", "full-val"), _challenge),
+    _Layout(_LIST_FOLDER, tuple(_FROZEN_CUTS), _read_frozen_in_time),
+    _Layout("MSRVTT_*.csv", (*_TRAINING_SIZE, "full-test", "full-val"), _read_clip4clip),
+    _Layout("msrvtt_ret_*.json", tuple(_TRAINING_SIZE), _read_retrieval_json),
+    _Layout("*videodatainfo*.json", ("full-test", "full-val"), _read_challenge),
+    _Layout("MSRVTT_data.json", ("full-test", "full-val"), _read_challenge),
 )
 
 
 def _layouts_in(folder: Path) -> list[_Layout]:
-    return [layout for layout in _LAYOUTS if any(folder.glob(layout.sign))]
+    return [layout for layout in _LAYOUTS if any(folder.glob(layout.pattern))]
 
 
 @register_dataset("msrvtt", detect=lambda folder: bool(_layouts_in(folder)), options=["videos", "metadata", "cut"])
@@ -124,23 +125,23 @@ def open_msrvtt(source: Source, split: Split) -> Catalogue | None:
     return catalogue_of(f"MSR-VTT {cut} ({split})", table, folders or [videos])
 
 
-def _needed(path: Path) -> Path:
+def _require_file(path: Path) -> Path:
     if not path.is_file():
         raise DataError(f"{path} is missing; this cut of MSR-VTT needs it.")
     return path
 
 
-def _of_videos(table: Table, videos: list[str], listed: Path) -> Table:
+def _select_videos(table: Table, videos: list[str], list_file: Path) -> Table:
     keep = pc.is_in(table["video"], value_set=strings(videos))
     table = {role: column.filter(keep) for role, column in table.items()}
     uncaptioned = sorted(set(videos) - set(pc.unique(table["video"]).to_pylist()))
     if uncaptioned:
-        raise DataError(f"{listed} lists videos that have no caption: {some_of(uncaptioned)}.")
+        raise DataError(f"{list_file} lists videos that have no caption: {some_of(uncaptioned)}.")
     return table
 
 
 class _IndexUnpickler(DataUnpickler):
-    """Also reads NumPy's integers, without NumPy."""
+    """Also reads NumPy integers, without calling any NumPy function that the pickle names."""
 
     def find_class(self, module: str, name: str) -> Any:
         if module.startswith("numpy") and name == "scalar":

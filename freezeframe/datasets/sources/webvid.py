@@ -5,12 +5,11 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from freezeframe.core.errors import DataError, did_you_mean
 from freezeframe.core.paths import escape_name, expand
-from freezeframe.datasets.catalogue import Catalogue
+from freezeframe.datasets.catalogue import Catalogue, strings
 from freezeframe.datasets.registry import register_dataset
 from freezeframe.datasets.settings import Source, Split
 from freezeframe.datasets.sources.table import complete_rows, option_folder
@@ -18,13 +17,13 @@ from freezeframe.datasets.tables import CAPTION, VIDEO, Column, read_table
 
 # Graphcore's port has its own spelling of the splits.
 _SPLITS = {"train": "train", "training": "train", "val": "val", "inference": "val"}
-_NAME = re.compile(rf"results_(.+)_({'|'.join(_SPLITS)})\.csv")
+_FILE_NAME = re.compile(rf"results_(.+)_({'|'.join(_SPLITS)})\.csv")
 
 
 def _tables_in(folder: Path) -> dict[tuple[str, str], Path]:
     """(cut, split) -> file."""
     paths = [*folder.glob("results_*.csv"), *folder.glob("metadata/results_*.csv")]
-    return {(name[1], _SPLITS[name[2]]): path for path in paths if (name := _NAME.fullmatch(path.name))}
+    return {(name[1], _SPLITS[name[2]]): path for path in paths if (name := _FILE_NAME.fullmatch(path.name))}
 
 
 @register_dataset(
@@ -48,6 +47,6 @@ def open_webvid(source: Source, split: Split) -> Catalogue | None:
     columns = [VIDEO.named("videoid"), CAPTION.named("name"), Column.called("page_dir")]
     table = complete_rows(name, read_table(tables[cut, split], columns, source.encoding))
     videos = escape_name(str((option_folder(source, "videos") or root / "videos").resolve()))
-    start, slash, suffix, nothing = (pa.scalar(s, pa.large_string()) for s in (f"{videos}/", "/", ".mp4", ""))
-    paths = pc.binary_join_element_wise(start, table["page_dir"], slash, table["video"], suffix, nothing)
+    prefix, slash, suffix, separator = strings([f"{videos}/", "/", ".mp4", ""])
+    paths = pc.binary_join_element_wise(prefix, table["page_dir"], slash, table["video"], suffix, separator)
     return Catalogue.from_rows(name, paths, table["caption"])
