@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import difflib
 import os
+import re
 from pathlib import Path
 from typing import Any, Iterable, Iterator, Mapping, Union
 
+import yaml
 from pydantic import BaseModel, ValidationError
 
 from freezeframe.backends.ipu.settings import IpuSettings
 from freezeframe.compat.configs import is_foreign, translate
 from freezeframe.config.run_config import RunConfig, warn_unread
-from freezeframe.config.yaml_parser import check_size, parse_yaml
 from freezeframe.core import limits
 from freezeframe.core.console import logger
 from freezeframe.core.errors import ConfigError, DataError, did_you_mean
@@ -25,6 +26,10 @@ Overrides = Union[Iterable[str], Mapping[str, Any]]
 
 # A new value for one of these replaces the old one whole: one dataset's options must not pass to another.
 _SPLIT_KEYS = ("train", "val", "test")
+_YAML_HINTS = {
+    "'\\t'": "YAML is indented with spaces, not tabs.",
+    "escape": "Put a path with backslashes in single quotes, or in none.",
+}
 
 
 def load_config(config: ConfigLike = None, overrides: Overrides = (), command: str | None = None) -> RunConfig:
@@ -33,7 +38,7 @@ def load_config(config: ConfigLike = None, overrides: Overrides = (), command: s
     Overrides that `command` does not read get a warning.
     """
     if config is None or isinstance(config, Mapping):
-        check_size(config, "The config")
+        _check_size(config, "The config")
         values = _with_parents(dict(config or {}), Path(), ())
     else:
         path = _find(os.fspath(config), Path())
@@ -41,7 +46,7 @@ def load_config(config: ConfigLike = None, overrides: Overrides = (), command: s
         values = {"output": output, **_read(path, ())}
     pairs = list(_parse_overrides(overrides))
     for key, value in pairs:
-        check_size(value, f"{key:.80}", key.count("."))
+        _check_size(value, f"{key:.80}", key.count("."))
         _assign(values, key, value)
     try:
         checked = RunConfig.model_validate(values)
@@ -79,12 +84,12 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
         if path.stat().st_size > limits.CONFIG_BYTES:
             raise ConfigError(f"{path} is larger than {limits.CONFIG_BYTES >> 20} MiB, so it is not a config.")
         text = read_text(path)
-        values = _parse_json(text, path) if path.suffix.lower() == ".json" else parse_yaml(text, str(path))
+        values = _parse_json(text, path) if path.suffix.lower() == ".json" else _parse_yaml(text, str(path))
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
     except DataError as error:
         raise ConfigError(str(error)) from None
-    check_size(values, str(path))
+    _check_size(values, str(path))
     if not isinstance(values, dict):
         raise ConfigError(f"{path} must hold settings as `key: value`, such as `extends: frozen-b32`.")
     if is_foreign(values):
@@ -147,7 +152,7 @@ def _parse_overrides(overrides: Overrides) -> Iterable[tuple[str, Any]]:
             raise ConfigError(f"'{override}' is not a setting. Write key=value, such as train.epochs=3.")
         # Only lists, mappings and null are YAML, so that a path may hold `#` or `: `.
         structured = text.startswith(("[", "{")) and text.endswith(("]", "}"))
-        yield key, parse_yaml(text, key) if structured or text in ("null", "") else text
+        yield key, _parse_yaml(text, key) if structured or text in ("null", "") else text
 
 
 def _assign(values: dict[str, Any], key: str, value: Any) -> None:
@@ -216,3 +221,82 @@ def _dotted_keys(section: BaseModel, prefix: str) -> Iterator[str]:
             yield from _dotted_keys(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}"
+
+
+class _YamlLoader(yaml.SafeLoader):
+    """YAML in which every scalar stays text until the setting's own type reads it.
+
+    Plain YAML would make `3e-5` a string, `output: 007` the number 7 and `cut: no` false. The limits are checked
+    during parsing, because parsing a whole megabyte can take minutes.
+    """
+
+    yaml_implicit_resolvers = {}
+
+    def __init__(self, text: str, origin: str) -> None:
+        super().__init__(text)
+        self._origin = origin
+        self._count = 0
+        self._sizes: dict[yaml.Node | None, int] = {}
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        is_alias = self.check_event(yaml.AliasEvent)
+        start = self._count
+        node = super().compose_node(parent, index)
+        if is_alias:
+            # An alias counts as a copy of its target. A target with no size yet contains the alias, and is infinite.
+            self._count += self._sizes.get(node, limits.CONFIG_VALUES)
+        else:
+            self._count += 1
+            self._sizes[node] = self._count - start
+        _require_within(self._origin, self._count, self.flow_level)
+        return node
+
+    def compose_mapping_node(self, anchor: Any) -> Any:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise ConfigError(f"{self._origin}, line {key.start_mark.line + 1}: '{key.value}' is set twice.")
+                seen.add(key.value)
+        return node
+
+
+_YamlLoader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(r"^(~|null|Null|NULL|)$"), [*"~nN", ""])
+_YamlLoader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile(r"^<<$"), ["<"])
+
+
+def _parse_yaml(text: str, origin: str) -> Any:
+    try:
+        return _YamlLoader(text, origin).get_single_data()
+    except ConfigError:
+        raise
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        hints = [hint for symptom, hint in _YAML_HINTS.items() if symptom in str(error.problem)]
+        if "\xa0" in text:
+            hints.append("It has no-break spaces, as text from a web page may; retype them.")
+        raise ConfigError(" ".join([f"{origin}{line}: not valid YAML ({error.problem}).", *hints])) from None
+    except RecursionError:
+        raise ConfigError(f"{origin} has more than {limits.CONFIG_DEPTH} levels.") from None
+    except Exception as error:  # A value that does not fit its tag, such as `!!bool x`, raises nearly anything.
+        raise ConfigError(f"{origin}: not valid YAML ({' '.join(str(error).split())}).") from None
+
+
+def _check_size(values: Any, origin: str, depth: int = 0) -> None:
+    """Refuses settings, from YAML or any other source, that are too many, too deep or circular."""
+    stack = [(values, depth)]
+    count = 0
+    while stack:
+        value, depth = stack.pop()
+        count += 1
+        _require_within(origin, count, depth)
+        if isinstance(value, Mapping):
+            value = list(value.values())
+        if isinstance(value, (list, tuple)):
+            stack += [(item, depth + 1) for item in value]
+
+
+def _require_within(origin: str, count: int, depth: int) -> None:
+    if count > limits.CONFIG_VALUES or depth > limits.CONFIG_DEPTH:
+        raise ConfigError(f"{origin} has more than {limits.CONFIG_VALUES:,} values or {limits.CONFIG_DEPTH} levels.")

@@ -1,28 +1,34 @@
-"""Reading the columns that matter from a table in any supported format. Every cell stays text."""
+"""Reading the wanted columns of a CSV, JSON, Parquet or Excel table. Every cell stays text."""
 
 from __future__ import annotations
 
+import csv
 import re
+import zipfile
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Dict, Iterator, Sequence
+from typing import Any, Dict, Iterator, List, Sequence, Tuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from freezeframe.core import limits
 from freezeframe.core.console import logger, warn_once
-from freezeframe.core.errors import DataError, first_line, some_of
+from freezeframe.core.errors import DataError, did_you_mean, first_line, some_of
 from freezeframe.core.serialization import encoding_of, json_values
-from freezeframe.datasets import spreadsheets
 from freezeframe.datasets.catalogue import CHUNK_SIZE, strings
 from freezeframe.store.parquet import open_parquet
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
 # A column's role -> its cells.
 Table = Dict[str, pa.Array]
+# A row's number, as an editor shows it, and its cells.
+Row = Tuple[int, List[str]]
 
 _MAX_HEADER_ROW = 50
+_EXCEL_MAX_ROWS = 1 << 20
 _CAPTION_LIKE = re.compile(r"(caption|sentence|text|description|label)\d*")
 _START_TIME_LIKE = re.compile(r"start(time|s|sec|seconds|frame)?")
 _SURROGATE = re.compile("[\ud800-\udfff]")  # A JSON escape can give a lone surrogate, which is not a character.
@@ -103,7 +109,7 @@ def from_records(records: Any, columns: Sequence[Column], where: object) -> Tabl
                 values = [caption if role == "caption" else cell for role, cell in cells.items()]
                 if any(isinstance(value, (dict, list, bytes)) for value in values):
                     raise DataError(f"{where}, row {number}: expected text, found {str(values)[:200]}.")
-                texts = [spreadsheets.as_text(value) for value in values]
+                texts = [_as_text(value) for value in values]
                 if broken := next(filter(_SURROGATE.search, texts), None):
                     raise DataError(
                         f"{where}, row {number}: {broken!r:.200} is not valid Unicode; it may be half an emoji."
@@ -165,7 +171,7 @@ def _from_parquet(path: Path, columns: Sequence[Column]) -> Table:
 def _from_workbook(path: Path, columns: Sequence[Column], sheet: str | None) -> Table:
     tables = {}
     first_row: list[str] = []
-    for name, rows in spreadsheets.sheets(path, sheet):
+    for name, rows in _sheets(path, sheet):
         top = list(islice(rows, _MAX_HEADER_ROW))
         first_row = first_row or next((cells for _, cells in top if any(cells)), [])
         if (table := _from_rows(chain(top, rows), columns, path, delimited=False)) is not None:
@@ -179,19 +185,148 @@ def _from_workbook(path: Path, columns: Sequence[Column], sheet: str | None) -> 
     raise _header_error(first_row, columns, path)
 
 
+def _sheets(path: Path, wanted: str | None) -> Iterator[tuple[str, Iterator[Row]]]:
+    """The name and the rows of each sheet of a workbook, or of the `wanted` one."""
+    import openpyxl
+
+    with path.open("rb") as file, _workbook_errors(path), zipfile.ZipFile(file) as archive:
+        if sum(part.file_size for part in archive.infolist()) > limits.WORKBOOK_BYTES:
+            raise DataError(f"{path} unpacks to more than {limits.WORKBOOK_BYTES >> 30} GiB. Save it as CSV.")
+        book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
+        if wanted is not None and wanted not in book.sheetnames:
+            raise DataError(f"{path} has no sheet '{wanted}'. {did_you_mean(wanted, book.sheetnames)}")
+        for sheet in book.worksheets:
+            if wanted in (None, sheet.title):
+                yield sheet.title, _sheet_rows(path, sheet, _scan_sheet(path, sheet))
+
+
+def _scan_sheet(path: Path, sheet: Any) -> dict[int, list[Any]]:
+    """The sheet's merged ranges by their first row. It also warns of formulas that have no stored result.
+
+    A read-only sheet shows both as empty cells, and a writable one would hold every cell in memory. So this uses
+    the streaming parser that is under both.
+    """
+    from openpyxl.worksheet._reader import FORMULA_TAG, VALUE_TAG, WorkSheetParser
+
+    uncomputed: list[str] = []
+
+    def check_cell(cell: Any) -> None:
+        # A formula whose result is the empty string has no value either, but it has a type.
+        if not uncomputed and cell.find(FORMULA_TAG) is not None and not (cell.findtext(VALUE_TAG) or cell.get("t")):
+            uncomputed.append(cell.get("r"))
+
+    with sheet._get_source() as source:
+        parser = WorkSheetParser(source, shared_strings=[])
+        parser.parse_cell = check_cell
+        for _ in parser.parse():
+            pass
+    if uncomputed:
+        warn_once(
+            f"{path}, sheet {sheet.title}: the formula in {uncomputed[0]} was never computed, so it and any like it "
+            "read as empty. Open the workbook in a spreadsheet and save it."
+        )
+    merges: dict[int, list[Any]] = {}
+    if parser.merged_cells:
+        for merge in parser.merged_cells.mergeCell:
+            merges.setdefault(merge.min_row, []).append(merge)
+    return merges
+
+
+def _sheet_rows(path: Path, sheet: Any, merges: dict[int, list[Any]]) -> Iterator[Row]:
+    """A merged cell's text is repeated in each of its rows."""
+    merged_from_above: dict[int, tuple[str, int]] = {}  # Column -> its text and its last row.
+    with _workbook_errors(path):
+        sheet.reset_dimensions()  # Some programs record the wrong extent.
+        for number, cells in enumerate(sheet.rows, 1):
+            if number > _EXCEL_MAX_ROWS:  # openpyxl yields empty rows up to whatever number a row claims.
+                raise DataError(f"{path} has more rows than a workbook can.")
+            texts = [_cell_text(cell) for cell in cells[: limits.WORKBOOK_COLUMNS]]
+            if any(texts):
+                for column, (text, last_row) in merged_from_above.items():
+                    if number <= last_row:
+                        texts += [""] * (column + 1 - len(texts))
+                        texts[column] = text
+            for merge in merges.get(number, ()):
+                column = merge.min_col - 1
+                if column < len(texts):
+                    merged_from_above[column] = (texts[column], merge.max_row)
+            yield number, texts
+
+
+@contextmanager
+def _workbook_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except DataError:
+        raise
+    except Exception as error:  # Damaged archives and XML raise nearly anything.
+        raise DataError(f"{path} is not a readable .xlsx workbook ({first_line(error)}).") from None
+
+
+def _cell_text(cell: Any) -> str:
+    text = _as_text(cell.value)
+    # An id typed as 0042 is stored as 42 with a format that puts the zeros back.
+    if text.isdigit() and set(cell.number_format or "") == {"0"}:
+        return text.zfill(len(cell.number_format))
+    return text.replace("_x000D_\n", "\n").replace("_x000D_", "\n")  # Excel's carriage return.
+
+
+def _as_text(value: Any) -> str:
+    """A typed cell as the text that its author saw."""
+    if value is None or value != value:  # Only NaN differs from itself.
+        return ""
+    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
+
+
 def _from_text(path: Path, columns: Sequence[Column], encoding: str) -> Table:
     # The right delimiter is the one under which a header appears.
     for delimiter in ",\t;|":
-        table = _from_rows(spreadsheets.csv_rows(path, encoding, delimiter), columns, path)
+        table = _from_rows(_csv_rows(path, encoding, delimiter), columns, path)
         if table is not None:
             return table
     with path.open(encoding=encoding) as file:
         raise _header_error([file.readline(200).strip()], columns, path)
 
 
-def _from_rows(
-    rows: Iterator[spreadsheets.Row], columns: Sequence[Column], path: Path, delimited: bool = True
-) -> Table | None:
+def _csv_rows(path: Path, encoding: str, delimiter: str) -> Iterator[Row]:
+    """The rows of a text file, split at `delimiter`."""
+    # Tab-separated files are often written with no quoting, so that a quote is just a character.
+    unquoted = delimiter == "\t" and not _has_valid_quoting(path, encoding)
+    with path.open(encoding=encoding) as file:
+        reader = csv.reader(
+            file,
+            delimiter=delimiter,
+            strict=True,
+            skipinitialspace=True,
+            quoting=csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL,
+        )
+        line = 1
+        try:
+            for cells in reader:
+                yield line, cells
+                line = reader.line_num + 1
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise DataError(
+                    f"{path}, line {line}: a cell runs past {limits.CAPTION_CHARACTERS:,} characters, the most that a "
+                    "caption may have. Look for an unclosed quote."
+                ) from None
+            raise DataError(
+                f"{path}, line {line}: {error}. Put a cell that has quotes in quotes, and double those inside."
+            ) from None
+
+
+def _has_valid_quoting(path: Path, encoding: str) -> bool:
+    with path.open(encoding=encoding) as file:
+        try:
+            for _ in csv.reader(file, delimiter="\t", strict=True):
+                pass
+        except csv.Error:
+            return False
+    return True
+
+
+def _from_rows(rows: Iterator[Row], columns: Sequence[Column], path: Path, delimited: bool = True) -> Table | None:
     """None if no header comes in the first rows."""
     top = islice(rows, _MAX_HEADER_ROW)
     while True:
@@ -207,7 +342,7 @@ def _from_rows(
 
 
 def _body_rows(
-    rows: Iterator[spreadsheets.Row], header: list[str], indices: dict[str, int], path: Path, delimited: bool
+    rows: Iterator[Row], header: list[str], indices: dict[str, int], path: Path, delimited: bool
 ) -> Iterator[list[str]]:
     """The rows below the header, each padded to the header's width."""
     width = len(header)
