@@ -82,6 +82,18 @@ def test_other_encodings_are_refused_until_stated(tmp_path, encoding, caption):
     assert rows_in(tmp_path / "t.csv", encoding=encoding) == [("a.mp4", caption)]
 
 
+@pytest.mark.parametrize("sample_bytes", range(40, 44))
+def test_a_large_file_is_detected_from_a_sample_and_checked_whole(tmp_path, monkeypatch, sample_bytes):
+    monkeypatch.setattr("freezeframe.core.serialization._SAMPLE_BYTES", sample_bytes)
+    rows = [(f"{number}.mp4", "一只狗" * 9) for number in range(5)]
+    for encoding in ("utf-8", "utf-16"):
+        (tmp_path / f"{encoding}.csv").write_bytes(delimited([COLUMNS, *rows]).encode(encoding))
+        assert rows_in(tmp_path / f"{encoding}.csv") == rows
+    (tmp_path / "t.csv").write_bytes(delimited([COLUMNS, *rows]).encode() + "z.mp4,café".encode("cp1252"))
+    with pytest.raises(DataError, match=r"one encoding throughout.*data\.encoding"):
+        rows_in(tmp_path / "t.csv")
+
+
 def test_a_stated_encoding_is_checked(tmp_path):
     (tmp_path / "t.json").write_text(json.dumps(RECORDS, ensure_ascii=False), encoding="utf-8-sig")
     assert rows_in(tmp_path / "t.json", encoding="UTF8") == ROWS

@@ -21,7 +21,8 @@ from freezeframe.core.errors import DataError, NewerFormatError, StorageError, f
 
 Record = TypeVar("Record")
 
-_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252"]
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_SAMPLE_BYTES = 32 << 20  # Detection takes several times its input's size in memory.
 _MAX_CHAOS = 0.2  # charset_normalizer's measure of garbled text, at its default threshold.
 _NON_SPACE = re.compile(r"\S")
 
@@ -30,8 +31,11 @@ def encoding_of(path: Path, stated: str | None = None, fix: str = "Save it as UT
     """The `stated` encoding or else the detected one, in which the whole file decodes. `fix` ends any message."""
     encoding = stated
     if encoding is None:
+        with path.open("rb") as file:
+            # The sample ends just before a line break, so that no character is cut in two.
+            sample = file.read(_SAMPLE_BYTES) + file.readline().rstrip(b"\n")
         # With a threshold, valid UTF-8 that has many symbols is rejected as noise and passes for Windows-1252.
-        matches = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=math.inf)
+        matches = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS, threshold=math.inf)
         # Almost any bytes are valid Windows-1252, so it comes last, and only it has to look like text.
         best = min(matches, key=lambda match: match.encoding == "cp1252", default=None)
         if best is None or (best.encoding == "cp1252" and best.chaos >= _MAX_CHAOS):
@@ -43,7 +47,8 @@ def encoding_of(path: Path, stated: str | None = None, fix: str = "Save it as UT
         with path.open(encoding=encoding) as file:
             has_nulls = any("\0" in block for block in iter(lambda: file.read(1 << 22), ""))
     except UnicodeError as error:
-        raise DataError(f"{path} is not text in {stated} ({first_line(error)}). {fix}") from None
+        expected = stated or "one encoding throughout"
+        raise DataError(f"{path} is not text in {expected} ({first_line(error)}). {fix}") from None
     except (LookupError, ValueError):
         raise DataError(f"data.encoding: there is no text encoding called {stated!r}.") from None
     if has_nulls:

@@ -220,7 +220,15 @@ def collect_strings(texts: Iterable[str]) -> pa.Array:
     chunks = []
     while chunk := list(islice(remaining, CHUNK_SIZE)):
         chunks.append(strings(chunk))
-    return strings(pa.chunked_array(chunks, pa.large_string()))
+    return join_chunks(chunks)
+
+
+def join_chunks(chunks: list[pa.Array]) -> pa.Array:
+    """Concatenates arrays of strings, and empties the list so that their memory goes back to the system."""
+    joined = pa.chunked_array(chunks, pa.large_string()).combine_chunks()
+    chunks.clear()
+    pa.default_memory_pool().release_unused()
+    return joined
 
 
 def factorize(column: pa.Array) -> tuple[pa.Array, np.ndarray]:

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Iterator, Mapping, get_args
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING, Any, Iterator, Mapping, get_args
 
 from freezeframe.core.console import ProgressBar, logger
 from freezeframe.core.errors import DataError, MediaError, MediaErrorKind
@@ -17,6 +14,9 @@ from freezeframe.datasets.settings import DataSettings, Source, Split
 from freezeframe.datasets.splits import open_for_scoring
 from freezeframe.datasets.store import Store
 from freezeframe.media.reading import Reader
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _REASON_BYTES = 160
 _KINDS = tuple(MediaErrorKind)
@@ -32,6 +32,8 @@ def pack_error(error: MediaError | None = None) -> Tensor:
 
     PopTorch's asynchronous loader carries tensors only, so the error travels as one.
     """
+    import torch  # Imported late, because `freezeframe check` does not need it.
+
     data = b""
     if error is not None:
         data = bytes([1 + _KINDS.index(error.kind)]) + error.reason.encode(errors="replace")[:_REASON_BYTES]

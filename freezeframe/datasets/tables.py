@@ -18,7 +18,7 @@ from freezeframe.core import limits
 from freezeframe.core.console import logger, warn_once
 from freezeframe.core.errors import DataError, did_you_mean, first_line, some_of
 from freezeframe.core.serialization import encoding_of, json_values
-from freezeframe.datasets.catalogue import CHUNK_SIZE, strings
+from freezeframe.datasets.catalogue import CHUNK_SIZE, join_chunks, strings
 from freezeframe.store.parquet import open_parquet
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
@@ -373,8 +373,7 @@ def _collect(rows: Iterator[list[str]], indices: dict[str, int]) -> Table:
     while chunk := list(islice(rows, CHUNK_SIZE)):
         for role, index in indices.items():
             chunks[role].append(pc.utf8_trim_whitespace(strings([cells[index] for cells in chunk])))
-    # Each column's chunks are freed as soon as they are joined.
-    return {role: strings(pa.chunked_array(chunks.pop(role), pa.large_string())) for role in indices}
+    return {role: join_chunks(chunks[role]) for role in indices}
 
 
 def _normalize(name: str) -> str:
