@@ -18,7 +18,7 @@ main(["serve", sys.argv[2], "--port", sys.argv[3]])
 
 
 class Server:
-    """`decoder` is a program to run in place of the decoder's."""
+    """`decoder` is Python source to run in place of the usual decoder process."""
 
     def __init__(self, index, decoder="", port=0):
         self.temporary = Path(tempfile.mkdtemp(dir=Path(index).absolute().parent))

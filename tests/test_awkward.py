@@ -17,13 +17,13 @@ from tests.conftest import SHARED
 pytestmark = pytest.mark.shared
 FOLDER = SHARED / "data/awkward"
 EXPECTED = json.loads((FOLDER / "expected.json").read_text()) if FOLDER.is_dir() else {}
-NOT_YET = {"frame-folder": "a folder of frames is not read", "keyed-json": "JSON keyed by video is not read"}
+UNSUPPORTED = {"frame-folder": "a folder of frames is not read", "keyed-json": "JSON keyed by video is not read"}
 
 
 def cases(key):
     for name, facts in EXPECTED.items():
         if name != "_how" and key in facts:
-            reason = NOT_YET.get(facts["kind"])
+            reason = UNSUPPORTED.get(facts["kind"])
             yield pytest.param(name, facts, id=name, marks=[pytest.mark.xfail(reason=reason)] if reason else [])
 
 

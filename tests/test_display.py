@@ -1,4 +1,4 @@
-"""The reader shows what a player shows: the right stream, clock, orientation, crop, range, tone and alpha."""
+"""The reader shows what a player shows: the right stream, timeline, orientation, crop, colour and alpha."""
 
 import io
 import struct
@@ -18,7 +18,7 @@ import freezeframe
 from freezeframe.core.errors import MediaError
 from freezeframe.datasets import Source
 from freezeframe.datasets.registry import open_split
-from freezeframe.media import decoding, packets, pictures, scanning
+from freezeframe.media import decoding, packets, pictures
 from freezeframe.media.decoding import recording_date
 from freezeframe.media.frames import uniform_positions
 from freezeframe.media.reading import Reader
@@ -39,18 +39,20 @@ def every_frame(path, count):
     return numbers_in(decode(str(path), (np.arange(count) + 0.5) / count))
 
 
-@pytest.mark.parametrize("way", ["held", "sought"])
+@pytest.mark.parametrize("strategy", ["buffered", "seeked"])
 @pytest.mark.parametrize(("suffix", "codec"), [("ts", "libx264"), ("ts", "mpeg2video"), ("mpg", "mpeg2video")])
 @pytest.mark.parametrize(
     ("lengths", "starts"),
     [((40, 40), (0, 0)), ((40, 40), (9000, 0)), ((30, 50), (0, 36000)), ((4, 300, 20), (0, 0, 290))],
     ids=["restarts", "goes back", "leaps", "short first"],
 )
-def test_joined_recordings_play_one_after_another(tmp_path, monkeypatch, way, suffix, codec, lengths, starts):
-    videos.read_as(way, monkeypatch)
-    joined, total = tmp_path / f"joined.{suffix}", sum(lengths)
+def test_joined_recordings_play_one_after_another(tmp_path, monkeypatch, strategy, suffix, codec, lengths, starts):
+    videos.force_strategy(strategy, monkeypatch)
+    joined = tmp_path / f"joined.{suffix}"
+    total = sum(lengths)
     for first, length, start in zip(np.cumsum([0, *lengths]), lengths, starts):
-        frames, times = map(numbered, range(first, first + length)), list(range(start, start + length))
+        frames = map(numbered, range(first, first + length))
+        times = list(range(start, start + length))
         part = write(tmp_path / f"part.{suffix}", frames, codec, times=times, options=B_FRAMES)
         with joined.open("ab") as file:
             file.write(part.read_bytes())
@@ -67,9 +69,9 @@ def test_recordings_joined_with_other_stream_ids_are_named(tmp_path, muxer):
         decode("joined.ts", MIDDLES)
 
 
-def test_a_long_stream_with_a_steady_clock_is_not_scanned(tmp_path, monkeypatch):
-    videos.read_as("sought", monkeypatch)
-    monkeypatch.delattr(scanning.PacketTable, "__init__")
+def test_a_long_stream_with_continuous_timestamps_is_not_scanned(tmp_path, monkeypatch):
+    videos.force_strategy("seeked", monkeypatch)
+    monkeypatch.delattr(packets.PacketIndex, "__init__")
     path = write(tmp_path / "a.ts", 4000, options={"g": "20", "preset": "ultrafast"})
     assert numbers_in(decode(str(path), MIDDLES)) == [500, 1500, 2500, 3500]
 
@@ -80,45 +82,47 @@ def xvid(tmp_path_factory):
 
 
 @given(wanted=st.lists(st.integers(0, 149), min_size=1, max_size=6))
-def test_open_groups_of_pictures_in_an_avi_give_the_frames_of_a_sequential_decode(xvid, wanted):
+def test_open_gops_in_an_avi_give_the_frames_of_a_sequential_decode(xvid, wanted):
     assert numbers_in(decode(str(xvid), [(number + 0.5) / 150 for number in wanted])) == wanted
 
 
-@pytest.mark.parametrize("way", ["held", "sought"])
+@pytest.mark.parametrize("strategy", ["buffered", "seeked"])
 @pytest.mark.parametrize(
     ("name", "codec"), [("a.mp4", "libx264"), ("a.mkv", "libx264"), ("a.ts", "libx264"), ("a.avi", "mpeg4")]
 )
-def test_reading_a_video_in_pieces_takes_packets_in_proportion_to_its_length(tmp_path, monkeypatch, way, name, codec):
-    real, taken = packets.demux, []
+def test_reading_a_video_in_pieces_demuxes_in_proportion_to_its_length(tmp_path, monkeypatch, strategy, name, codec):
+    real = packets.demux
+    demuxed = []
 
     def counted(container, stream):
         for packet in real(container, stream):
-            taken[-1] += 1
+            demuxed[-1] += 1
             yield packet
 
-    for module in (packets, scanning):
-        monkeypatch.setattr(module, "demux", counted)
+    monkeypatch.setattr(packets, "demux", counted)
     for count in (300, 3000):
-        videos.read_as(way, monkeypatch)
+        videos.force_strategy(strategy, monkeypatch)
         path = write(tmp_path / name, count, codec, options={**B_FRAMES, "preset": "ultrafast"})
-        taken.append(0)
+        demuxed.append(0)
         for first in range(0, count, 100):
             wanted = list(range(first, first + 100, 10))
             assert numbers_in(decode(str(path), [(number + 0.5) / count for number in wanted])) == wanted
-    assert taken[1] < 12 * taken[0]
+    assert demuxed[1] < 12 * demuxed[0]
 
 
-@pytest.mark.parametrize("way", ["held", "sought"])
+@pytest.mark.parametrize("strategy", ["buffered", "seeked"])
 @pytest.mark.parametrize("repeated", [2, 40])
-def test_equal_timestamps_keep_the_timing_of_the_rest(tmp_path, monkeypatch, way, repeated):
-    videos.read_as(way, monkeypatch)
+def test_equal_timestamps_keep_the_timing_of_the_rest(tmp_path, monkeypatch, strategy, repeated):
+    videos.force_strategy(strategy, monkeypatch)
     times = [*range(50), *range(550, 600)]  # A screen recording that stood still for most of its minute.
     with av.open(str(write(tmp_path / "a.mkv", 100, times=times, options={"bf": "0"}))) as source:
         path = tmp_path / "equal.mkv"
         with av.open(str(path), "w") as copy:
             stream = _stream_like(copy, source.streams.video[0])
             for number, packet in enumerate(packets.demux(source, source.streams.video[0])):
-                packet.pts = packet.dts = packet.pts - 100 * (number == repeated)
+                if number == repeated:
+                    packet.pts -= 100  # This is the previous frame's PTS, in milliseconds.
+                packet.dts = packet.pts
                 packet.stream = stream
                 copy.mux(packet)
     assert decoding.duration(str(path)) == pytest.approx(60, abs=0.2)
@@ -140,10 +144,10 @@ def damage(path, numbers):
     path.write_bytes(data)
 
 
-@pytest.mark.parametrize("way", ["held", "sought"])
-@pytest.mark.parametrize("packet", [0, 25, 30, 79], ids=["first", "between", "key frame", "last"])
-def test_one_damaged_packet_costs_only_the_frames_near_it(tmp_path, monkeypatch, way, packet):
-    videos.read_as(way, monkeypatch)
+@pytest.mark.parametrize("strategy", ["buffered", "seeked"])
+@pytest.mark.parametrize("packet", [0, 25, 30, 79], ids=["first", "between", "keyframe", "last"])
+def test_one_damaged_packet_costs_only_the_frames_near_it(tmp_path, monkeypatch, strategy, packet):
+    videos.force_strategy(strategy, monkeypatch)
     path = write(tmp_path / "a.mp4", 80, options={"g": "10", "bf": "0", "sc_threshold": "0"})
     damage(path, [packet])
     found = every_frame(path, 80)
@@ -152,7 +156,7 @@ def test_one_damaged_packet_costs_only_the_frames_near_it(tmp_path, monkeypatch,
     assert decode(str(path), [(packet + 0.5) / 80]).any()
 
 
-def test_a_file_that_is_damaged_at_length_is_refused(tmp_path):
+def test_a_file_that_is_damaged_for_long_is_refused(tmp_path):
     path = write(tmp_path / "a.mp4", 80, options={"g": "10", "bf": "0"})
     damage(path, range(40, 80))
     with pytest.raises(MediaError, match=r"damaged around 7\.0 s"):
@@ -163,11 +167,12 @@ def test_a_file_that_is_damaged_at_length_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("suffix", "codec", "stills"), [("mp4", "mjpeg", 1), ("mkv", "libx264", 1), ("mov", "mjpeg", 3)]
 )
-def test_a_still_before_the_video_is_passed_over(tmp_path, reader, suffix, codec, stills):
+def test_a_still_before_the_video_is_skipped(tmp_path, reader, suffix, codec, stills):
     if reader == "decord":
         pytest.importorskip("decord")
     with av.open(str(tmp_path / f"a.{suffix}"), "w") as container:
-        cover, video = container.add_stream(codec, rate=10), container.add_stream("libx264", rate=10)
+        cover = container.add_stream(codec, rate=10)
+        video = container.add_stream("libx264", rate=10)
         cover.pix_fmt = "yuvj420p"
         for stream in (cover, video):
             stream.height, stream.width = numbered(0).shape[:2]
@@ -269,11 +274,11 @@ def test_hdr_and_wide_gamut_come_back_to_their_colours(tmp_path, transfer):
         signal = light ** (1 / 2.4)
     tags = f"colorprim=bt2020:colormatrix=bt2020nc:transfer={transfer}"
     found = colours_in(write_signal(tmp_path / "a.mp4", signal, (0.2627, 0.0593), False, tags))
-    np.testing.assert_allclose(found, COLOURS, atol=13)  # The brightest give way, to leave room for highlights.
+    np.testing.assert_allclose(found, COLOURS, atol=13)  # Tone mapping dims the brightest, to fit highlights.
     np.testing.assert_allclose(found[[0, 1, 2, 4]], COLOURS[[0, 1, 2, 4]], atol=4)
 
 
-def black_on_nothing():
+def black_on_transparent():
     """Black ink on the left, and on the right transparent pixels that are black too."""
     rgba = np.zeros((32, 96, 4), np.uint8)
     rgba[:, :32, 3], rgba[:, 32:64, 3] = 255, 128
@@ -286,9 +291,9 @@ def test_transparency_shows_white(name):
         with av.open(name, "w") as container:
             stream = container.add_stream("qtrle", rate=10)
             stream.height, stream.width, stream.pix_fmt = 32, 96, "argb"
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(black_on_nothing(), format="rgba")))
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(black_on_transparent(), format="rgba")))
     else:
-        Image.fromarray(black_on_nothing()).convert("LA" if name == "grey.png" else "RGBA").save(name)
+        Image.fromarray(black_on_transparent()).convert("LA" if name == "grey.png" else "RGBA").save(name)
     np.testing.assert_allclose(colours_in(name)[::2, 0], [0, 127, 255], atol=2)
 
 
@@ -304,7 +309,7 @@ def test_a_colour_profile_is_applied():
 
 
 @pytest.mark.parametrize(("kind", "white"), [(np.float32, 1), (np.float32, 255), (np.int32, 65535)])
-def test_deep_tiffs_are_scaled(kind, white):
+def test_32_bit_tiffs_are_scaled(kind, white):
     Image.fromarray((PATCHES[..., 0] / 255 * white).astype(kind)).save("a.tif")
     np.testing.assert_allclose(colours_in("a.tif")[:, 0], COLOURS[:, 0], atol=1)
 
@@ -316,7 +321,7 @@ def test_heic(name):
 
 
 def test_avif():
-    assert "AVIF" in pictures._formats()  # Which also teaches an older Pillow to write it.
+    assert "AVIF" in pictures._register_formats()  # This also lets an older Pillow write AVIF.
     Image.fromarray(PATCHES).save("a.avif", quality=95)
     np.testing.assert_allclose(colours_in("a.avif"), COLOURS, atol=6)
 
@@ -354,12 +359,12 @@ def test_an_animated_picture_is_a_video(tmp_path, siglip, name):
     assert decoding.duration(name) == 4 and numbers_in(freezeframe.read_frames(name, 8)) == [0, 1, 1, 1, 2, 2, 3, 3]
     same = write(tmp_path / "a.mkv", [numbered(n) for n in (1, 1, 2, 3)], "ffv1", pix_fmt="bgr0")
     vectors = freezeframe.load(siglip).encode_video([name, same])
-    np.testing.assert_allclose(vectors[0], vectors[1], atol=5e-4)  # The two are shrunk by different libraries.
+    np.testing.assert_allclose(vectors[0], vectors[1], atol=5e-4)  # The two are downscaled by different libraries.
 
 
 @pytest.mark.parametrize(("on_disk", "in_table"), [("NFD", "NFC"), ("NFC", "NFD")])
 @pytest.mark.parametrize("written", ["Málaga/Café/a.mp4", "Málaga/Café/a", "Málaga\\Café\\é.mp4"])
-def test_folder_names_match_composed_or_not(tmp_path, on_disk, in_table, written):
+def test_folder_names_match_in_nfc_or_nfd(tmp_path, on_disk, in_table, written):
     folder = tmp_path / unicodedata.normalize(on_disk, "Málaga/Café")
     folder.mkdir(parents=True)
     for name in ("a.mp4", "é.mp4"):
@@ -380,9 +385,9 @@ def test_recording_dates(tmp_path):
 @pytest.mark.parametrize("preview", [False, True])
 @pytest.mark.parametrize(
     ("name", "starts"),
-    [("a.mp4", (0, 0)), ("late.mkv", (8, 8)), ("sound first.mp4", (3, 0)), ("a.ts", (5, 4)), ("joined.ts", (0, 0))],
+    [("a.mp4", (0, 0)), ("late.mkv", (8, 8)), ("audio first.mp4", (3, 0)), ("a.ts", (5, 4)), ("joined.ts", (0, 0))],
 )
-def test_a_cut_clip_has_the_frames_and_the_sound_of_its_stretch(tmp_path, name, starts, preview):
+def test_a_transcoded_clip_has_the_frames_and_audio_of_its_segment(tmp_path, name, starts, preview):
     if name == "joined.ts":
         parts = [videos.write_with_tones(tmp_path / f"{first}.ts", 60, first) for first in (0, 60)]
         Path(name).write_bytes(b"".join(part.read_bytes() for part in parts))
@@ -390,18 +395,18 @@ def test_a_cut_clip_has_the_frames_and_the_sound_of_its_stretch(tmp_path, name, 
         videos.write_with_tones(tmp_path / name, 120, 0, *starts)
     Path("out.mp4").touch()
     for start in (1, 5, 9):
-        decoding.clip(name, start, start + 3, "out.mp4", preview)
+        decoding.transcode(name, start, start + 3, "out.mp4", preview)
         assert numbers_in(videos.decode_all("out.mp4")) == list(range(10 * start, 10 * start + 30))
         assert videos.pitches_in("out.mp4") == [400 + 200 * second for second in range(start, start + 3)]
-    assert decoding.is_plain(name) == (name == "a.mp4")
+    assert decoding.has_plain_timeline(name) == (name == "a.mp4")
 
 
-def test_wide_pixels_and_odd_sizes_can_be_cut(tmp_path):
+def test_anamorphic_pixels_and_odd_sizes_can_be_transcoded(tmp_path):
     def widen(stream):
         stream.codec_context.sample_aspect_ratio = Fraction(2)
 
     write(tmp_path / "a.mkv", [numbered(n, 49, 97) for n in range(20)], pix_fmt="yuv444p", prepare=widen)
     Path("out.mp4").touch()
-    decoding.clip("a.mkv", 1, 99, "out.mp4", False)
+    decoding.transcode("a.mkv", 1, 99, "out.mp4", False)
     frames = videos.decode_all("out.mp4")
     assert frames.shape == (10, 50, 194, 3) and numbers_in(frames) == list(range(10, 20))

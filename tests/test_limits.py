@@ -22,7 +22,7 @@ import freezeframe
 from freezeframe.config.loading import load_config
 from freezeframe.core import limits
 from freezeframe.core.errors import DataError, FreezeframeError, MediaError
-from freezeframe.media import packets
+from freezeframe.media import containers
 from freezeframe.media.reading import Reader
 from freezeframe.preprocess import make_extractor
 from tests import apart, videos
@@ -78,7 +78,7 @@ def test_a_stream_that_grows_past_the_limit_midway(tmp_path, monkeypatch):
     large = videos.write(tmp_path / "b.ts", [videos.numbered(0, 480, 960)] * 100, times=range(100, 200)).read_bytes()
     Path("both.ts").write_bytes(small + large)
     assert videos.decode("both.ts", [0.1, 0.9]).shape == (2, 48, 96, 3)
-    monkeypatch.setitem(packets._BOUNDED, "max_pixels", "100000")
+    monkeypatch.setitem(containers._DECODER_LIMITS, "max_pixels", "100000")
     with pytest.raises(MediaError, match="cannot be decoded"):
         videos.decode("both.ts", [0.1, 0.9])
 

@@ -12,7 +12,7 @@ from tests import videos
 from tests.serving import Server
 
 MARKUP = "<img src=x onerror=alert(1)>"
-# The number that a frame of `videos.numbered` spells, in a video or an img element; -1 while it has none.
+# The number that a frame of `videos.numbered` encodes, in a video or an img element; -1 while it has none.
 NUMBER_SHOWN = """(selector) => {
   const element = document.querySelector(selector);
   if (!element || !(element.naturalWidth || (element.readyState >= 2 && !element.seeking))) return -1;
@@ -35,7 +35,7 @@ def browser():
 
 def open_page(browser, server):
     page = browser.new_page(base_url=server.address, viewport={"width": 900, "height": 600})
-    page.add_init_script("HTMLMediaElement.prototype.play = async () => {}")  # Held still, it shows where it was put.
+    page.add_init_script("HTMLMediaElement.prototype.play = async () => {}")  # It stays on the frame that it seeks to.
     return page
 
 
@@ -43,15 +43,15 @@ def open_page(browser, server):
 def served(tmp_path_factory, trained):
     """A server whose library no test changes."""
     library = tmp_path_factory.mktemp("served") / "library"
-    for folder in ("cats", "cars"):
+    for folder, shortest in (("cats", 10), ("cars", 2)):
         (library / folder).mkdir(parents=True)
         for number in range(8):
-            videos.write(library / f"{folder}/{number}.mp4", 2 + number + 8 * (folder == "cats"))
+            videos.write(library / f"{folder}/{number}.mp4", shortest + number)
     videos.write(library / f"{MARKUP}.mp4", 200)
     videos.write(library / "old.avi", 200, "mpeg4")  # No browser plays it.
-    videos.write_with_tones(library / "late.mp4", 200, video_starts=8, sound_starts=8)
-    videos.write_with_tones(library / "late.mkv", 201, video_starts=8, sound_starts=8)
-    videos.write_with_tones(library / "sound first.mp4", 202, video_starts=3)
+    videos.write_with_tones(library / "late.mp4", 200, video_starts=8, audio_starts=8)
+    videos.write_with_tones(library / "late.mkv", 201, video_starts=8, audio_starts=8)
+    videos.write_with_tones(library / "audio first.mp4", 202, video_starts=3)
     make_index(trained, library, library.with_name("index"), {"backend": "cpu"})
     with Server(library.with_name("index")) as server:
         yield server, open_index(library.with_name("index"))
@@ -100,7 +100,7 @@ def test_search_click_and_play_from_the_moment(page, served):
 
     number = next(n for n, hit in enumerate(hits) if hit["start"] > 0 and MARKUP in hit["path"])
     page.locator(".hit").nth(number).click()
-    for _ in range(2):  # The second time, from the address alone.
+    for _ in range(2):  # The second time, from the URL alone.
         expect(page.locator("video")).to_have_js_property("currentTime", hits[number]["start"])
         expect(page.locator("#title")).to_have_text(f"{MARKUP}.mp4")
         page.reload()
@@ -125,8 +125,8 @@ def test_search_click_and_play_from_the_moment(page, served):
     expect(page.locator("#status.error")).to_contain_text("No indexed file")
 
 
-@pytest.mark.parametrize("name", ["late.mp4", "late.mkv", "sound first.mp4"])
-def test_a_clock_that_starts_late_plays_the_hits_own_scene(page, served, name):
+@pytest.mark.parametrize("name", ["late.mp4", "late.mkv", "audio first.mp4"])
+def test_a_late_first_pts_plays_the_hits_own_scene(page, served, name):
     hit = next(hit for hit in served[1].search("clip n5", 99) if hit["path"].endswith(name) and hit["start"] > 0)
     page.goto(f"/?q=clip+n5&k=99&play={hit['id']}&at={hit['best']}")
     assert number_shown(page) == round(10 * hit["start"])
@@ -148,7 +148,7 @@ def test_back_closes_the_player_and_keeps_the_search(page):
     expect(page.locator("#status")).to_contain_text("Search 21 files")
 
 
-def test_back_during_a_search_shows_the_hits_of_the_address(page, served):
+def test_back_during_a_search_shows_the_hits_of_the_url(page, served):
     page.goto("/")
     search(page, "clip n1")
     held = []
@@ -187,7 +187,7 @@ def test_a_double_click_leaves_the_player_open(page, number):
     expect(page.locator("dialog")).to_be_hidden()
 
 
-def test_filters_are_part_of_the_address(page, served):
+def test_filters_are_part_of_the_url(page, served):
     page.goto("/?q=clip&since=2001-02")
     expect(page.locator("[name=since]")).to_have_value("2001-02-01")
     page.locator("[name=folder]").select_option("cats")
@@ -255,7 +255,7 @@ def test_the_page_follows_a_library_that_changes_under_a_warm_cache(browser, tra
     play("a.mp4")
     expect(page.locator("#note")).to_contain_text("The server does not answer")
 
-    write_clip(300)  # As another library with the same names would be, on the same port.
+    write_clip(300)  # This stands for another library with the same file names, served on the same port.
     make_index(trained, "library", "other", {"backend": "cpu"})
     with Server("other", port=server.port):
         page.goto("/")

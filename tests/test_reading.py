@@ -1,4 +1,4 @@
-"""From files to frames."""
+"""Frame sampling, seeking, unreadable files and the decoder process."""
 
 import json
 import os
@@ -24,14 +24,14 @@ MIDDLES = uniform_positions(4)[0]
 B_FRAMES = {"g": "50", "bf": "3", "sc_threshold": "0"}
 
 
-@pytest.fixture(params=["held", "sought", "scanned"])
-def any_length(request, monkeypatch):
-    """Short files are held in memory, long ones are sought in and odd ones are scanned; all must give the same."""
-    videos.read_as(request.param, monkeypatch)
+@pytest.fixture(params=["buffered", "seeked", "scanned"])
+def any_strategy(request, monkeypatch):
+    """Buffering (short files), seeking (long ones) and scanning (unreliable ones) must return the same frames."""
+    videos.force_strategy(request.param, monkeypatch)
 
 
 @given(frames=st.integers(1, 64), seed=st.integers(0, 1000))
-def test_training_takes_one_moment_from_each_segment(frames, seed):
+def test_training_takes_one_position_from_each_segment(frames, seed):
     positions = random_positions(frames, np.random.default_rng(seed))
     assert (positions * frames).astype(int).tolist() == list(range(frames))
 
@@ -60,7 +60,7 @@ def test_frames_of_a_short_clip_repeat(tmp_path, length):
         ("a.h264", "libx264"),
     ],
 )
-def test_seeking_gives_the_pixels_of_a_sequential_decode(tmp_path, any_length, name, codec):
+def test_seeking_gives_the_pixels_of_a_sequential_decode(tmp_path, any_strategy, name, codec):
     path = write(tmp_path / name, 120, codec, options=B_FRAMES if codec != "libvpx-vp9" else {"g": "50"})
     wanted = [0, 1, 17, 48, 49, 50, 51, 99, 101, 119]
     frames = decode(str(path), [(number + 0.5) / 120 for number in wanted])
@@ -69,7 +69,7 @@ def test_seeking_gives_the_pixels_of_a_sequential_decode(tmp_path, any_length, n
 
 
 @given(wanted=st.lists(st.integers(0, 199), min_size=1, max_size=4))
-def test_passing_over_stretches_of_an_avi_changes_no_frame(long_avi, wanted):
+def test_skipping_gops_of_an_avi_changes_no_frame(long_avi, wanted):
     assert numbers_in(decode(str(long_avi), [(number + 0.5) / 200 for number in wanted])) == wanted
 
 
@@ -78,7 +78,7 @@ def long_avi(request, tmp_path_factory):
     return write(tmp_path_factory.mktemp("avi") / "a.avi", 200, options={**B_FRAMES, "x264-params": request.param})
 
 
-def test_a_header_that_promises_too_much(tmp_path, any_length):
+def test_a_header_that_overstates_the_frame_count(tmp_path, any_strategy):
     path = write(tmp_path / "a.avi", 40, "mpeg4")
     data = bytearray(path.read_bytes())
     for mark, offset in ((b"avih", 24), (b"strh", 40)):
@@ -89,19 +89,19 @@ def test_a_header_that_promises_too_much(tmp_path, any_length):
 
 
 @pytest.mark.parametrize("suffix", ["mp4", "mkv"])
-def test_a_variable_rate_is_sampled_by_time(tmp_path, any_length, suffix):
+def test_a_variable_frame_rate_is_sampled_by_time(tmp_path, any_strategy, suffix):
     times = [*range(20), *range(20, 70, 10), *range(70, 80)]  # Dense, sparse, dense: 8 s in all.
     path = write(tmp_path / f"a.{suffix}", len(times), times=times, options={"bf": "0"})
     assert [times[n] for n in numbers_in(decode(str(path), MIDDLES))] == [10, 30, 50, 70]
 
 
 @pytest.mark.parametrize("suffix", ["mp4", "mkv", "ts"])
-def test_a_late_first_timestamp(tmp_path, any_length, suffix):
+def test_a_late_first_pts(tmp_path, any_strategy, suffix):
     path = write(tmp_path / f"a.{suffix}", 40, times=list(range(80, 120)), options=B_FRAMES)
     assert numbers_in(decode(str(path), MIDDLES)) == [5, 15, 25, 35]
 
 
-def test_timestamps_that_start_again(tmp_path):
+def test_timestamps_that_restart(tmp_path):
     halves = [write(tmp_path / f"{n}.ts", map(videos.numbered, range(20 * n, 20 * n + 20))) for n in (0, 1)]
     (tmp_path / "joined.ts").write_bytes(b"".join(half.read_bytes() for half in halves))
     assert numbers_in(decode(str(tmp_path / "joined.ts"), MIDDLES)) == [5, 15, 25, 35]
@@ -118,7 +118,7 @@ def test_rotation_is_undone(tmp_path, reader, clockwise):
     assert frames.shape == (4, 48, 96, 3) and numbers_in(frames) == [5, 15, 25, 35]
 
 
-def test_wide_pixels_are_made_square(tmp_path):
+def test_anamorphic_pixels_are_made_square(tmp_path):
     def widen(stream):
         stream.codec_context.sample_aspect_ratio = Fraction(2)
 
@@ -168,15 +168,15 @@ def test_a_16_bit_picture_is_scaled_not_clipped(tmp_path):
     assert read_frames("a.png", 1).unique().tolist() == [100]
 
 
-def test_large_frames_shrink_as_they_are_decoded(tmp_path):
+def test_large_frames_are_downscaled_as_they_are_decoded(tmp_path):
     path = write(tmp_path / "a.mp4", [videos.numbered(9, 2160, 3840)], options={"preset": "ultrafast"})
     frames = decode(str(path), [0.5], short_side=90)
     assert frames.shape == (1, 90, 160, 3) and numbers_in(frames) == [9]
 
 
-def test_a_long_file_is_not_read_through(tmp_path, monkeypatch):
+def test_a_long_file_is_not_demuxed_whole(tmp_path, monkeypatch):
     path = write(tmp_path / "a.mp4", 4000, options={"g": "20", "preset": "ultrafast"})
-    monkeypatch.setattr(pyav_reader, "HELD_BYTES", 0)
+    monkeypatch.setattr(pyav_reader, "MAX_BUFFERED_BYTES", 0)
     seen = []
 
     def counted(container, stream):
@@ -190,7 +190,7 @@ def test_a_long_file_is_not_read_through(tmp_path, monkeypatch):
     assert 0 < len(seen) < 400
 
 
-def _half(path, **options):
+def _write_truncated(path, **options):
     noise = np.random.default_rng(0).integers(256, size=(30, 48, 96, 3), dtype=np.uint8)
     data = write(path, noise, **options).read_bytes()
     path.write_bytes(data[: len(data) // 2])
@@ -203,14 +203,14 @@ def _half(path, **options):
         ("a.mp4", lambda path: path.touch(), "empty"),
         ("a.mp4", lambda path: path.mkdir(), "folder"),
         ("a.mp4", os.mkfifo, "device"),
-        ("a.mp4", _half, "cut short"),
-        ("a.mp4", lambda path: _half(path, muxer={"movflags": "faststart"}), "cut short"),
-        ("a.mkv", _half, "cut short"),
-        ("a.avi", lambda path: _half(path, codec="mpeg4"), "cut short"),
+        ("a.mp4", _write_truncated, "cut short"),
+        ("a.mp4", lambda path: _write_truncated(path, muxer={"movflags": "faststart"}), "cut short"),
+        ("a.mkv", _write_truncated, "cut short"),
+        ("a.avi", lambda path: _write_truncated(path, codec="mpeg4"), "cut short"),
         ("a.mp4", lambda path: path.write_text("<!DOCTYPE html><title>404</title>"), "web page"),
         ("a.mp4", lambda path: path.write_text("#EXTM3U\n#EXTINF:1,\nb.ts\n"), "playlist"),
         ("a.mp4", lambda path: path.write_bytes(bytes(range(256)) * 9), "cannot be decoded"),
-        ("a.mp4", videos.write_sound, "audio only"),
+        ("a.mp4", videos.write_audio_only, "audio only"),
         ("a.jpg", lambda path: path.write_bytes(b"\xff\xd8\xff\xe0 no more"), "cannot be decoded"),
     ],
 )
@@ -221,7 +221,7 @@ def test_a_bad_file_is_named_with_its_reason(tmp_path, name, make, reason):
     assert raised.value.kind is (MediaErrorKind.MISSING if reason == "does not exist" else MediaErrorKind.CORRUPT)
 
 
-def test_no_frames_is_refused():
+def test_asking_for_zero_frames_is_refused():
     with pytest.raises(ConfigError, match="num_frames"):
         read_frames("a.mp4", 0)
 
@@ -245,7 +245,7 @@ decoding.serve()
     ("name", "reason", "kind"),
     [("hangs.mp4", "within 3 s", "timed out"), ("crashes.mp4", "crashed .SIGABRT", "crashed")],
 )
-def test_reading_goes_on_after_a_decoder_is_lost(tmp_path, monkeypatch, name, reason, kind):
+def test_reading_goes_on_after_a_decoder_hangs_or_crashes(tmp_path, monkeypatch, name, reason, kind):
     monkeypatch.setattr(reading, "DECODER_COMMAND", [sys.executable, "-c", FAULTY_DECODER])
     reader = reading.Reader(deadline=3)
     with pytest.raises(MediaError, match=f"{name}: .*{reason}") as raised:
@@ -257,9 +257,9 @@ def test_reading_goes_on_after_a_decoder_is_lost(tmp_path, monkeypatch, name, re
 def test_a_decoder_that_dies_while_idle_costs_no_file(tmp_path):
     path = str(write(tmp_path / "a.mp4", 8))
     reading.Reader().read(path, MIDDLES)
-    for decoder in reading._idle_decoders._idle:
+    for decoder in reading._pool._idle:
         decoder.kill()
-        decoder.cause_of_death()
+        decoder.exit_reason()
     assert numbers_in(reading.Reader().read(path, MIDDLES)) == [1, 3, 5, 7]
 
 
@@ -269,7 +269,7 @@ def test_real_clips_give_frames_of_a_sequential_decode():
         every = videos.decode_all(path)
         wanted = [len(every) * tenths // 10 for tenths in (1, 4, 6, 9)]
         frames = decode(str(path), [(number + 0.5) / len(every) for number in wanted])
-        # Not exactly equal: a few files have wide pixels, or colours that PyAV 12's plain conversion gets wrong.
+        # Not exactly equal: a few files are anamorphic, or have colours that PyAV 12 converts wrongly.
         for frame, number in zip(frames, wanted):
             columns = np.linspace(0, frame.shape[1] - 1, every.shape[2]).round().astype(int)
             errors = np.abs(every[number - 2 : number + 3].astype(np.int16) - frame[:, columns]).mean(axis=(1, 2, 3))
@@ -277,7 +277,7 @@ def test_real_clips_give_frames_of_a_sequential_decode():
 
 
 @pytest.mark.shared
-def test_real_awkward_files(any_length):
+def test_real_awkward_files(any_strategy):
     folder = SHARED / "data/formats"
     for name, facts in json.loads((folder / "facts.json").read_text()).items():
         if facts["codec"] is None:

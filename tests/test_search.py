@@ -53,7 +53,7 @@ def test_windows_cover_a_video_to_its_end(duration, window, share):
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.ts", "a.avi"])
 @pytest.mark.parametrize("held", [0, 1 << 30])
 def test_a_files_duration(tmp_path, monkeypatch, name, held):
-    monkeypatch.setattr(pyav_reader, "HELD_BYTES", held)
+    monkeypatch.setattr(pyav_reader, "MAX_BUFFERED_BYTES", held)
     assert decoding.duration(str(videos.write(tmp_path / name, 73))) == pytest.approx(7.3, abs=0.11)
 
 

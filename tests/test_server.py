@@ -1,4 +1,4 @@
-"""The JSON API, and the process that serves it."""
+"""The REST API, and the process that serves it."""
 
 import json
 import shutil
@@ -52,7 +52,7 @@ def test_ranges_thumbnails_and_previews(client, index, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("address", "status"),
+    ("url", "status"),
     [
         ("/api/search", 400),
         ("/api/search?q=a&k=201", 400),
@@ -70,18 +70,18 @@ def test_ranges_thumbnails_and_previews(client, index, tmp_path):
     ],
     ids=lambda value: str(value)[:30],
 )
-def test_a_bad_request_gets_a_sentence(client, address, status):
-    response = client.get(address)
+def test_a_bad_request_gets_a_message(client, url, status):
+    response = client.get(url)
     assert response.status_code == status and isinstance(response.json()["detail"], str)
 
 
-def test_another_name_for_this_machine_is_refused(client):
+def test_an_unknown_host_header_is_refused(client):
     assert client.get("/api/info", headers={"Host": "another.invalid"}).status_code == 400
 
 
 @pytest.fixture
-def own(tmp_path, trained):
-    """A library that a test may change, and a function that indexes it."""
+def reindex(tmp_path, trained):
+    """Makes a library that a test may change, and returns a function that indexes it again."""
     (tmp_path / "library/trips").mkdir(parents=True)
     videos.write_with_tones(tmp_path / "library/a.mp4", 60)
     videos.write(tmp_path / "library/trips/b.mp4", 30)
@@ -97,41 +97,41 @@ def hits_by_path(client, **filters):
     return {hit["path"]: hit for hit in client.get("/api/search", params={"q": "clip", **filters}).json()}
 
 
-def test_filters_and_saving_a_clip(own):
+def test_filters_and_saving_a_clip(reindex):
     client = TestClient(make_app(open_index("index")))
     assert client.get("/api/info").json()["folders"] == ["trips"]
     assert list(hits_by_path(client, folder="trips", since="2000", until="", min_score=-2)) == ["trips/b.mp4"]
     assert not hits_by_path(client, until="2000") and not hits_by_path(client, min_score=2)
-    address = f"/api/clip/{hits_by_path(client)['a.mp4']['id']}"
-    response = client.get(address, params={"t": 2, "end": 4})
+    url = f"/api/clip/{hits_by_path(client)['a.mp4']['id']}"
+    response = client.get(url, params={"t": 2, "end": 4})
     Path("saved.mp4").write_bytes(response.content)
     assert videos.numbers_in(videos.decode_all("saved.mp4")) == list(range(20, 40))
     assert videos.pitches_in("saved.mp4") == [800, 1000] and "_2-4s.mp4" in response.headers["content-disposition"]
-    assert "lasts 6 s" in client.get(address, params={"t": 7}).json()["detail"]
+    assert "lasts 6 s" in client.get(url, params={"t": 7}).json()["detail"]
 
 
 @pytest.mark.parametrize("route", ["media", "thumbnail", "preview", "clip", "file"])
-def test_the_server_follows_the_library_and_serves_nothing_but_the_hit(own, route):
+def test_the_server_follows_the_library_and_serves_nothing_but_the_hit(reindex, route):
     client = TestClient(make_app(open_index("index")))
     old = hits_by_path(client)
-    address = f"/api/{route}/{old['a.mp4']['id']}"
-    first = client.get(address, params={"v": old["a.mp4"]["version"]})
-    assert first.status_code == 200 and client.get(address).headers["cache-control"] in ("no-cache", "no-store")
+    url = f"/api/{route}/{old['a.mp4']['id']}"
+    first = client.get(url, params={"v": old["a.mp4"]["version"]})
+    assert first.status_code == 200 and client.get(url).headers["cache-control"] in ("no-cache", "no-store")
 
     videos.write_with_tones(Path("library/a.mp4"), 60, first_frame=100)
     Path("library/trips/b.mp4").rename("library/c.mp4")
-    assert "changed since it was indexed" in client.get(address).json()["detail"]
+    assert "changed since it was indexed" in client.get(url).json()["detail"]
     assert "moved or deleted" in client.get(f"/api/{route}/{old['trips/b.mp4']['id']}").json()["detail"]
 
-    own()
+    reindex()
     new = hits_by_path(client)
     assert new.keys() == {"a.mp4", "c.mp4"}
-    assert "search again" in client.get(address, params={"v": old["a.mp4"]["version"]}).json()["detail"]
-    second = client.get(address, params={"v": new["a.mp4"]["version"]})
+    assert "search again" in client.get(url, params={"v": old["a.mp4"]["version"]}).json()["detail"]
+    second = client.get(url, params={"v": new["a.mp4"]["version"]})
     assert second.status_code == 200 and second.content != first.content
 
 
-def test_an_index_that_is_being_rebuilt_is_not_taken_up(own):
+def test_an_index_that_is_being_rebuilt_is_not_loaded(reindex):
     client = TestClient(make_app(open_index("index")))
     before = hits_by_path(client)
     manifest = Path("index/index.json")
@@ -140,36 +140,36 @@ def test_an_index_that_is_being_rebuilt_is_not_taken_up(own):
     assert hits_by_path(client) == before
 
 
-# It stops after 15 frames of a clip, until a file says that it may go on.
-HELD_UP = """
+# This decoder pauses after 15 frames of a clip, until the file `resume` exists.
+PAUSING_DECODER = """
 import pathlib, time
 from freezeframe.media import writing
 from freezeframe.media import decoding
 real = writing._audio_frame
-def held_up(samples, first):
-    while first >= 72_000 and not pathlib.Path("go on").exists():
+def pausing(samples, first):
+    while first >= 72_000 and not pathlib.Path("resume").exists():
         time.sleep(0.02)
     return real(samples, first)
-writing._audio_frame = held_up
+writing._audio_frame = pausing
 decoding.serve()
 """
 
 
-def test_a_preview_starts_while_it_is_made(own):
+def test_a_preview_streams_while_it_is_transcoded(reindex):
     hit = next(hit for hit in open_index("index").search("clip") if hit["path"].endswith("a.mp4"))
-    with Server("index", HELD_UP) as server, urllib.request.urlopen(
+    with Server("index", PAUSING_DECODER) as server, urllib.request.urlopen(
         f"{server.address}api/preview/{hit['id']}", timeout=30
     ) as reply:
         data = b""
         while b"mdat" not in data:
             data += reply.read1(1 << 16)
-        Path("go on").touch()
+        Path("resume").touch()
         Path("preview.mp4").write_bytes(data + reply.read())
     assert videos.numbers_in(videos.decode_all("preview.mp4")) == list(range(60))
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_many_clients_share_a_few_decoders_and_nothing_is_left_behind(own, number):
+@pytest.mark.parametrize("stop_signal", [signal.SIGTERM, signal.SIGINT])
+def test_many_clients_share_a_few_decoders_and_nothing_is_left_behind(reindex, stop_signal):
     file_id = open_index("index").search("clip")[0]["id"]
     with Server("index") as server:
 
@@ -182,7 +182,7 @@ def test_many_clients_share_a_few_decoders_and_nothing_is_left_behind(own, numbe
             assert all(pool.map(fetch, range(30)))
         decoders = server.children()
         assert 2 <= len(decoders) <= 6 and len(list(server.temporary.glob("freezeframe-*/*.mp4"))) == 3
-        server.process.send_signal(number)
+        server.process.send_signal(stop_signal)
         server.process.wait(30)
     assert not list(server.temporary.glob("freezeframe-*"))
     deadline = time.monotonic() + 20  # An idle decoder ends when it finds its parent gone.

@@ -1,4 +1,4 @@
-"""Video files whose frames say which they are."""
+"""Generated video files, whose frames encode their own numbers."""
 
 import csv
 import struct
@@ -7,14 +7,13 @@ from fractions import Fraction
 import av
 import numpy as np
 
-from freezeframe.media import decoding, pyav_reader
-from freezeframe.media.packets import UntimedError
+from freezeframe.media import decoding, packets, pyav_reader
 
 BITS = 12
 
 
 def numbered(number, height=48, width=96):
-    """The top half spells the number in black and white bars; the bottom half moves, as video does."""
+    """uint8 (H, W, 3). The top half is the number in binary, as black and white bars. The bottom half moves."""
     frame = np.empty((height, width, 3), np.uint8)
     frame[:] = (255 * ((number >> (np.arange(width) * BITS // width)) & 1))[:, None]
     frame[height // 2 :] = (128 + 100 * np.sin((np.arange(width) + number) / 5))[:, None]
@@ -22,7 +21,7 @@ def numbered(number, height=48, width=96):
 
 
 def numbers_in(frames):
-    """From (T, H, W, 3), or a tensor (T, 3, H, W)."""
+    """The numbers that `numbered` frames encode, from an array (T, H, W, 3) or a tensor (T, 3, H, W)."""
     frames = frames.permute(0, 2, 3, 1).numpy() if hasattr(frames, "permute") else frames
     middles = ((np.arange(BITS) + 0.5) * frames.shape[2] / BITS).astype(int)
     return ((frames[:, frames.shape[1] // 4, middles, 1] > 128) @ (1 << np.arange(BITS))).tolist()
@@ -46,7 +45,7 @@ def write(path, frames, codec="libx264", times=None, pix_fmt="yuv420p", options=
     return path
 
 
-def write_sound(path):
+def write_audio_only(path):
     with av.open(str(path), "w") as container:
         stream = container.add_stream("aac", rate=16000)
         frame = av.AudioFrame.from_ndarray(np.zeros((1, 16000), np.float32), format="fltp", layout="mono")
@@ -60,7 +59,8 @@ def write_with_audio(path, samples, rate=16000):
     """A grey clip with float (channels, n) samples, stored without loss."""
     layout = "mono" if len(samples) == 1 else "stereo"
     with av.open(str(path), "w") as container:
-        video, audio = container.add_stream("libx264", rate=10), container.add_stream("pcm_f32le", rate=rate)
+        video = container.add_stream("libx264", rate=10)
+        audio = container.add_stream("pcm_f32le", rate=rate)
         video.width = video.height = 16
         audio.codec_context.layout = layout
         container.mux(video.encode(av.VideoFrame.from_ndarray(np.full((16, 16, 3), 128, np.uint8), format="rgb24")))
@@ -72,13 +72,13 @@ def write_with_audio(path, samples, rate=16000):
     return path
 
 
-def write_with_tones(path, count, first_frame=0, video_starts=0.0, sound_starts=0.0, codecs=("libx264", "aac")):
+def write_with_tones(path, count, first_frame=0, video_starts=0.0, audio_starts=0.0, codecs=("libx264", "aac")):
     """Numbered frames, ten a second, with a tone of 400 Hz, and 200 more for each ten frames. Times are seconds."""
     with av.open(str(path), "w") as container:
         video = container.add_stream(codecs[0], rate=10, options={"g": "15"})
         video.height, video.width = numbered(0).shape[:2]
         audio = container.add_stream(codecs[1], rate=48000)
-        lead = round(10 * (video_starts - sound_starts))
+        lead = round(10 * (video_starts - audio_starts))
         for step in range(-lead, count):
             if step >= 0:
                 frame = av.VideoFrame.from_ndarray(numbered(first_frame + step), format="rgb24")
@@ -86,24 +86,24 @@ def write_with_tones(path, count, first_frame=0, video_starts=0.0, sound_starts=
                 container.mux(video.encode(frame))
             pitch = 400 + 200 * ((first_frame + step) // 10) if step >= 0 else 100
             wave = (0.5 * np.sin(2 * np.pi * pitch * np.arange(4800) / 48000)).astype(np.float32)
-            sound = av.AudioFrame.from_ndarray(np.stack([wave, wave]), format="fltp", layout="stereo")
-            sound.sample_rate, sound.time_base = 48000, Fraction(1, 48000)
-            sound.pts = 4800 * (round(10 * video_starts) + step)
-            container.mux(audio.encode(sound))
+            samples = av.AudioFrame.from_ndarray(np.stack([wave, wave]), format="fltp", layout="stereo")
+            samples.sample_rate, samples.time_base = 48000, Fraction(1, 48000)
+            samples.pts = 4800 * (round(10 * video_starts) + step)
+            container.mux(audio.encode(samples))
         container.mux(video.encode(None))
         container.mux(audio.encode(None))
     return path
 
 
 def pitches_in(path):
-    """The strongest frequency in the middle of each second of a file's sound, to the nearest 100 Hz."""
-    sound = decoding.decode_audio(str(path), 600)
-    middles = (sound[start + 4000 : start + 12000] for start in range(0, len(sound) - 12000, 16000))
+    """The strongest frequency in the middle of each second of a file's audio, to the nearest 100 Hz."""
+    audio = decoding.decode_audio(str(path), 600)
+    middles = (audio[start + 4000 : start + 12000] for start in range(0, len(audio) - 12000, 16000))
     return [round(2 * int(np.abs(np.fft.rfft(middle)).argmax()), -2) for middle in middles]
 
 
 def set_rotation(path, clockwise, mirrored=False):
-    """Rewrites an MP4's display matrix, as a phone would have set it. A mirror comes before the turn."""
+    """Rewrites an MP4's display matrix, as a phone would have set it. Mirroring comes before the rotation."""
     data = bytearray(path.read_bytes())
     cos, sin = (round(f(np.radians(clockwise))) << 16 for f in (np.cos, np.sin))
     start = data.index(b"tkhd") + 44
@@ -113,20 +113,20 @@ def set_rotation(path, clockwise, mirrored=False):
 
 
 def decode(path, positions, short_side=None):
-    """In this process, where a test can patch the reader."""
+    """uint8 (T, H, W, 3), decoded in this process so that a test can patch the reader."""
     return decoding.decode(path, positions, [short_side])[0]
 
 
-def read_as(way, monkeypatch):
-    """Makes `decode` treat every file as a short one, a long one, or one that must be scanned."""
+def force_strategy(strategy, monkeypatch):
+    """Makes `decode` read every file in one way: "buffered", "seeked" or "scanned"."""
 
-    def untimed(container, stream):
-        raise UntimedError
+    def reject_timestamps(container, stream):
+        raise packets.TimestampError
 
-    monkeypatch.setattr(decoding, "_latest", decoding._LatestVideo())
-    monkeypatch.setattr(pyav_reader, "HELD_BYTES", 0 if way == "sought" else 1 << 40)
-    if way == "scanned":
-        monkeypatch.setattr(pyav_reader, "HeldPackets", untimed)
+    monkeypatch.setattr(decoding, "_cache", decoding._VideoCache())
+    monkeypatch.setattr(pyav_reader, "MAX_BUFFERED_BYTES", 0 if strategy == "seeked" else 1 << 40)
+    if strategy == "scanned":
+        monkeypatch.setattr(packets, "BufferedPackets", reject_timestamps)
 
 
 def decode_all(path):

@@ -1,1 +1,1 @@
-"""From a file to frames. Knows nothing of captions or models."""
+"""Decoding videos, images and audio. Nothing here depends on captions or models."""

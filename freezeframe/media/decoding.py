@@ -1,4 +1,4 @@
-"""Decoding in the current process. Run as a module, it is the child that `Reader` talks to."""
+"""Decoding in the current process. Run as a module, it is the child process that serves a `Reader`."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ import re
 import select
 import signal
 import sys
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from datetime import date, datetime, timezone
+from pathlib import Path
 from typing import Any, BinaryIO, Callable, Iterator, Sequence
 
 import numpy as np
@@ -17,21 +18,21 @@ import numpy as np
 from freezeframe.core.errors import MediaError, MediaErrorKind, first_line
 from freezeframe.core.fingerprints import file_state
 from freezeframe.core.host import ignore_signals
-from freezeframe.media.audio import read_audio
-from freezeframe.media.containers import inspect_file
-from freezeframe.media.frames import has_picture_suffix, is_picture
-from freezeframe.media.geometry import Sides
-from freezeframe.media.packets import media_errors, open_container
-from freezeframe.media.pictures import Animation, exif_of, read_picture
-from freezeframe.media.pyav_reader import Video
+from freezeframe.core.paths import native_path
+from freezeframe.media.containers import inspect_file, opened
+from freezeframe.media.display import display_size
+from freezeframe.media.frames import FrameTimes, ShortSides, has_picture_suffix, is_picture
+from freezeframe.media.pictures import Animation, read_exif_date, read_picture
+from freezeframe.media.pyav_reader import Video, read_audio
 from freezeframe.media.reading import IDLE_DECODER_SECONDS
-from freezeframe.media.writing import write_clip
+from freezeframe.media.writing import transcode_clip
 
-_SECONDS_HELD_OPEN = 2.0  # An open file would keep its drive from being unmounted.
+_KEEP_OPEN_SECONDS = 2.0  # A file that stayed open for longer would keep its drive from being unmounted.
+_FIRST_PLAUSIBLE_YEAR = 1971  # A camera whose clock was never set counts from 1904 or 1970.
 
 
-class _LatestVideo:
-    """Indexing asks for one video many times in a row, and opening it may take time in proportion to its length."""
+class _VideoCache:
+    """Keeps the last video open. Indexing reads one many times in a row, and opening it may take a full scan."""
 
     def __init__(self) -> None:
         self._video: Video | Animation | None = None
@@ -40,43 +41,61 @@ class _LatestVideo:
     @contextmanager
     def open(self, path: str) -> Iterator[Video | Animation]:
         state = file_state(path)
-        video, self._video = self._video, None
-        if video is None or (video.path, self._state) != (path, state):
-            if video is not None:
-                video.close()
-            video = Animation(path) if has_picture_suffix(path) else Video(path)
         try:
-            yield video
+            if self._video is None or (self._video.path, self._state) != (path, state):
+                self.close()
+                self._video = Animation(path) if has_picture_suffix(path) else Video(path)
+                self._state = state
+            yield self._video
         except BaseException:
-            video.close()
+            self.close()
+            self._video = None  # An error may have left it in any state.
             raise
-        self._video, self._state = video, state
 
     def close(self) -> None:
         if self._video is not None:
             self._video.close()
 
 
-_latest = _LatestVideo()
+_cache = _VideoCache()
 
 
-def decode(path: str, positions: Sequence[float], sides: Sides = (None,), reader: str = "pyav") -> list[np.ndarray]:
-    """For each short side, upright uint8 (len(positions), H, W, 3); a picture is repeated."""
+def decode(path: str, positions: Sequence[float], sides: ShortSides, reader: str = "pyav") -> list[np.ndarray]:
+    """Upright uint8 (len(positions), H, W, 3) for each short side. A still image is repeated."""
     if is_picture(path):
         return [np.repeat(read_picture(path, side)[None], len(positions), axis=0) for side in sides]
-    with _latest.open(path) as video:
-        if reader == "decord" and isinstance(video, Video):
-            from freezeframe.media import decord_reader
-
-            if decord_reader.shows_rightly(video):
-                return [decord_reader.read_video(video, positions, side) for side in sides]  # It scales as it decodes.
-        rising = sorted(set(positions))
-        frames = dict(zip(rising, list(video.frames(rising, sides))))
+    with _cache.open(path) as video:
+        # decord mishandles cover art, timestamp discontinuities, mirroring, crops and HDR, so PyAV reads those files.
+        if reader == "decord" and isinstance(video, Video) and video.has_one_timeline and video.converter.only_rotates:
+            return [_decode_with_decord(video, positions, side) for side in sides]
+        ascending = sorted(set(positions))
+        frames = dict(zip(ascending, list(video.frames(ascending, sides))))
     return [np.stack([frames[position][side] for position in positions]) for side in range(len(sides))]
 
 
+def _decode_with_decord(video: Video, positions: Sequence[float], short_side: int | None) -> np.ndarray:
+    """Upright uint8 (len(positions), H, W, 3), with exactly the pixels that the original Frozen in Time reads."""
+    import decord
+
+    # PyAV has opened the file first. It refuses playlists, which decord would follow, and tells the size to decode at.
+    converter = video.converter
+    width, height = display_size(converter.crop.width, converter.crop.height, converter.pixel_aspect, short_side)
+    if converter.orientation.transpose:
+        width, height = height, width
+    try:
+        with native_path(Path(video.path)) as name:
+            reader = decord.VideoReader(name, width=width, height=height, num_threads=1)
+        times = np.sort(reader.get_frame_timestamp(range(len(reader)))[:, 0])
+        if not np.all(np.diff(times) > 0):
+            times = np.arange(len(reader))
+        return reader.get_batch(FrameTimes(times.tolist()).indices_at(positions)).asnumpy()
+    except (decord.DECORDError, RuntimeError, IndexError):
+        # PyAV has just decoded a frame of it, so the file must not be recorded as corrupt.
+        raise MediaError(video.path, "decord cannot decode it; try data.reader=pyav", MediaErrorKind.CRASHED) from None
+
+
 def decode_audio(path: str, seconds: float) -> np.ndarray:
-    """float32 (n,), in mono at 16 kHz; empty if there is nothing to hear."""
+    """float32 (n,), in mono at 16 kHz. It is empty for a file that is silent or has no audio."""
     if has_picture_suffix(path):
         inspect_file(path)
         return np.empty(0, np.float32)
@@ -84,93 +103,88 @@ def decode_audio(path: str, seconds: float) -> np.ndarray:
 
 
 def duration(path: str) -> float:
-    with _latest.open(path) as video:
+    with _cache.open(path) as video:
         return video.seconds
 
 
-def is_plain(path: str) -> bool:
-    with _latest.open(path) as video:
-        return isinstance(video, Video) and video.is_plain
+def has_plain_timeline(path: str) -> bool:
+    with _cache.open(path) as video:
+        return isinstance(video, Video) and video.has_plain_timeline
 
 
-def clip(path: str, start: float, end: float, out: str, preview: bool) -> None:
-    with _latest.open(path) as video:
-        write_clip(video, start, end, out, preview)
+def transcode(path: str, start: float, end: float, out: str, preview: bool) -> None:
+    with _cache.open(path) as video:
+        transcode_clip(video, start, end, out, preview)
+
+
+def recording_date(path: str) -> str:
+    """As YYYY-MM-DD; empty if the file's metadata has none."""
+    if has_picture_suffix(path):
+        text = read_exif_date(path)
+    else:
+        with opened(path, inspect_file(path)) as container:
+            tags = container.metadata
+            # Apple's tag is preferred because it is in the time zone of the recording. The other is in UTC.
+            text = tags.get("com.apple.quicktime.creationdate") or tags.get("creation_time")
+    with suppress(ValueError, TypeError, OverflowError):
+        year, month, day, *time_of_day = map(int, re.findall(r"\d+", text)[:6])
+        if year >= _FIRST_PLAUSIBLE_YEAR and text.endswith("Z"):
+            hour, minute, second = time_of_day
+            return datetime(year, month, day, hour, minute, second, tzinfo=timezone.utc).astimezone().date().isoformat()
+        if year >= _FIRST_PLAUSIBLE_YEAR:
+            return date(year, month, day).isoformat()
+    return ""
 
 
 def serve() -> None:
-    """Answers each line of JSON arguments with a line of JSON, then the arrays it announces."""
+    """Answers each request, a line of JSON, with a line of JSON and then the bytes of any arrays that it lists."""
     tasks: dict[str, Callable[..., Any]] = {
         "frames": decode,
-        "sound": decode_audio,
+        "audio": decode_audio,
         "duration": duration,
         "date": recording_date,
-        "is_plain": is_plain,
-        "clip": clip,
+        "plain": has_plain_timeline,
+        "transcode": transcode,
     }
     ignore_signals()
     replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # Native code may print.
-    _reply(replies, {})
+    os.dup2(2, 1)  # Anything that native code prints goes to stderr, where it cannot corrupt a reply.
+    _reply(replies, {})  # This tells the parent that the process has started.
     while True:
-        if not _is_asked_within(_SECONDS_HELD_OPEN):
-            _latest.close()
-            if not _is_asked_within(IDLE_DECODER_SECONDS):
+        if not _request_arrives(_KEEP_OPEN_SECONDS):
+            _cache.close()
+            if not _request_arrives(IDLE_DECODER_SECONDS):
                 return
         line = sys.stdin.buffer.readline()
         if not line:
             return
         request = json.loads(line)
-        # The default action ends a hung decoder even if its parent was killed meanwhile.
+        # SIGALRM's default action ends a hung decoder even if its parent was killed meanwhile.
         signal.alarm(int(request.pop("deadline")) + 5)
         try:
-            found = tasks[request.pop("task")](**request)
+            result = tasks[request.pop("task")](**request)
         except MediaError as error:
             _reply(replies, {"reason": error.reason, "kind": error.kind})
         except Exception as error:
             reason = f"the decoder failed ({type(error).__name__}: {first_line(error)})"
             _reply(replies, {"reason": reason, "kind": MediaErrorKind.CRASHED})
         else:
-            if isinstance(found, (list, np.ndarray)):
-                arrays = found if isinstance(found, list) else [found]
+            if isinstance(result, (list, np.ndarray)):
+                arrays = result if isinstance(result, list) else [result]
                 _reply(replies, {"arrays": [(array.shape, array.dtype.name) for array in arrays]}, arrays)
             else:
-                _reply(replies, {"value": found})
+                _reply(replies, {"value": result})
         signal.alarm(0)
 
 
-def _is_asked_within(seconds: float) -> bool:
-    return bool(select.select([sys.stdin], [], [], seconds)[0])
+def _request_arrives(timeout: float) -> bool:
+    return bool(select.select([sys.stdin], [], [], timeout)[0])
 
 
 def _reply(replies: BinaryIO, message: dict[str, Any], arrays: Sequence[np.ndarray] = ()) -> None:
     replies.write(json.dumps(message).encode() + b"\n")
     replies.writelines(np.ascontiguousarray(array).data for array in arrays)
     replies.flush()
-
-
-_EXIF_DIRECTORY, _DATE_TIME_ORIGINAL = 0x8769, 0x9003
-_FIRST_YEAR = 1971  # A camera whose clock was never set counts from 1904 or 1970.
-
-
-def recording_date(path: str) -> str:
-    """As YYYY-MM-DD; empty if the file does not say."""
-    if has_picture_suffix(path):
-        stated = exif_of(path).get_ifd(_EXIF_DIRECTORY).get(_DATE_TIME_ORIGINAL, "")
-    else:
-        with media_errors(path), closing(open_container(path, inspect_file(path))) as container:
-            # The first is in the time zone of the recording, and the second in UTC.
-            stated = container.metadata.get("com.apple.quicktime.creationdate") or container.metadata.get(
-                "creation_time"
-            )
-    with suppress(ValueError, TypeError, OverflowError):
-        year, month, day, *clock = map(int, re.findall(r"\d+", stated)[:6])
-        if year >= _FIRST_YEAR and stated.endswith("Z"):
-            hour, minute, second = clock
-            return datetime(year, month, day, hour, minute, second, tzinfo=timezone.utc).astimezone().date().isoformat()
-        if year >= _FIRST_YEAR:
-            return date(year, month, day).isoformat()
-    return ""
 
 
 if __name__ == "__main__":

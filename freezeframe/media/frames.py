@@ -1,11 +1,14 @@
-"""What readers and their callers share: file types, frame sampling, and frames as JPEG."""
+"""What readers and their callers share: file types, frame sampling, and frames as JPEG.
+
+A position is a time in a video, given as a fraction of its duration from 0 to 1.
+"""
 
 from __future__ import annotations
 
 import io
 import statistics
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any, Optional, Sequence
 
 import numpy as np
 
@@ -21,8 +24,9 @@ PICTURE_SUFFIXES = (
     *MAYBE_ANIMATED_SUFFIXES,
 )
 MEDIA_SUFFIXES = (*VIDEO_SUFFIXES, *PICTURE_SUFFIXES)
-
 _WEBP_ANIMATION_FLAG = 2
+
+ShortSides = Sequence[Optional[int]]  # Short sides in pixels to downscale a frame to. None keeps its full size.
 
 
 def has_picture_suffix(path: str) -> bool:
@@ -30,7 +34,7 @@ def has_picture_suffix(path: str) -> bool:
 
 
 def is_picture(path: str) -> bool:
-    """Whether it is a still. An animated picture counts as a video."""
+    """Whether it is a still image. An animated image counts as a video."""
     return has_picture_suffix(path) and not is_animation(path)
 
 
@@ -46,50 +50,49 @@ def is_animation(path: str) -> bool:
                 return len(head) == 21 and bool(head[20] & _WEBP_ANIMATION_FLAG)
             if not head.startswith(b"\x89PNG"):
                 return head[4:12] == b"ftypavis"
-            # An animated PNG has its control chunk before its first pixels.
-            file.seek(8)
+            file.seek(8)  # An animated PNG has an acTL chunk before its first IDAT chunk.
             while len(chunk := file.read(8)) == 8 and chunk[4:] not in (b"acTL", b"IDAT"):
                 file.seek(int.from_bytes(chunk[:4], "big") + 4, 1)
             return chunk[4:] == b"acTL"
-    except (OSError, ValueError):  # Reading it will name the cause.
+    except (OSError, ValueError):  # Decoding the file will report the cause.
         return False
 
 
 def random_positions(frames: int, rng: np.random.Generator) -> np.ndarray:
-    """(frames,): one random moment in each of `frames` equal segments."""
+    """(frames,): a random position in each of `frames` equal segments."""
     return (np.arange(frames) + rng.random(frames)) / frames
 
 
 def uniform_positions(frames: int, offsets: int = 1) -> np.ndarray:
-    """(offsets, frames): evenly spaced moments in each segment; with one offset, its middle."""
+    """(offsets, frames): evenly spaced positions in each of `frames` equal segments. One offset is the middle."""
     within = (np.arange(offsets) + 0.5) / offsets
     return (np.arange(frames) + within[:, None]) / frames
 
 
 def segments_of(positions: Sequence[float], count: int) -> np.ndarray:
-    """Which of `count` equal segments each position lies in."""
+    """(len(positions),): which of `count` equal segments each position lies in."""
     return np.minimum((np.asarray(positions) * count).astype(int), count - 1)
 
 
-def moments(start: float, end: float, positions: Sequence[float], frame_length: float) -> np.ndarray:
-    """Times between `start` and `end`, in the unit of the arguments."""
-    # Matroska rounds times to milliseconds. The nudge keeps a moment that falls on the boundary of
-    # two frames in the later one, whatever the container.
-    return start + np.asarray(positions) * (end - start) + frame_length / 25
+def times_at(positions: Sequence[float], start: float, end: float, frame_duration: float) -> np.ndarray:
+    """(len(positions),): the times of positions between `start` and `end`, in the unit of those."""
+    # Matroska rounds timestamps to milliseconds. The small offset puts a time on the boundary between two frames into
+    # the later one, whatever the container.
+    return start + np.asarray(positions) * (end - start) + frame_duration / 25
 
 
 class FrameTimes:
-    """When each of a video's frames starts, in order and in any unit."""
+    """The ascending start times (F,) of a video's frames, in any unit."""
 
-    def __init__(self, starts: Sequence[float] | np.ndarray, last_length: float = 0) -> None:
+    def __init__(self, starts: Sequence[float] | np.ndarray, last_duration: float = 0) -> None:
         self.starts = np.asarray(starts)
-        self._usual_length = float(statistics.median(np.diff(self.starts).tolist())) if len(self.starts) > 1 else 1.0
-        self.duration = float(self.starts[-1] + (last_length or self._usual_length) - self.starts[0])
+        self._median_step = float(statistics.median(np.diff(self.starts).tolist())) if len(self.starts) > 1 else 1.0
+        self.duration = float(self.starts[-1] + (last_duration or self._median_step) - self.starts[0])
 
-    def shown_at(self, positions: Sequence[float]) -> list[int]:
-        """The index of the frame on show at each position."""
-        wanted = moments(self.starts[0], self.starts[0] + self.duration, positions, self._usual_length)
-        return (np.searchsorted(self.starts, wanted, side="right") - 1).tolist()
+    def indices_at(self, positions: Sequence[float]) -> list[int]:
+        """The index of the frame displayed at each position."""
+        times = times_at(positions, self.starts[0], self.starts[0] + self.duration, self._median_step)
+        return (np.searchsorted(self.starts, times, side="right") - 1).tolist()
 
 
 def encode_jpeg(frame: np.ndarray, quality: int) -> bytes:
@@ -102,13 +105,13 @@ def encode_jpeg(frame: np.ndarray, quality: int) -> bytes:
 
 
 def decode_jpegs(jpegs: Sequence[Any], short_side: int | None = None) -> np.ndarray:
-    """uint8 (len(jpegs), H, W, 3), from buffers of one size. They halve as often as keeps them above `short_side`."""
+    """uint8 (len(jpegs), H, W, 3), from JPEGs of one size, downscaled by a power of two to at least `short_side`."""
     from PIL import Image
 
     frames = []
     for jpeg in jpegs:
-        with Image.open(io.BytesIO(jpeg), formats=["JPEG"]) as picture:
+        with Image.open(io.BytesIO(jpeg), formats=["JPEG"]) as image:
             if short_side:
-                picture.draft("RGB", (short_side, short_side))
-            frames.append(np.asarray(picture))
+                image.draft("RGB", (short_side, short_side))
+            frames.append(np.asarray(image))
     return np.stack(frames)

@@ -1,4 +1,4 @@
-"""Still and animated pictures, read with Pillow and shown as a viewer shows them."""
+"""Still and animated images, decoded with Pillow as an image viewer displays them."""
 
 from __future__ import annotations
 
@@ -6,43 +6,52 @@ import io
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Iterator, Sequence
+from typing import Any, Iterator, Sequence
 
 import numpy as np
+from PIL import Image, ImageCms
 
 from freezeframe.core import limits
 from freezeframe.core.errors import MediaError, first_line
 from freezeframe.media.containers import inspect_file
-from freezeframe.media.frames import FrameTimes
-from freezeframe.media.geometry import Orientation, Sides, display_size, over_white, require_usual_size
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
+from freezeframe.media.display import Orientation, composite_on_white, display_size, require_size_limits
+from freezeframe.media.frames import FrameTimes, ShortSides
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "HEIF", "AVIF")
 _JPEGS = ("JPEG", "MPO")
 _JPEG_END = b"\xff\xd9"
-_EXIF_ORIENTATION = 0x0112
-# Many animations state no time for their frames, or next to none. Browsers show each of those for 100 ms.
-_SHORTEST_FRAME_MS, _USUAL_FRAME_MS = 10, 100
+_EXIF_ORIENTATION, _EXIF_IFD, _EXIF_DATE_TIME_ORIGINAL = 0x0112, 0x8769, 0x9003
+_MIN_FRAME_MS = 10
+_DEFAULT_FRAME_MS = 100  # Browsers show a frame this long if its stated duration is missing, or at most the minimum.
 _UNDECODABLE = (OSError, ValueError, SyntaxError, EOFError, RuntimeError)
 
 
 def read_picture(path: str, short_side: int | None) -> np.ndarray:
-    """uint8 (H, W, 3)."""
+    """Upright uint8 (H, W, 3), in sRGB."""
     inspect_file(path)
     with _picture_errors(path):
         try:
             return _read(path, path, short_side)
         except OSError:
-            picture = _read_unterminated_jpeg(path, short_side)
-            if picture is None:
+            data = Path(path).read_bytes()
+            if not data.startswith(b"\xff\xd8"):
                 raise
-            return picture
+            # Some cameras omit a JPEG's end marker. Such a file is complete if bytes appended to it change no pixel.
+            terminated = _read(path, io.BytesIO(data + _JPEG_END), short_side)
+            padded = _read(path, io.BytesIO(data + b"\xa5" * 64 + _JPEG_END), short_side)
+            if not np.array_equal(terminated, padded):
+                raise
+            return terminated
+
+
+def read_exif_date(path: str) -> Any:
+    with _picture_errors(path), _open(path, path) as image:
+        exif = image.getexif()
+    return exif.get_ifd(_EXIF_IFD).get(_EXIF_DATE_TIME_ORIGINAL, "")
 
 
 class Animation:
-    """An animated WebP, PNG or AVIF, which is read as a video is."""
+    """An animated WebP, PNG or AVIF, which is read like a video."""
 
     def __init__(self, path: str) -> None:
         inspect_file(path)
@@ -50,31 +59,26 @@ class Animation:
         milliseconds = []
         with _picture_errors(path), _open(path, path) as image:
             # A PNG may begin with a still for viewers that cannot animate it.
-            self._first = int(bool(image.info.get("default_image")))
-            for number in range(self._first, getattr(image, "n_frames", 1)):
-                image.seek(number)
+            self._first = 1 if image.info.get("default_image") else 0
+            for index in range(self._first, getattr(image, "n_frames", 1)):
+                image.seek(index)
                 image.load()
                 stated = image.info.get("duration") or 0
-                milliseconds.append(stated if stated > _SHORTEST_FRAME_MS else _USUAL_FRAME_MS)
-        lengths = np.array(milliseconds) / 1000
-        self._times = FrameTimes(np.cumsum(lengths) - lengths, lengths[-1])
+                milliseconds.append(stated if stated > _MIN_FRAME_MS else _DEFAULT_FRAME_MS)
+        durations = np.array(milliseconds) / 1000
+        self._times = FrameTimes(np.cumsum(durations) - durations, durations[-1])
         self.seconds = self._times.duration
-        self.frame_rate = 1 / float(np.median(lengths))
+        self.frame_rate = 1 / float(np.median(durations))
 
     def close(self) -> None:
-        """It holds no file open."""
+        """There is nothing to close, since each read opens the file."""
 
-    def frames(self, positions: Sequence[float], sides: Sides) -> Iterator[list[np.ndarray]]:
-        """At each of the rising shares of the duration, the frame on show: uint8 (H, W, 3) for each short side."""
+    def frames(self, positions: Sequence[float], sides: ShortSides) -> Iterator[list[np.ndarray]]:
+        """For each of the ascending positions, the frame displayed there: uint8 (H, W, 3) for each short side."""
         with _picture_errors(self.path), _open(self.path, self.path) as image:
-            for number in self._times.shown_at(positions):
-                image.seek(self._first + number)
-                yield [_as_shown(image, side) for side in sides]
-
-
-def exif_of(path: str) -> Any:
-    with _picture_errors(path), _open(path, path) as image:
-        return image.getexif()
+            for index in self._times.indices_at(positions):
+                image.seek(self._first + index)
+                yield [_to_rgb(image, side) for side in sides]
 
 
 @contextmanager
@@ -82,16 +86,16 @@ def _picture_errors(path: str) -> Iterator[None]:
     try:
         yield
     except _UNDECODABLE as error:
-        inspect_file(path)  # It may have gone meanwhile, which is another kind of error.
+        inspect_file(path)  # This raises a MISSING error instead if the file disappeared during the read.
         raise MediaError(path, f"the picture cannot be decoded ({first_line(error)})") from None
 
 
 @lru_cache(maxsize=None)
-def _formats() -> list[str]:
+def _register_formats() -> list[str]:
+    """This changes Pillow's global state, so only the decoder process may call it."""
     import pillow_heif
-    from PIL import Image
 
-    Image.MAX_IMAGE_PIXELS = None  # This is the decoder's own process, and our limit takes the place of Pillow's.
+    Image.MAX_IMAGE_PIXELS = None  # `_open` applies our own limit.
     Image.init()
     pillow_heif.register_heif_opener(thumbnails=False, decode_threads=1)
     if "AVIF" not in Image.OPEN and hasattr(pillow_heif, "register_avif_opener"):  # Pillow has had its own since 11.2.
@@ -100,11 +104,9 @@ def _formats() -> list[str]:
 
 
 @contextmanager
-def _open(path: str, source: str | io.BytesIO) -> Iterator[Image]:
-    from PIL import Image
-
-    with Image.open(source, formats=_formats()) as image:
-        require_usual_size(path, *image.size, side=limits.JPEG_SIDE if image.format in _JPEGS else limits.FRAME_SIDE)
+def _open(path: str, source: str | io.BytesIO) -> Iterator[Image.Image]:
+    with Image.open(source, formats=_register_formats()) as image:
+        require_size_limits(path, *image.size, side=limits.JPEG_SIDE if image.format in _JPEGS else limits.FRAME_SIDE)
         yield image
 
 
@@ -112,62 +114,47 @@ def _read(path: str, source: str | io.BytesIO, short_side: int | None) -> np.nda
     with _open(path, source) as image:
         if short_side:
             image.draft("RGB", (short_side, short_side))
-        return _as_shown(image, short_side)
+        return _to_rgb(image, short_side)
 
 
-def _read_unterminated_jpeg(path: str, short_side: int | None) -> np.ndarray | None:
-    """Some cameras leave out the end marker. Such a file is whole if nothing that follows it changes a pixel."""
-    data = Path(path).read_bytes()
-    if not data.startswith(b"\xff\xd8"):
-        return None
-    ended, padded = (_read(path, io.BytesIO(data + gap + _JPEG_END), short_side) for gap in (b"", b"\xa5" * 64))
-    return ended if np.array_equal(ended, padded) else None
-
-
-def _as_shown(image: Image, short_side: int | None) -> np.ndarray:
-    from PIL import Image
-
+def _to_rgb(image: Image.Image, short_side: int | None) -> np.ndarray:
     image.load()
     orientation = _orientation(image)
     profile = image.info.get("icc_profile")
-    picture = _eight_bits(image)
+    picture = _to_8_bit(image)
     if picture.has_transparency_data:
-        picture = Image.fromarray(over_white(np.asarray(picture.convert("RGBA"))))
-    elif picture.mode not in ("L", "CMYK"):  # Those have profiles of their own kind.
+        picture = Image.fromarray(composite_on_white(np.asarray(picture.convert("RGBA"))))
+    elif picture.mode not in ("L", "CMYK"):  # These keep their mode, which their ICC profiles require.
         picture = picture.convert("RGB")
     size = display_size(picture.width, picture.height, 1.0, short_side)
     picture = picture.resize(size, Image.Resampling.BILINEAR)
-    if isinstance(profile, bytes) and (transform := _to_srgb(profile, picture.mode)) is not None:
+    if isinstance(profile, bytes) and (transform := _srgb_transform(profile, picture.mode)) is not None:
         picture = transform.apply(picture)
     return orientation.apply(np.asarray(picture.convert("RGB")))
 
 
-def _orientation(image: Image) -> Orientation:
-    with suppress(Exception):  # Damaged EXIF data raises nearly anything, and the pixels are none the worse.
+def _orientation(image: Image.Image) -> Orientation:
+    with suppress(Exception):  # Damaged EXIF data can raise nearly anything, but leaves the pixels usable.
         return Orientation.of_exif(image.getexif().get(_EXIF_ORIENTATION))
     return Orientation()
 
 
-def _eight_bits(image: Image) -> Image:
-    """Pillow's own conversion clips, which leaves 16-bit pictures white and floating-point ones black."""
-    from PIL import Image
-
+def _to_8_bit(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips, which leaves 16-bit images white and floating-point ones black."""
     if image.mode.startswith("I;16"):
         return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.mode not in ("I", "F"):
         return image
     values = np.nan_to_num(np.asarray(image, np.float64), posinf=0, neginf=0)
-    # Such a file does not say what white is. Filters leave a little overshoot.
-    white = next((usual for usual in (1, 255, 65535) if usual / 16 < values.max() <= 1.1 * usual), values.max())
-    white = 1 if values.max() <= 1 else white
+    peak = values.max()
+    # The file does not declare its white level, so a common one that fits is taken. Filters may overshoot it a little.
+    white = next((level for level in (1, 255, 65535) if level / 16 < peak <= 1.1 * level), max(peak, 1))
     return Image.fromarray((255 * values / white).clip(0, 255).round().astype(np.uint8))
 
 
 @lru_cache(maxsize=16)
-def _to_srgb(profile: bytes, mode: str) -> Any:
-    """None if the profile is sRGB's, is damaged, or is not for pictures of that mode. Viewers then ignore it."""
-    from PIL import ImageCms
-
+def _srgb_transform(profile: bytes, mode: str) -> Any:
+    """None if the ICC profile is sRGB, is damaged, or is not for images of that mode. Viewers then ignore it too."""
     with suppress(OSError, ImageCms.PyCMSError):
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
         if not (source.profile.profile_description or "").startswith("sRGB"):

@@ -1,262 +1,220 @@
-"""The default reader: a video's frames, at the times and in the form in which a player shows them."""
+"""The default reader: a video's frames as a player shows them, and its audio, decoded with PyAV."""
 
 from __future__ import annotations
 
-from contextlib import closing, suppress
-from functools import lru_cache
+import bisect
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, Iterator, Sequence
 
 import av
 import numpy as np
-from av.video.reformatter import VideoReformatter
 
-from freezeframe.media.containers import ContainerFamily, inspect_file, stated_crop
-from freezeframe.media.geometry import (
-    BT2020_MATRIX,
-    HLG,
-    PQ,
-    WIDE_PRIMARIES,
-    Crop,
-    Orientation,
-    Sides,
-    display_size,
-    over_white,
-    require_usual_size,
-    to_standard_range,
-    yuv_to_rgb,
-)
-from freezeframe.media.packets import (
-    HeldPackets,
-    SoughtPackets,
-    TimedPackets,
-    UntimedError,
-    demux,
-    main_video_stream,
-    media_errors,
-    open_container,
-)
-from freezeframe.media.scanning import PacketTable, Recording, ScannedPackets
+from freezeframe.media import containers, packets
+from freezeframe.media.display import FrameConverter, require_size_limits
+from freezeframe.media.frames import ShortSides
+from freezeframe.media.packets import PacketIndex, Recording, ScannedPackets, TimedPackets, TimestampError
 
-HELD_BYTES = 8 << 20
-_SECONDS_UNNOTICED = 0.25  # Reordered frames often start a clock this little after zero.
+MAX_BUFFERED_BYTES = 8 << 20  # A file up to this size is demuxed whole. A larger one is read by seeking.
+MONO_SAMPLE_RATE = 16_000
+STEREO_SAMPLE_RATE = 48_000
+_NEGLIGIBLE_START_SECONDS = 0.25  # B-frames often delay the first PTS by up to this much.
+_MAX_INTERLEAVE_SECONDS = 2.0  # A file stores audio at most this far from the frames that it goes with.
+_MAX_DRIFT_SECONDS = 0.05  # Timestamps are rounded, so a smaller gap between audio frames is ignored.
+_TOLERATED_AUDIO_PACKETS = 8  # So many damaged packets are skipped, or a quarter of all if that is more.
+_SILENCE_AMPLITUDE = 1e-4  # Lossy codecs leave a trace of noise in what was silence.
 
 
 class Video:
-    """A video file. What is learned about it is kept, so that a long one may be read piece by piece."""
+    """A video file. It keeps what it learns about the packets, so that a long one can be read piece by piece."""
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self.family = inspect_file(path)
+        self._family = containers.inspect_file(path)
         self._container: Any = None
         self._stream: Any = None
         self._packets: TimedPackets | ScannedPackets | None = None
-        self._table: PacketTable | None = None  # Only for a file that had to be scanned.
-        self._display: Display | None = None
+        self._index: PacketIndex | None = None  # Only a file that had to be scanned has one.
+        self._converter: FrameConverter | None = None
 
     def close(self) -> None:
-        """Lets go of the file. It is opened again if need be."""
+        """Closes the file. A later read opens it again."""
         if self._container is not None:
             self._container.close()
         self._container = self._stream = self._packets = None
 
     @property
     def seconds(self) -> float:
-        """The duration that positions are shares of."""
-        with media_errors(self.path):
-            return self._opened().seconds
+        """The duration, of which positions are fractions."""
+        return self._open().seconds
 
     @property
     def frame_rate(self) -> float:
-        with media_errors(self.path):
-            self._opened()
-        return float(self._stream.average_rate or self._stream.guessed_rate or 25)
+        self._open()
+        return packets.frame_rate(self._stream)
 
     @property
     def recordings(self) -> list[Recording]:
-        """How the file's timestamps relate to times from its first frame."""
-        with media_errors(self.path):
-            packets = self._opened()
-        if isinstance(packets, TimedPackets):
-            return [Recording(0, float(packets.first_tick * self._stream.time_base))]
-        assert self._table is not None
-        return self._table.recordings
+        """How the file's timestamps map to times from its first frame."""
+        source = self._open()
+        if isinstance(source, TimedPackets):
+            return [Recording(0, float(source.first_pts * self._stream.time_base))]
+        assert self._index is not None
+        return self._index.recordings
 
     @property
     def has_one_timeline(self) -> bool:
-        """Whether it has a single video stream, whose clock never jumps."""
+        """Whether it has a single video stream, without timestamp discontinuities."""
         return len(self.recordings) == 1 and len(self._container.streams.video) == 1
 
     @property
-    def is_plain(self) -> bool:
-        """Whether all players show the same frame at the same time. They differ over a clock that starts late."""
-        starts = (self.recordings[0].clock_offset, (self._container.start_time or 0) / av.time_base)
-        return self.has_one_timeline and max(map(abs, starts)) <= _SECONDS_UNNOTICED
-
-    def seek_in(self, container: Any, seconds: float) -> None:
-        """Moves another container of this file to a place at or before that time."""
-        if self._table is None or len(self.recordings) == 1:
-            container.seek(int((seconds + self.recordings[0].clock_offset) * av.time_base), backward=True)
-            return
-        # A timestamp may come in several recordings, but a byte only in one.
-        earlier = self._table.packet_of_frame[self._table.times.starts <= seconds]
-        container.seek(int(np.nan_to_num(self._table.offsets[earlier]).max(initial=0)), unsupported_byte_offset=True)
+    def has_plain_timeline(self) -> bool:
+        """Whether all players show the same frame at the same time. They disagree when the first PTS is late."""
+        starts = (self.recordings[0].pts_offset, (self._container.start_time or 0) / av.time_base)
+        return self.has_one_timeline and max(map(abs, starts)) <= _NEGLIGIBLE_START_SECONDS
 
     @property
-    def display(self) -> Display:
-        if self._display is None:
-            next(self.frames([0.0], []))
-        assert self._display is not None
-        return self._display
+    def converter(self) -> FrameConverter:
+        if self._converter is None:
+            next(self.frames([0.0], []))  # Decoding the first frame sets it up.
+        assert self._converter is not None
+        return self._converter
 
-    def frames(self, positions: Sequence[float], sides: Sides) -> Iterator[list[np.ndarray]]:
-        """At each of the rising shares of the duration, the frame on show: uint8 (H, W, 3) for each short side."""
-        previous, pixels = None, []
-        with media_errors(self.path):
-            for frame in self._decoded(positions):
-                if self._display is None:
-                    self._display = self._display_for(frame)
+    def frames(self, positions: Sequence[float], sides: ShortSides) -> Iterator[list[np.ndarray]]:
+        """For each of the ascending positions, the frame displayed there: uint8 (H, W, 3) for each short side."""
+        previous = None
+        with containers.media_errors(self.path):
+            for frame in self._decode(positions):
+                if self._converter is None:
+                    self._converter = self._make_converter(frame)
                 if frame is not previous:
-                    previous, pixels = frame, self._display(frame, sides)
+                    pixels = self._converter(frame, sides)
+                    previous = frame
                 yield pixels
 
-    def _decoded(self, positions: Sequence[float]) -> Iterator[Any]:
+    def read_stereo(self, start: float, seconds: float) -> np.ndarray | None:
+        """int16 (n, 2) at 48 kHz, from `start` seconds after the first frame; None if the file has no audio stream."""
+        recordings = self.recordings
+        first_bytes = [recording.first_byte for recording in recordings[1:]]
+        with containers.opened(self.path, self._family) as container:
+            if not container.streams.audio or container.streams.audio[0].codec_context is None:
+                return None
+            if start > _MAX_INTERLEAVE_SECONDS:
+                with suppress(av.FFmpegError):  # Without the seek, reading is slower but still correct.
+                    self._seek(container, start - _MAX_INTERLEAVE_SECONDS)
+            audio = np.zeros((round(seconds * STEREO_SAMPLE_RATE), 2), np.int16)
+            resamplers: dict[tuple[str, str, int], av.AudioResampler] = {}
+            byte_offset = 0
+            cursor = -round(start * STEREO_SAMPLE_RATE)  # Where the next samples go in `audio`.
+            for packet, frame in _decode_audio(container):
+                byte_offset = packet.pos or byte_offset
+                if frame.pts is not None:
+                    pts_offset = recordings[bisect.bisect_right(first_bytes, byte_offset)].pts_offset
+                    by_pts = round((float(frame.pts * packet.time_base) - pts_offset - start) * STEREO_SAMPLE_RATE)
+                    if abs(by_pts - cursor) > _MAX_DRIFT_SECONDS * STEREO_SAMPLE_RATE:
+                        cursor = by_pts
+                if cursor >= len(audio):
+                    break
+                audio_format = (frame.format.name, frame.layout.name, frame.sample_rate)  # A broadcast may change it.
+                if audio_format not in resamplers:
+                    resamplers[audio_format] = av.AudioResampler("s16", "stereo", STEREO_SAMPLE_RATE)
+                frame.pts = None
+                for resampled in resamplers[audio_format].resample(frame):
+                    samples = resampled.to_ndarray().reshape(-1, 2)
+                    within = samples[max(0, -cursor) : max(0, len(audio) - cursor)]
+                    audio[max(0, cursor) : max(0, cursor) + len(within)] = within
+                    cursor += len(samples)
+        return audio
+
+    def _seek(self, container: Any, seconds: float) -> None:
+        """Seeks another container of this file to that time, or to an earlier one."""
+        if self._index is None or len(self.recordings) == 1:
+            container.seek(int((seconds + self.recordings[0].pts_offset) * av.time_base), backward=True)
+            return
+        # Several recordings may have the same timestamp, so only a byte offset is unambiguous.
+        earlier = self._index.packet_of_frame[self._index.times.starts <= seconds]
+        container.seek(int(np.nan_to_num(self._index.offsets[earlier]).max(initial=0)), unsupported_byte_offset=True)
+
+    def _decode(self, positions: Sequence[float]) -> Iterator[Any]:
         done = 0
-        if isinstance(packets := self._opened(), TimedPackets):
-            # Seeking can fail, or land on a false key frame, in a file that plays from its start.
-            with suppress(UntimedError, av.FFmpegError):
-                for frame in packets.frames_at(positions):
+        source = self._open()
+        if isinstance(source, TimedPackets):
+            # Seeking can fail, or land on a false keyframe, in a file that plays well from its start.
+            with suppress(TimestampError, av.FFmpegError):
+                for frame in source.frames_at(positions):
                     yield frame
                     done += 1
                 return
-            packets = self._scanned()
-        yield from packets.frames_at(positions[done:])
+            source = self._scan()
+        yield from source.frames_at(positions[done:])
 
-    def _opened(self) -> TimedPackets | ScannedPackets:
-        if self._packets is None and self._table is None:
-            container, stream = self._reopen()
-            kind = HeldPackets if Path(self.path).stat().st_size <= HELD_BYTES else SoughtPackets
-            with suppress(UntimedError, av.FFmpegError):
-                self._packets = kind(container, stream)
-        return self._packets or self._scanned()
+    def _open(self) -> TimedPackets | ScannedPackets:
+        with containers.media_errors(self.path):
+            if self._packets is None and self._index is None:
+                container, stream = self._reopen()
+                is_short = Path(self.path).stat().st_size <= MAX_BUFFERED_BYTES
+                strategy = packets.BufferedPackets if is_short else packets.SeekedPackets
+                with suppress(TimestampError, av.FFmpegError):
+                    self._packets = strategy(container, stream)
+            return self._packets or self._scan()
 
-    def _scanned(self) -> ScannedPackets:
-        if self._table is None:
-            self._table = PacketTable(self.path, *self._reopen())
-        self._packets = ScannedPackets(self.path, self._table, self._reopen)
+    def _scan(self) -> ScannedPackets:
+        if self._index is None:
+            self._index = PacketIndex(self.path, *self._reopen())
+        self._packets = ScannedPackets(self.path, self._index, self._reopen)
         return self._packets
 
     def _reopen(self) -> tuple[Any, Any]:
         if self._container is not None:
             self._container.close()
-        self._container = open_container(self.path, self.family)
-        self._stream = main_video_stream(self.path, self.family, self._container)
+        self._container = containers.open_container(self.path, self._family)
+        self._stream = containers.main_video_stream(self.path, self._family, self._container)
         return self._container, self._stream
 
-    def _display_for(self, frame: Any) -> Display:
-        stream = self._stream
-        # A header may be silent about the size, or wrong.
-        require_usual_size(self.path, frame.width, frame.height, float(stream.sample_aspect_ratio or 1))
-        place = [one.index for one in self._container.streams.video].index(stream.index)
-        track = stream.id if self.family is ContainerFamily.MP4 else place
-        crop = stated_crop(self.path, self.family, track, frame.width, frame.height)
-        require_usual_size(self.path, crop.width, crop.height)
-        return Display(stream, frame, crop)
+    def _make_converter(self, frame: Any) -> FrameConverter:
+        # The header's size was checked on opening, but it may have been missing or wrong.
+        require_size_limits(self.path, frame.width, frame.height, float(self._stream.sample_aspect_ratio or 1))
+        crop = containers.declared_crop(self.path, self._family, self._stream, frame.width, frame.height)
+        require_size_limits(self.path, crop.width, crop.height)
+        return FrameConverter(self._stream, frame, crop)
 
 
 def count_frames(path: str) -> int:
-    """From the packets, without decoding; at least one."""
-    family = inspect_file(path)
-    with media_errors(path), closing(open_container(path, family)) as container:
-        packets = demux(container, main_video_stream(path, family, container))
-        return max(1, sum(not packet.is_discard for packet in packets))
+    """Counts packets without decoding them. The result is at least one."""
+    family = containers.inspect_file(path)
+    with containers.opened(path, family) as container:
+        stream = containers.main_video_stream(path, family, container)
+        return max(1, sum(not packet.is_discard for packet in packets.demux(container, stream)))
 
 
-_FULL_RANGE = 2
-# From version 17, PyAV's scaler reads a frame's matrix and range, and starts threads. Earlier ones must be told those.
-_READS_TAGS = int(av.__version__.partition(".")[0]) >= 17
-_MATRIX_NAMES = {1: "ITU709", 4: "FCC", 7: "SMPTE240M"}
+def read_audio(path: str, seconds: float) -> np.ndarray:
+    """float32 (n,): the first `seconds` in mono at 16 kHz. It is empty for a file that is silent or has no audio."""
+    empty = np.empty(0, np.float32)
+    parts = [empty]
+    wanted = round(seconds * MONO_SAMPLE_RATE)
+    count = 0
+    with containers.opened(path, containers.inspect_file(path)) as container:
+        if not container.streams.audio:
+            return empty
+        resampler = av.AudioResampler("flt", "mono", MONO_SAMPLE_RATE)
+        for frame in chain((frame for _, frame in _decode_audio(container)), [None]):  # None drains the resampler.
+            for resampled in resampler.resample(frame):
+                parts.append(resampled.to_ndarray()[0])
+                count += resampled.samples
+            if count >= wanted:
+                break
+    audio = np.nan_to_num(np.concatenate(parts)[:wanted])
+    return audio if np.abs(audio).max(initial=0) >= _SILENCE_AMPLITUDE else empty
 
 
-class Display:
-    """How to show a stream's frames. All are laid out as the first is, even if the stream changes its size."""
-
-    def __init__(self, stream: Any, first: Any, crop: Crop) -> None:
-        self.crop = crop
-        self.orientation = _orientation(first)
-        self.pixel_aspect = float(stream.sample_aspect_ratio or 1)
-        self._size = first.width, first.height
-        self._transfer = int(stream.codec_context.color_trc)
-        self._primaries = int(stream.codec_context.color_primaries)
-        self._maps_colours = (
-            self._transfer in (PQ, HLG) or self._primaries in WIDE_PRIMARIES or first.colorspace == BT2020_MATRIX
-        )
-        self._has_alpha = first.format.has_palette or any(part.is_alpha for part in first.format.components)
-
-    @property
-    def only_rotates(self) -> bool:
-        """Whether a decoder that knows of nothing but rotation would show the same."""
-        return self.crop == (0, 0, *self._size) and not self.orientation.is_mirrored and not self._maps_colours
-
-    def __call__(self, frame: Any, sides: Sides) -> list[np.ndarray]:
-        """uint8 (H, W, 3) for each short side."""
-        return [self.orientation.apply(self._scaled(frame, side)) for side in sides]
-
-    def _scaled(self, frame: Any, side: int | None) -> np.ndarray:
-        crop = self.crop
-        width, height = display_size(crop.width, crop.height, self.pixel_aspect, side)
-        # The scaler cannot crop, so the whole frame is scaled as its visible part must be.
-        whole_width = round(self._size[0] * width / crop.width)
-        whole_height = round(self._size[1] * height / crop.height)
-        left = min(round(crop.left * width / crop.width), whole_width - width)
-        top = min(round(crop.top * height / crop.height), whole_height - height)
-        scaler = _scaler(side, frame.format.name, frame.colorspace, frame.color_range)
-        pixels = self._rgb(scaler, frame, whole_width, whole_height)
-        return pixels[top : top + height, left : left + width]
-
-    def _rgb(self, scaler: VideoReformatter, frame: Any, width: int, height: int) -> np.ndarray:
-        if self._maps_colours:
-            # FFmpeg's own tone mapping is missing from PyAV 12, and takes seconds to set up in later versions.
-            return to_standard_range(_signal(scaler, frame, width, height), self._transfer, self._primaries)
-        layout = "rgba" if self._has_alpha else "rgb24"
-        pixels = scaler.reformat(frame, width, height, layout, **_conversion(frame)).to_ndarray()
-        return over_white(pixels) if self._has_alpha else pixels
-
-
-@lru_cache(maxsize=32)
-def _scaler(side: int | None, pixel_format: str, matrix: int, colour_range: int) -> VideoReformatter:
-    """Setting one up costs as much as scaling a small frame, so clips of one kind share it.
-
-    PyAV 12's keeps the matrix and range that it was last given, which is why those tell kinds apart.
-    """
-    return VideoReformatter()
-
-
-def _orientation(frame: Any) -> Orientation:
-    matrix = frame.side_data.get("DISPLAYMATRIX")
-    return Orientation() if matrix is None else Orientation.of_display_matrix(np.frombuffer(bytes(matrix), np.int32))
-
-
-def _conversion(frame: Any) -> dict[str, Any]:
-    if _READS_TAGS:
-        return {"threads": 1}
-    if frame.format.is_rgb:
-        return {}
-    return {
-        "src_colorspace": _MATRIX_NAMES.get(frame.colorspace, "ITU601"),
-        "dst_colorspace": "ITU601",  # Only a difference between the two makes it heed the first.
-        "src_color_range": "JPEG" if frame.color_range == _FULL_RANGE else "MPEG",
-    }
-
-
-def _signal(scaler: VideoReformatter, frame: Any, width: int, height: int) -> np.ndarray:
-    """float32 (H, W, 3): red, green and blue as they were coded, from 0 to 1."""
-    options = {"threads": 1} if _READS_TAGS else {}
-    if frame.format.is_rgb:
-        return scaler.reformat(frame, width, height, "rgb48le", **options).to_ndarray() / np.float32(65535)
-    scaled: Any = scaler.reformat(frame, width, height, "yuv444p16le", **options)
-    planes = [np.frombuffer(plane, "<u2").reshape(height, -1)[:, :width] for plane in scaled.planes]
-    # PyAV 12 narrows the range of the formats whose very name says that it is full.
-    narrowed = not _READS_TAGS and frame.format.name.startswith("yuvj")
-    full_range = frame.color_range == _FULL_RANGE and not narrowed
-    return yuv_to_rgb(np.stack(planes, axis=-1), frame.colorspace, full_range)
+def _decode_audio(container: Any) -> Iterator[tuple[Any, Any]]:
+    """(packet, frame) for each frame of the first audio stream. Like a player, it skips a few damaged packets."""
+    damaged = 0
+    for index, packet in enumerate(container.demux(audio=0)):
+        try:
+            yield from ((packet, frame) for frame in packet.decode())
+        except av.FFmpegError:
+            damaged += 1
+            if damaged > max(_TOLERATED_AUDIO_PACKETS, index / 4):
+                raise

@@ -1,4 +1,4 @@
-"""Reading frames behind a process boundary, so that no file can hang or crash a run."""
+"""Decoding in child processes, so that no file can hang or crash a run."""
 
 from __future__ import annotations
 
@@ -21,39 +21,39 @@ from freezeframe.core import limits
 from freezeframe.core.errors import ConfigError, FreezeframeError, MediaError, MediaErrorKind
 from freezeframe.core.paths import expand
 from freezeframe.core.plugins import require
-from freezeframe.media.frames import uniform_positions
-from freezeframe.media.geometry import Sides
+from freezeframe.media.frames import ShortSides, uniform_positions
 
 if TYPE_CHECKING:
     import torch
 
-# Not multiprocessing: a loader's workers may not have such children, and this one needs no torch.
+# This avoids `multiprocessing`, because a DataLoader's workers are daemons and may not start its processes.
 DECODER_COMMAND = [sys.executable, "-m", "freezeframe.media.decoding"]
 IDLE_DECODER_SECONDS = 120.0
-_SECONDS_TO_START = 120.0
-_SECONDS_TO_ENCODE_A_SECOND = 30.0
+_STARTUP_TIMEOUT_SECONDS = 120.0
+_TRANSCODE_TIMEOUT_FACTOR = 30.0  # Transcoding may take this many seconds for each second of video.
 
 
 class _Decoder:
     """One child process, and a socket to it."""
 
     def __init__(self) -> None:
-        self._owner, self._command = os.getpid(), list(DECODER_COMMAND)
+        self._parent_pid = os.getpid()
+        self._command = list(DECODER_COMMAND)
         self._last_used = time.monotonic()
         self.last_path = ""
-        self._socket, theirs = socket.socketpair()
+        self._socket, child_socket = socket.socketpair()
         search_path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
-        with theirs:
+        with child_socket:
             self._process = subprocess.Popen(
                 DECODER_COMMAND,
-                stdin=theirs.fileno(),
-                stdout=theirs.fileno(),
+                stdin=child_socket.fileno(),
+                stdout=child_socket.fileno(),
                 stderr=subprocess.DEVNULL,
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(search_path), "OPENBLAS_NUM_THREADS": "1"},
             )
-        self.close = weakref.finalize(self, self._end, self._process, self._socket, self._owner)
+        self.close = weakref.finalize(self, self._terminate, self._process, self._socket, self._parent_pid)
         try:
-            self._line(time.monotonic() + _SECONDS_TO_START)
+            self._receive_line(time.monotonic() + _STARTUP_TIMEOUT_SECONDS)
         except (OSError, EOFError):
             self.close()
             raise FreezeframeError(
@@ -61,68 +61,70 @@ class _Decoder:
             ) from None
 
     @staticmethod
-    def _end(process: subprocess.Popen[bytes], channel: socket.socket, owner: int) -> None:
+    def _terminate(process: subprocess.Popen[bytes], channel: socket.socket, parent_pid: int) -> None:
         channel.close()
         # A forked worker inherits this object, but the process is still its parent's.
-        if os.getpid() == owner:
+        if os.getpid() == parent_pid:
             process.kill()
             process.wait()
 
     def ask(self, path: str, request: dict[str, Any]) -> Any:
-        """A list of arrays, a plain value, or the MediaError that says why the file gives neither."""
+        """A list of arrays, a plain value, or the MediaError that says why the file cannot be read."""
         deadline = time.monotonic() + request["deadline"]
         self._socket.sendall(json.dumps(request).encode() + b"\n")
-        reply = json.loads(self._line(deadline))
-        self.last_path, self._last_used = path, time.monotonic()
+        reply = json.loads(self._receive_line(deadline))
+        self.last_path = path
+        self._last_used = time.monotonic()
         if "reason" in reply:
             return MediaError(path, reply["reason"], MediaErrorKind(reply["kind"]))
         if "value" in reply:
             return reply["value"]
-        arrays = [np.empty(shape, kind) for shape, kind in reply["arrays"]]
+        arrays = [np.empty(shape, dtype) for shape, dtype in reply["arrays"]]
         for array in arrays:
-            self._fill(array.reshape(-1).view(np.uint8).data, deadline)
+            self._receive_into(array.reshape(-1).view(np.uint8).data, deadline)
         return arrays
 
     def is_ready(self) -> bool:
-        """A child that died between two files is no fault of the next one. A forked worker needs its own."""
-        if self._owner != os.getpid() or self._command != DECODER_COMMAND:
+        """Whether it belongs to this process and is alive. If it died while idle, the next file must not be blamed."""
+        if self._parent_pid != os.getpid() or self._command != DECODER_COMMAND:
             return False
-        # It ends by itself when it is left idle, and must not be asked just then.
+        # An idle decoder exits by itself, so one that is close to doing so is not reused.
         return time.monotonic() - self._last_used < IDLE_DECODER_SECONDS / 2 and self._process.poll() is None
 
     def kill(self) -> None:
         self._process.kill()
 
-    def cause_of_death(self) -> str:
+    def exit_reason(self) -> str:
         status = self._process.wait()
         return signal.Signals(-status).name if status < 0 else f"status {status}"
 
-    def _line(self, deadline: float) -> bytes:
+    def _receive_line(self, deadline: float) -> bytes:
         line = b""
         while not line.endswith(b"\n"):
-            self._wait(deadline)
-            ahead = self._socket.recv(4096, socket.MSG_PEEK)
-            if not ahead:
+            self._wait_readable(deadline)
+            peeked = self._socket.recv(4096, socket.MSG_PEEK)
+            if not peeked:
                 raise EOFError
-            line += self._socket.recv(ahead.find(b"\n") + 1 or len(ahead))
+            # Arrays may follow the line, so nothing is consumed beyond its end.
+            line += self._socket.recv(peeked.find(b"\n") + 1 or len(peeked))
         return line
 
-    def _fill(self, space: memoryview, deadline: float) -> None:
-        while len(space):
-            self._wait(deadline)
-            count = self._socket.recv_into(space)
+    def _receive_into(self, buffer: memoryview, deadline: float) -> None:
+        while len(buffer):
+            self._wait_readable(deadline)
+            count = self._socket.recv_into(buffer)
             if count == 0:
                 raise EOFError
-            space = space[count:]
+            buffer = buffer[count:]
 
-    def _wait(self, deadline: float) -> None:
+    def _wait_readable(self, deadline: float) -> None:
         with selectors.PollSelector() as selector:
             selector.register(self._socket, selectors.EVENT_READ)
             if not selector.select(max(0.0, deadline - time.monotonic())):
                 raise TimeoutError
 
 
-class _IdleDecoders:
+class _DecoderPool:
     """Starting a decoder takes longer than reading most clips, so all of a process's readers share them."""
 
     def __init__(self) -> None:
@@ -133,8 +135,8 @@ class _IdleDecoders:
         self._lock = threading.Lock()
         self._idle: list[_Decoder] = []
 
-    def take(self, path: str) -> _Decoder:
-        """The one that read this file last still has it open."""
+    def acquire(self, path: str) -> _Decoder:
+        """Prefers the decoder that read this file last, because it still has the file open."""
         with self._lock:
             while self._idle:
                 paths = [decoder.last_path for decoder in self._idle]
@@ -143,18 +145,18 @@ class _IdleDecoders:
                     return decoder
         return _Decoder()
 
-    def put_back(self, decoder: _Decoder) -> None:
+    def release(self, decoder: _Decoder) -> None:
         with self._lock:
             self._idle.append(decoder)
 
 
-_idle_decoders = _IdleDecoders()
+_pool = _DecoderPool()
 
 
 class Reader:
     """Reads frames in a child process that is replaced if it crashes or misses its deadline.
 
-    Reads that go on at the same time, in threads or in workers, each have a child of their own.
+    Concurrent reads, in threads or in DataLoader workers, each get a child of their own.
     """
 
     def __init__(self, library: str = "pyav", deadline: float = 60.0) -> None:
@@ -168,33 +170,34 @@ class Reader:
         return Reader, (self.library, self.deadline)
 
     def read(self, path: str, positions: Sequence[float], short_side: int | None = None) -> np.ndarray:
-        """Upright uint8 (len(positions), H, W, 3), shrunk to `short_side` if larger."""
+        """Upright uint8 (len(positions), H, W, 3), downscaled to `short_side` if larger."""
         return self.read_sizes(path, positions, [short_side])[0]
 
-    def read_sizes(self, path: str, positions: Sequence[float], sides: Sides) -> list[np.ndarray]:
-        """What `read` gives for each of those short sides."""
+    def read_sizes(self, path: str, positions: Sequence[float], sides: ShortSides) -> list[np.ndarray]:
+        """What `read` returns for each of those short sides, from decoding once."""
         return self._ask(path, task="frames", positions=[float(p) for p in positions], sides=sides, reader=self.library)
 
     def read_audio(self, path: str, seconds: float) -> np.ndarray:
-        """float32 (n,): the first `seconds` in mono at 16 kHz; empty if there is nothing to hear."""
-        return self._ask(path, task="sound", seconds=seconds)[0]
+        """float32 (n,): the first `seconds` in mono at 16 kHz. It is empty for silence or no audio."""
+        return self._ask(path, task="audio", seconds=seconds)[0]
 
     def duration(self, path: str) -> float:
-        """A video's seconds, by its packets."""
+        """In seconds, from the packets' timestamps and not from the header."""
         return self._ask(path, task="duration")
 
     def recording_date(self, path: str) -> str:
-        """As YYYY-MM-DD; empty if the file does not say."""
+        """As YYYY-MM-DD; empty if the file's metadata has none."""
         return self._ask(path, task="date")
 
-    def is_plain(self, path: str) -> bool:
-        """Whether a browser that can play the video shows the same frames at the same times as `read` gives."""
-        return self._ask(path, task="is_plain")
+    def has_plain_timeline(self, path: str) -> bool:
+        """Whether a browser that can play the video shows the same frames at the same times as `read` returns."""
+        return self._ask(path, task="plain")
 
-    def write_clip(self, path: str, start: float, end: float, out: Path, preview: bool = False) -> None:
-        """Encodes that stretch into the file `out`, which must exist. A `preview` is small, and plays as it grows."""
-        deadline = self.deadline + _SECONDS_TO_ENCODE_A_SECOND * (end - start)
-        self._ask(path, task="clip", start=start, end=end, out=str(out.absolute()), preview=preview, deadline=deadline)
+    def transcode(self, path: str, start: float, end: float, out: Path, preview: bool = False) -> None:
+        """Transcodes a segment into the file `out`, which must exist. A `preview` is small, and plays as it grows."""
+        deadline = self.deadline + _TRANSCODE_TIMEOUT_FACTOR * (end - start)
+        target = str(out.absolute())
+        self._ask(path, task="transcode", start=start, end=end, out=target, preview=preview, deadline=deadline)
 
     def close(self) -> None:
         """Ends any read that is under way in another thread, and refuses all later ones."""
@@ -205,34 +208,31 @@ class Reader:
     def _ask(self, path: str, **arguments: Any) -> Any:
         if self._closed:
             raise MediaError(path, "the reader has been closed", MediaErrorKind.CRASHED)
-        decoder = _idle_decoders.take(path)
+        decoder = _pool.acquire(path)
         self._busy.add(decoder)
         request = {"path": str(Path(path).absolute()), "deadline": self.deadline, **arguments}
         try:
-            answer = decoder.ask(path, request)
-            _idle_decoders.put_back(decoder)  # Only after a whole exchange: an interrupted one leaves pixels unread.
+            result = decoder.ask(path, request)
+            _pool.release(decoder)  # It is reused only after a complete reply, or unread bytes would remain.
         except TimeoutError:
             reason = f"the decoder did not finish within {request['deadline']:g} s (data.deadline)"
-            answer = MediaError(path, reason, MediaErrorKind.TIMED_OUT)
+            result = MediaError(path, reason, MediaErrorKind.TIMED_OUT)
             decoder.close()
         except (EOFError, ConnectionError):
-            answer = MediaError(path, f"the decoder crashed ({decoder.cause_of_death()})", MediaErrorKind.CRASHED)
+            result = MediaError(path, f"the decoder crashed ({decoder.exit_reason()})", MediaErrorKind.CRASHED)
             decoder.close()
         finally:
             self._busy.discard(decoder)
-        if isinstance(answer, MediaError):
-            raise answer
-        return answer
-
-
-_default_reader = Reader()
+        if isinstance(result, MediaError):
+            raise result
+        return result
 
 
 def read_frames(path: str | os.PathLike[str], num_frames: int) -> torch.Tensor:
-    """Upright uint8 (T, 3, H, W): the middle frame of each of `num_frames` equal stretches of time."""
+    """Upright uint8 (T, 3, H, W): the middle frame of each of `num_frames` equal segments."""
     import torch
 
     if not isinstance(num_frames, (int, np.integer)) or not 1 <= num_frames <= limits.FRAMES:
         raise ConfigError(f"num_frames must be a whole number from 1 to {limits.FRAMES:,}, not {num_frames!r}.")
-    frames = _default_reader.read(str(expand(path)), uniform_positions(num_frames)[0])
+    frames = Reader().read(str(expand(path)), uniform_positions(num_frames)[0])
     return torch.from_numpy(frames).permute(0, 3, 1, 2).contiguous()

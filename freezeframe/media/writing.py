@@ -1,4 +1,4 @@
-"""Encoding video files: generated frames, and a segment of a video with its audio."""
+"""Encoding MP4 files: from generated frames, or by transcoding a segment of a video with its audio."""
 
 from __future__ import annotations
 
@@ -10,9 +10,17 @@ from typing import Any
 import av
 import numpy as np
 
-from freezeframe.media.audio import STEREO_RATE, read_stereo
 from freezeframe.media.pictures import Animation
-from freezeframe.media.pyav_reader import Video
+from freezeframe.media.pyav_reader import STEREO_SAMPLE_RATE, Video
+
+_MAX_FPS = 60
+_MAX_PREVIEW_FPS = 30
+_PREVIEW_SHORT_SIDE = 480
+_COLOUR_TAGS = {"x264-params": "colorprim=bt709:transfer=bt709:colormatrix=smpte170m"}  # PyAV converts by this matrix.
+_CLIP_OPTIONS = {"crf": "18", "preset": "fast", **_COLOUR_TAGS}
+_PREVIEW_OPTIONS = {"crf": "23", "preset": "ultrafast", "tune": "zerolatency", **_COLOUR_TAGS}
+# A preview is a fragmented MP4, flushed every half second, so that it can play while it is being written.
+_FRAGMENTED = {"movflags": "empty_moov+default_base_moof", "frag_duration": "500000", "flush_packets": "1"}
 
 
 def write_video(path: Path, frames: np.ndarray, rate: int) -> None:
@@ -27,48 +35,41 @@ def write_video(path: Path, frames: np.ndarray, rate: int) -> None:
         container.mux(stream.encode(None))
 
 
-_FASTEST_RATE = 60
-_PREVIEW_SIDE, _PREVIEW_RATE = 480, 30
-_BT709_TAGS = "colorprim=bt709:transfer=bt709:colormatrix=smpte170m"  # The matrix is the one that PyAV converts by.
-# A preview can be played while it is written: it comes in fragments of half a second, each sent on at once.
-_FRAGMENTED = {"movflags": "empty_moov+default_base_moof", "frag_duration": "500000", "flush_packets": "1"}
+def transcode_clip(video: Video | Animation, start: float, end: float, out: str, preview: bool) -> None:
+    """Transcodes from `start` to `end`, in seconds from the first frame. Deleting `out` meanwhile cancels it.
 
-
-def write_clip(video: Video | Animation, start: float, end: float, out: str, preview: bool) -> None:
-    """Encodes from `start` to `end`, in seconds from the first frame. Deleting `out` meanwhile calls the work off.
-
-    Copying packets would be faster, but could start only at a key frame.
+    A stream copy would be faster, but could start only at a keyframe.
     """
-    rate = Fraction(min(max(video.frame_rate, 1), _PREVIEW_RATE if preview else _FASTEST_RATE)).limit_denominator(1001)
-    times = start + np.arange(max(1, round((min(end, video.seconds) - start) * rate))) / float(rate)
-    frames = video.frames((times / video.seconds).tolist(), [_PREVIEW_SIDE if preview else None])
-    sound = read_stereo(video, start, float(len(times) / rate)) if isinstance(video, Video) else None
-    quality = (
-        {"crf": "23", "preset": "ultrafast", "tune": "zerolatency"} if preview else {"crf": "18", "preset": "fast"}
-    )
+    fps = Fraction(min(max(video.frame_rate, 1), _MAX_PREVIEW_FPS if preview else _MAX_FPS)).limit_denominator(1001)
+    times = start + np.arange(max(1, round((min(end, video.seconds) - start) * fps))) / float(fps)
+    frames = video.frames((times / video.seconds).tolist(), [_PREVIEW_SHORT_SIDE if preview else None])
+    audio = video.read_stereo(start, float(len(times) / fps)) if isinstance(video, Video) else None
     with av.open(f"file:{out}", "w", format="mp4", options=dict(_FRAGMENTED) if preview else {}) as container:
-        pictures: Any = container.add_stream("libx264", rate=rate, options={**quality, "x264-params": _BT709_TAGS})
-        pictures.pix_fmt = "yuv420p"
-        audio: Any = None if sound is None else container.add_stream("aac", rate=STEREO_RATE)
-        for number, (pixels,) in enumerate(frames):
+        options = dict(_PREVIEW_OPTIONS if preview else _CLIP_OPTIONS)
+        video_stream: Any = container.add_stream("libx264", rate=fps, options=options)
+        video_stream.pix_fmt = "yuv420p"
+        audio_stream: Any = None if audio is None else container.add_stream("aac", rate=STEREO_SAMPLE_RATE)
+        for index, (pixels,) in enumerate(frames):
             if not os.path.lexists(out):
                 return
-            even = np.pad(pixels, [(0, pixels.shape[0] % 2), (0, pixels.shape[1] % 2), (0, 0)], "edge")
-            if number == 0:
-                pictures.height, pictures.width = even.shape[:2]
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(even), format="rgb24")
-            frame.pts, frame.time_base = number, 1 / rate
-            container.mux(pictures.encode(frame))
-            if sound is not None:
-                first, last = (round(count / rate * STEREO_RATE) for count in (number, number + 1))
-                container.mux(audio.encode(_audio_frame(sound[first:last], first)))
-        container.mux(pictures.encode(None))
-        if sound is not None:
-            container.mux(audio.encode(None))
+            even_sized = np.pad(pixels, [(0, pixels.shape[0] % 2), (0, pixels.shape[1] % 2), (0, 0)], "edge")
+            if index == 0:
+                video_stream.height, video_stream.width = even_sized.shape[:2]
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(even_sized), format="rgb24")
+            frame.pts, frame.time_base = index, 1 / fps
+            container.mux(video_stream.encode(frame))
+            if audio is not None:
+                first = round(index / fps * STEREO_SAMPLE_RATE)
+                last = round((index + 1) / fps * STEREO_SAMPLE_RATE)
+                container.mux(audio_stream.encode(_audio_frame(audio[first:last], first)))
+        container.mux(video_stream.encode(None))
+        if audio is not None:
+            container.mux(audio_stream.encode(None))
 
 
 def _audio_frame(samples: np.ndarray, first: int) -> av.AudioFrame:
     """From int16 (n, 2), which begin `first` samples into the clip."""
     frame = av.AudioFrame.from_ndarray(samples.reshape(1, -1), format="s16", layout="stereo")
-    frame.sample_rate, frame.time_base, frame.pts = STEREO_RATE, Fraction(1, STEREO_RATE), first
+    frame.sample_rate = STEREO_SAMPLE_RATE
+    frame.pts, frame.time_base = first, Fraction(1, STEREO_SAMPLE_RATE)
     return frame

@@ -1,4 +1,4 @@
-"""A hit as media: saved clips, and the server's thumbnails and previews."""
+"""Rendering search hits: saved clips, and the server's thumbnails and transcoded previews."""
 
 from __future__ import annotations
 
@@ -21,12 +21,16 @@ from freezeframe.media.frames import MEDIA_SUFFIXES, encode_jpeg
 from freezeframe.media.reading import Reader
 from freezeframe.search.library import IndexedFiles
 
-_LONGEST_STEM = 50  # In characters, of up to four bytes each; a name may have 255 bytes.
+_MAX_STEM_CHARACTERS = 50  # A character takes up to four bytes, and a file name may have 255.
+_CACHED_THUMBNAILS = 1024
+_CACHED_TRANSCODES = 32
+_POLL_SECONDS = 0.05
+_BLOCK_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
 class Stretch:
-    """A part of an indexed file, in seconds from its first frame. A picture's is all of it."""
+    """A segment of an indexed file, in seconds from its first frame. For a picture, both times are 0."""
 
     path: Path
     version: str
@@ -39,7 +43,7 @@ class Stretch:
         if duration == 0:
             return cls(path, files.version(number), 0, 0)
         if not 0 <= start < min(end, duration):
-            raise ConfigError(f"{start:g} s to {end:g} s is no stretch of {path.name}, which lasts {duration:g} s.")
+            raise ConfigError(f"{start:g} s to {end:g} s is not a segment of {path.name}, which lasts {duration:g} s.")
         if min(end, duration) - start > limits.CLIP_SECONDS:
             raise ConfigError(f"A clip may last {limits.CLIP_SECONDS:,} s, not {min(end, duration) - start:,.0f}.")
         return cls(path, files.version(number), start, min(end, duration))
@@ -50,13 +54,13 @@ class Stretch:
 
     @property
     def file_name(self) -> str:
-        """It differs for any other content or times, so saving again in one folder replaces only the same clip."""
-        stem = f"{self.path.stem[:_LONGEST_STEM]}_{self.version[:8]}"
+        """It includes the content's version and the times, so that saving to a folder replaces only the same clip."""
+        stem = f"{self.path.stem[:_MAX_STEM_CHARACTERS]}_{self.version[:8]}"
         return f"{stem}{self.path.suffix}" if self.is_picture else f"{stem}_{self.start:g}-{self.end:g}s.mp4"
 
 
 def save(stretch: Stretch, out: Path, reader: Reader) -> Path:
-    """`out` is a file if it ends as a video or a picture does, and otherwise a folder."""
+    """`out` is a file if it has the extension of a video or a picture, and otherwise a folder."""
     target = out / stretch.file_name
     if out.suffix.lower() in MEDIA_SUFFIXES and not out.is_dir():
         if out.suffix.lower() != target.suffix.lower():
@@ -69,46 +73,41 @@ def save(stretch: Stretch, out: Path, reader: Reader) -> Path:
             shutil.copyfile(stretch.path, draft)
         else:
             draft.touch()
-            reader.write_clip(str(stretch.path), stretch.start, stretch.end, draft)
+            reader.transcode(str(stretch.path), stretch.start, stretch.end, draft)
     return target
 
 
-_MOST_FOR_THUMBNAILS, _FOR_PREVIEWS, _FOR_CLIPS = 4, 2, 1
-_KEPT_THUMBNAILS, _KEPT_CLIPS = 1024, 32
-_POLL_SECONDS, _BLOCK_BYTES = 0.05, 1 << 18
-
-
 @dataclass
-class Encoding:
-    """An MP4 that is being written, or has been. It is called off when the last client that waits for it leaves."""
+class Transcode:
+    """An MP4 that is being written, or has been. It is cancelled when its last waiting client disconnects."""
 
     path: Path
     job: Future[None]
     clients: int = 0
-    abandoned: bool = False
+    cancelled: bool = False
 
     @property
     def is_usable(self) -> bool:
-        return not (self.abandoned or (self.job.done() and self.job.exception()))
+        return not (self.cancelled or (self.job.done() and self.job.exception()))
 
-    def abandon(self) -> None:
-        self.abandoned = True
+    def cancel(self) -> None:
+        self.cancelled = True
         self.job.cancel()
-        self.path.unlink(missing_ok=True)  # The decoder stops when it sees that.
+        self.path.unlink(missing_ok=True)  # The decoder stops when its output file is gone.
 
-    async def wait(self, whole: bool, client_left: Callable[[], Awaitable[bool]]) -> None:
-        """Until it is finished or, unless it must be `whole`, has begun. It raises what the decoder raised."""
+    async def wait(self, complete: bool, is_disconnected: Callable[[], Awaitable[bool]]) -> None:
+        """Waits for the `complete` file, or else for its first bytes. It raises any error of the decoder."""
         self.clients += 1
         try:
-            while not (self.job.done() or self.abandoned or (not whole and self.path.stat().st_size)):
-                if await client_left():
+            while not (self.job.done() or self.cancelled or (not complete and self.path.stat().st_size)):
+                if await is_disconnected():
                     if self.clients == 1:
-                        self.abandon()
+                        self.cancel()
                     return
                 await asyncio.sleep(_POLL_SECONDS)
         finally:
             self.clients -= 1
-        if self.job.done() and not self.abandoned:
+        if self.job.done() and not self.cancelled:
             self.job.result()
 
     async def stream(self) -> AsyncIterator[bytes]:
@@ -127,56 +126,56 @@ class Encoding:
         finally:
             self.clients -= 1
             if self.clients == 0 and not self.job.done():
-                self.abandon()
+                self.cancel()
 
 
 class MediaPool:
-    """Each thread of its pools uses one decoder process at a time. Call its methods from the event loop."""
+    """Runs the server's decoding. Each thread uses one decoder process at a time. Call it from the event loop."""
 
     def __init__(self) -> None:
         self._reader = Reader()
-        self._thumbnails = ThreadPoolExecutor(min(max(2, cores()), _MOST_FOR_THUMBNAILS))
-        self._questions = ThreadPoolExecutor(1)  # A click must not wait behind a page of thumbnails.
-        self._previews = ThreadPoolExecutor(_FOR_PREVIEWS)
-        self._clips = ThreadPoolExecutor(_FOR_CLIPS)
+        self._thumbnail_pool = ThreadPoolExecutor(min(max(2, cores()), 4))
+        self._probe_pool = ThreadPoolExecutor(1)  # A click on a hit must not wait behind a page of thumbnails.
+        self._preview_pool = ThreadPoolExecutor(2)
+        self._clip_pool = ThreadPoolExecutor(1)
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
-        self._encodings: OrderedDict[tuple[Stretch, bool], Encoding] = OrderedDict()
-        self._cached_thumbnail = lru_cache(maxsize=_KEPT_THUMBNAILS)(self._thumbnail)
+        self._transcodes: OrderedDict[tuple[Stretch, bool], Transcode] = OrderedDict()
+        self._cached_thumbnail = lru_cache(maxsize=_CACHED_THUMBNAILS)(self._thumbnail)
 
     def close(self) -> None:
-        for encoding in self._encodings.values():
-            encoding.abandon()
+        for transcode in self._transcodes.values():
+            transcode.cancel()
         self._reader.close()
-        for pool in (self._thumbnails, self._questions, self._previews, self._clips):
+        for pool in (self._thumbnail_pool, self._probe_pool, self._preview_pool, self._clip_pool):
             pool.shutdown()
         if self._scratch is not None:
             self._scratch.cleanup()
 
     async def thumbnail(self, path: Path, version: str, position: float, side: int) -> bytes:
-        return await asyncio.wrap_future(self._thumbnails.submit(self._cached_thumbnail, path, version, position, side))
+        job = self._thumbnail_pool.submit(self._cached_thumbnail, path, version, position, side)
+        return await asyncio.wrap_future(job)
 
     def _thumbnail(self, path: Path, version: str, position: float, side: int) -> bytes:
-        """`version` is there so that other content under the same path is read again."""
-        return encode_jpeg(self._reader.read(str(path), [position], side)[0], 85)
+        """`version` is only part of the cache key, so that other content under the same path is read again."""
+        return encode_jpeg(self._reader.read(str(path), [position], side)[0], quality=85)
 
-    async def is_plain(self, path: Path) -> bool:
-        return await asyncio.wrap_future(self._questions.submit(self._reader.is_plain, str(path)))
+    async def has_plain_timeline(self, path: Path) -> bool:
+        return await asyncio.wrap_future(self._probe_pool.submit(self._reader.has_plain_timeline, str(path)))
 
-    def encoding(self, stretch: Stretch, preview: bool) -> Encoding:
-        """One that is finished or under way, or else a new one."""
-        encoding = self._encodings.pop((stretch, preview), None)
-        if encoding is None or not encoding.is_usable:
-            if encoding is not None:
-                encoding.abandon()
+    def transcode(self, stretch: Stretch, preview: bool) -> Transcode:
+        """Reuses one that is finished or running, or else starts one."""
+        transcode = self._transcodes.pop((stretch, preview), None)
+        if transcode is None or not transcode.is_usable:
+            if transcode is not None:
+                transcode.cancel()
             self._scratch = self._scratch or tempfile.TemporaryDirectory(prefix="freezeframe-")
             path = Path(self._scratch.name, f"{os.urandom(8).hex()}.mp4")
             path.touch()
-            arguments = (str(stretch.path), stretch.start, stretch.end, path, preview)
-            encoding = Encoding(
-                path, (self._previews if preview else self._clips).submit(self._reader.write_clip, *arguments)
-            )
-        self._encodings[stretch, preview] = encoding
-        for key in list(self._encodings)[:-_KEPT_CLIPS]:
-            if not self._encodings[key].clients:
-                self._encodings.pop(key).abandon()
-        return encoding
+            pool = self._preview_pool if preview else self._clip_pool
+            job = pool.submit(self._reader.transcode, str(stretch.path), stretch.start, stretch.end, path, preview)
+            transcode = Transcode(path, job)
+        self._transcodes[stretch, preview] = transcode
+        for key in list(self._transcodes)[:-_CACHED_TRANSCODES]:
+            if not self._transcodes[key].clients:
+                self._transcodes.pop(key).cancel()
+        return transcode

@@ -1,4 +1,4 @@
-"""`freezeframe serve`: a JSON API over an index, and one page. It serves indexed files only, by id."""
+"""`freezeframe serve`: a REST API over an index, and a search page. It serves indexed files only, by id."""
 
 # ruff: noqa: FA100 - FastAPI reads annotations at run time, on Python 3.8 too.
 import asyncio
@@ -25,22 +25,24 @@ from freezeframe.core.console import logger, printable
 from freezeframe.core.errors import ConfigError, FreezeframeError, MediaError
 from freezeframe.search.index import Hit, Index
 from freezeframe.search.library import UnknownFileError
-from freezeframe.search.media import Encoding, MediaPool, Stretch
+from freezeframe.search.media import MediaPool, Stretch, Transcode
 
 _WEB = Path(__file__).with_name("web")
-_PREVIEW_SECONDS, _MOST_FOLDERS, _SECONDS_TO_STOP = 20, 500, 1
+_PREVIEW_SECONDS = 20
+_MAX_FOLDERS = 500
+_SHUTDOWN_SECONDS = 1
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'; base-uri 'none'",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
-_SECONDS = Query(0.0, ge=0, le=1e7)
+_TIME = Query(0.0, ge=0, le=1e7)
 _END = Query(None, gt=0, le=1e7)
 
 
 @dataclass(frozen=True)
 class _File:
-    """An indexed file that was found to be as it was indexed."""
+    """An indexed file that has been checked to be unchanged."""
 
     index: Index
     number: int
@@ -64,8 +66,10 @@ class _File:
 
 
 def make_app(index: Index, hosts: Optional[List[str]] = None) -> FastAPI:
-    """`hosts` are the only names that it answers to, if given."""
-    media, searching, reopening = MediaPool(), ThreadPoolExecutor(1), threading.Lock()
+    """`hosts`, if given, are the only values of the Host header that it accepts."""
+    media = MediaPool()
+    search_pool = ThreadPoolExecutor(1)
+    reload_lock = threading.Lock()
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -75,14 +79,14 @@ def make_app(index: Index, hosts: Optional[List[str]] = None) -> FastAPI:
     app = FastAPI(
         docs_url=None, redoc_url=None, title="freezeframe", lifespan=lifespan, dependencies=[Depends(_add_headers)]
     )
-    if hosts:  # Else any web page could reach a loopback server through a name of its own.
+    if hosts:  # Without this check, any web page could reach a loopback server by DNS rebinding.
         app.add_middleware(TrustedHostMiddleware, allowed_hosts=hosts)
     _add_error_handlers(app)
     _add_page(app)
 
     def latest_index() -> Index:
         nonlocal index
-        with reopening:
+        with reload_lock:
             index = index.latest()
             return index
 
@@ -91,7 +95,7 @@ def make_app(index: Index, hosts: Optional[List[str]] = None) -> FastAPI:
     def indexed_file(file_id: str, v: Optional[str] = None, current: Index = latest) -> _File:
         number = current.indexed_files.number_of(file_id)
         current.indexed_files.require_as_indexed(number, v)
-        # Only an address that names the content, by a hit's version, may be answered from a browser's cache.
+        # A browser may cache the response only if the URL identifies the content, by a hit's version.
         headers = {**_HEADERS, "Cache-Control": "private, max-age=3600"} if v else _HEADERS
         return _File(current, number, file_id, headers)
 
@@ -99,7 +103,7 @@ def make_app(index: Index, hosts: Optional[List[str]] = None) -> FastAPI:
 
     @app.get("/api/info")
     def info(current: Index = latest) -> Dict[str, Any]:
-        folders = sorted(current.indexed_files.folders, key=lambda folder: folder.count("/"))[:_MOST_FOLDERS]
+        folders = sorted(current.indexed_files.folders, key=lambda folder: folder.count("/"))[:_MAX_FOLDERS]
         return {
             "library": printable(current.library.name),
             "files": current.files,
@@ -111,7 +115,7 @@ def make_app(index: Index, hosts: Optional[List[str]] = None) -> FastAPI:
     async def search(
         q: str = "",
         like: Optional[str] = None,
-        t: float = _SECONDS,
+        t: float = _TIME,
         k: int = Query(24, ge=1, le=limits.HITS_SERVED),
         folder: Optional[str] = None,
         since: Optional[str] = None,
@@ -119,101 +123,95 @@ def make_app(index: Index, hosts: Optional[List[str]] = None) -> FastAPI:
         min_score: Optional[float] = None,
         current: Index = latest,
     ) -> List[Dict[str, Any]]:
-        """By the sentence `q`, or `like` an indexed file at `t` seconds. Paths are relative to the library."""
+        """Searches by the text `q`, or for moments `like` an indexed file at `t` seconds."""
         find = partial(current.search, q) if like is None else partial(current.more_like, like, t)
-        job = searching.submit(
-            lambda: _served(find(k, folder=folder, since=since, until=until, min_score=min_score), current)
-        )
-        return await asyncio.wrap_future(job)
+        job = search_pool.submit(find, k, folder=folder, since=since, until=until, min_score=min_score)
+        return [_for_client(hit, current.library) for hit in await asyncio.wrap_future(job)]
 
     @app.get("/api/file/{file_id}")
     async def describe(file: _File = checked) -> Dict[str, Any]:
-        """`plain` says that a browser's clock for the file is the index's. Any other must be played as a preview."""
+        """`plain` says that a browser's timeline for the file matches the index's. If not, play its preview."""
         picture = file.duration == 0
         return {
             "path": printable(file.index.indexed_files.name(file.number)),
             "version": file.version,
             "duration": file.duration,
             "picture": picture,
-            "plain": not picture and await media.is_plain(file.path),
+            "plain": not picture and await media.has_plain_timeline(file.path),
         }
 
     @app.get("/api/thumbnail/{file_id}")
-    async def thumbnail(file: _File = checked, t: float = _SECONDS, side: int = Query(240, ge=16, le=1080)) -> Response:
+    async def thumbnail(file: _File = checked, t: float = _TIME, side: int = Query(240, ge=16, le=1080)) -> Response:
         jpeg = await media.thumbnail(file.path, file.version, min(t / (file.duration or 1), 0.9999), side)
         return Response(jpeg, media_type="image/jpeg", headers=file.headers)
 
     @app.get("/api/media/{file_id}")
     def original(file: _File = checked) -> Response:
-        kind = mimetypes.guess_type(file.path)[0] or ""
-        shown = kind if kind.startswith(("video/", "image/")) else "application/octet-stream"
-        return FileResponse(file.path, media_type=shown, headers=file.headers)
+        guessed = mimetypes.guess_type(file.path)[0] or ""
+        media_type = guessed if guessed.startswith(("video/", "image/")) else "application/octet-stream"
+        return FileResponse(file.path, media_type=media_type, headers=file.headers)
 
     @app.get("/api/preview/{file_id}")
     async def preview(
-        request: Request, file: _File = checked, t: float = _SECONDS, end: Optional[float] = _END
+        request: Request, file: _File = checked, t: float = _TIME, end: Optional[float] = _END
     ) -> Response:
-        """A small MP4 from `t`, for what a browser cannot play. It is sent while it is being made."""
+        """A small MP4 from `t`, for a file that a browser cannot play. It streams while it is being transcoded."""
         stretch = file.stretch(max(0.0, min(t, file.duration - 0.1)), end)
         if stretch.is_picture:
             raise ConfigError("A picture has no preview. Ask for its thumbnail.")
         # Safari asks for ranges, and those need the whole file.
         wants_range = request.headers.get("range", "bytes=0-") != "bytes=0-"
-        return await _encoded(media.encoding(stretch, preview=True), request, whole=wants_range)
+        return await _send_mp4(media.transcode(stretch, preview=True), request, complete=wants_range)
 
     @app.get("/api/clip/{file_id}")
-    async def clip(
-        request: Request, file: _File = checked, t: float = _SECONDS, end: Optional[float] = _END
-    ) -> Response:
-        """From `t` to `end` as an MP4 to save, at full size and with its sound. A picture comes as it is."""
+    async def clip(request: Request, file: _File = checked, t: float = _TIME, end: Optional[float] = _END) -> Response:
+        """From `t` to `end` as an MP4 to save, at full size and with its audio. A picture is sent unchanged."""
         stretch = file.stretch(t, end)
         name = printable(stretch.file_name)
         if stretch.is_picture:
             return FileResponse(file.path, media_type="application/octet-stream", filename=name, headers=_HEADERS)
-        return await _encoded(media.encoding(stretch, preview=False), request, whole=True, name=name)
+        return await _send_mp4(media.transcode(stretch, preview=False), request, complete=True, name=name)
 
     return app
 
 
 def _add_headers(response: Response) -> None:
-    """To the answers of the routes that return JSON."""
+    """Adds the common headers on the routes that return JSON."""
     response.headers.update(_HEADERS)
 
 
-async def _encoded(encoding: Encoding, request: Request, whole: bool, name: Optional[str] = None) -> Response:
-    """Unless it must be `whole`, an MP4 is sent as soon as it has begun. With a `name`, it is for saving."""
-    await encoding.wait(whole, request.is_disconnected)
-    if encoding.abandoned:
+async def _send_mp4(transcode: Transcode, request: Request, complete: bool, name: Optional[str] = None) -> Response:
+    """Streams from the first bytes, unless it must be `complete`. With a `name`, it is sent as a download."""
+    await transcode.wait(complete, request.is_disconnected)
+    if transcode.cancelled:
         return Response(status_code=204)
-    if encoding.job.done():
-        return FileResponse(encoding.path, media_type="video/mp4", filename=name, headers=_HEADERS)
-    headers = {**_HEADERS, "Cache-Control": "no-store"}  # It may yet be cut short.
-    return StreamingResponse(encoding.stream(), media_type="video/mp4", headers=headers)
+    if transcode.job.done():
+        return FileResponse(transcode.path, media_type="video/mp4", filename=name, headers=_HEADERS)
+    headers = {**_HEADERS, "Cache-Control": "no-store"}  # The transcode may still fail midway.
+    return StreamingResponse(transcode.stream(), media_type="video/mp4", headers=headers)
 
 
-def _served(hits: List[Hit], index: Index) -> List[Hit]:
-    return [
-        {**hit, "path": printable(Path(hit["path"]).relative_to(index.library).as_posix()), "picture": hit["end"] == 0}
-        for hit in hits
-    ]
+def _for_client(hit: Hit, library: Path) -> Hit:
+    """Makes the path relative, so that it does not reveal where the library is."""
+    return {**hit, "path": printable(Path(hit["path"]).relative_to(library).as_posix()), "picture": hit["end"] == 0}
 
 
 def _add_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(FreezeframeError)
     def refused(request: Request, error: FreezeframeError) -> Response:
-        if isinstance(error, MediaError):  # Its reason, but not where it lies on this machine.
-            status, detail = 404, f"That file cannot be read: {error.reason.replace(error.path, 'it')}."
+        status = 404 if isinstance(error, (MediaError, UnknownFileError)) else 400
+        if isinstance(error, MediaError):  # The message must not reveal the file's path on this machine.
+            detail = f"That file cannot be read: {error.reason.replace(error.path, 'it')}."
         elif isinstance(error, UnknownFileError):
-            status, detail = 404, "No indexed file has that id. It may have been renamed or removed."
+            detail = "No indexed file has that id. It may have been renamed or removed."
         else:
-            status, detail = 400, str(error)
+            detail = str(error)
         return JSONResponse({"detail": printable(detail)}, status, _HEADERS)
 
     @app.exception_handler(RequestValidationError)
     def invalid(request: Request, error: RequestValidationError) -> Response:
-        return JSONResponse(
-            {"detail": "; ".join(f"{one['loc'][-1]}: {one['msg']}" for one in error.errors())}, 400, _HEADERS
-        )
+        detail = "; ".join(f"{problem['loc'][-1]}: {problem['msg']}" for problem in error.errors())
+        return JSONResponse({"detail": detail}, 400, _HEADERS)
 
 
 def _add_page(app: FastAPI) -> None:
@@ -229,7 +227,7 @@ def _add_page(app: FastAPI) -> None:
 
 
 def serve(index: Index, host: str, port: int) -> None:
-    """Until Ctrl-C. Port 0 takes a free one."""
+    """Serves until Ctrl-C. Port 0 takes a free port."""
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError) as error:
@@ -239,11 +237,11 @@ def serve(index: Index, host: str, port: int) -> None:
         is_local = ipaddress.ip_address(address).is_loopback
         if not is_local:
             logger.warning("there is no password: whoever can reach this machine can watch the library.")
-        index.search("loading the model now", 1)
+        index.search("warm up", 1)  # This loads the model, so that the first request does not wait for it.
         # Starlette cannot check an IPv6 literal.
         app = make_app(index, ["localhost", host, address] if is_local and ":" not in host else None)
         # A browser keeps a video's connection open for as long as it likes, so stopping cannot wait for that.
-        server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_SECONDS_TO_STOP))
+        server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_SHUTDOWN_SECONDS))
         # uvicorn handles Ctrl-C and SIGTERM, and a closed terminal must clean up in the same way.
         if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
             signal.signal(signal.SIGHUP, server.handle_exit)
