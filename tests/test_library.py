@@ -53,18 +53,20 @@ def update_store(model, out, library=LIBRARY, **options):
     return make_stores(tiny.config(videos.write_table(Path("t.csv"), rows), "run"), out, FRAMES, **options)
 
 
-def searchable(out):
+def all_hits(out):
     hits = open_index(out, rescore="none").search("clip n1", 1000)
     return {(hit["path"], hit["start"], hit["end"], hit["version"]): hit["score"] for hit in hits}
 
 
-def readable(out):
+def stored_frames(out):
     catalogue = open_split(Source(path=str(out)), "train")
     paths = catalogue.paths.to_pylist()
     return {path: catalogue.source(0).read(path, [0.25, 0.75]).astype(int) for path in paths}
 
 
-class Kind:
+class Target:
+    """An index or a store, behind one interface, so that a test can run on both."""
+
     def __init__(self, name, model):
         self.is_index = name == "index"
         self.update = partial(update_index if self.is_index else update_store, model)
@@ -73,7 +75,7 @@ class Kind:
     def assert_as_fresh(self, library=LIBRARY, all_rows=False):
         shutil.rmtree("fresh", ignore_errors=True)
         self.update("fresh", library)
-        observe = searchable if self.is_index else readable
+        observe = all_hits if self.is_index else stored_frames
         assert_same(observe(OUT), observe("fresh"), atol=1e-4)
         if all_rows:
             ours, fresh = (pq.read_table(Path(out, self.table), columns=["key", "stamp"]) for out in (OUT, "fresh"))
@@ -81,12 +83,12 @@ class Kind:
 
 
 @pytest.fixture(params=["index", "store"])
-def kind(request, trained):
-    return Kind(request.param, trained)
+def target(request, trained):
+    return Target(request.param, trained)
 
 
-def logging_writes(update, *arguments, **options):
-    """Writes a shard for each file, and notes the content of each that was embedded once it is on the disk."""
+def with_write_log(update, *arguments, **options):
+    """Calls `update` with one shard for each file, and logs each file's fingerprint once its shard is written."""
     real = shards.ShardWriter.add
 
     def add(self, key, stamp, *rows):
@@ -100,15 +102,15 @@ def logging_writes(update, *arguments, **options):
         return update(*arguments, **options)
 
 
-def embedded():
-    """The contents that were embedded since the last call."""
+def pop_write_log():
+    """The fingerprints of the files that were embedded since the last call."""
     log = Path("embedded.log")
     found = log.read_text().split() if log.exists() else []
     log.unlink(missing_ok=True)
     return found
 
 
-def contents_under(folder):
+def fingerprints_under(folder):
     return {path.relative_to(folder): content_fingerprint(path) for path in folder.rglob("*.mp4")}
 
 
@@ -142,8 +144,11 @@ def change_at_random(rng, new_seed):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("LIBRARY_SEEDS", 2))))
-def test_any_history_ends_as_a_fresh_one_and_embeds_nothing_twice(kind, seed):
-    rng, counts, seen, kills = random.Random(seed), Counter(), set(), 0
+def test_any_history_ends_as_a_fresh_one_and_embeds_nothing_twice(target, seed):
+    rng = random.Random(seed)
+    counts = Counter()
+    seen = set()
+    kills = 0
     Path("unmounted").mkdir()
     # A library in which nothing at all stays would be taken for another camera card.
     write_library(LIBRARY, range(3), ["always.mp4", "a/always.mp4", "b/always.mp4"])
@@ -151,24 +156,25 @@ def test_any_history_ends_as_a_fresh_one_and_embeds_nothing_twice(kind, seed):
         for change in range(rng.randint(1, 4)):
             change_at_random(rng, 10 * step + change + 3)
         # Content may be dropped when no file has it, or only one that went away before any run had seen it.
-        reachable = set(contents_under(LIBRARY).values())
-        reachable |= {stamp for name, stamp in contents_under(Path("unmounted")).items() if (name, stamp) in seen}
+        reachable = set(fingerprints_under(LIBRARY).values())
+        reachable |= {stamp for name, stamp in fingerprints_under(Path("unmounted")).items() if (name, stamp) in seen}
         counts = Counter({stamp: count for stamp, count in counts.items() if stamp in reachable})
         if step % 3 == 1:
-            result = apart.call(partial(apart.kill_at, OUT, rng.randint(3, 22)), logging_writes, kind.update, OUT)
+            result = apart.call(partial(apart.kill_at, OUT, rng.randint(3, 22)), with_write_log, target.update, OUT)
             assert not isinstance(result, Exception), result
-            kills += result is None
+            if result is None:
+                kills += 1
         else:
-            logging_writes(kind.update, OUT)
-            seen |= set(contents_under(LIBRARY).items())
-        counts.update(embedded())
+            with_write_log(target.update, OUT)
+            seen |= set(fingerprints_under(LIBRARY).items())
+        counts.update(pop_write_log())
         assert max(counts.values()) == 1, step
         if step % 6 == 5:
-            kind.assert_as_fresh()
+            target.assert_as_fresh()
     assert kills
-    logging_writes(kind.update, OUT, prune=True)
-    assert not counts.keys() & set(embedded())
-    kind.assert_as_fresh(all_rows=True)
+    with_write_log(target.update, OUT, prune=True)
+    assert not counts.keys() & set(pop_write_log())
+    target.assert_as_fresh(all_rows=True)
 
 
 @pytest.mark.parametrize("way", ["emptied", "dangling links", "closed"])
@@ -180,7 +186,7 @@ def test_files_that_are_away_are_kept_and_come_back(trained, close_folder, monke
         (LIBRARY / "there/away.mp4").symlink_to(Path("drive/away.mp4").absolute())
     drive = Path("drive") if way == "dangling links" else LIBRARY / "there"
     update_index(trained, OUT)
-    before = searchable(OUT)
+    before = all_hits(OUT)
     monkeypatch.delattr("freezeframe.search.index_builder.build_model")
     if way == "closed":
         close_folder(drive)
@@ -189,24 +195,24 @@ def test_files_that_are_away_are_kept_and_come_back(trained, close_folder, monke
     # A folder that cannot be listed says nothing about its files, so even pruning keeps them.
     report = update_index(trained, OUT, prune=way == "closed")
     assert [report[key] for key in ("kept", "away", "removed", "skipped")] == [1, 1, 0, []]
-    assert [Path(path).name for path, *_ in searchable(OUT)] == ["here.mp4"]
+    assert [Path(path).name for path, *_ in all_hits(OUT)] == ["here.mp4"]
     if way == "closed":
         return
     Path("unmounted").rename(drive)
-    assert update_index(trained, OUT)["kept"] == 2 and searchable(OUT) == before
+    assert update_index(trained, OUT)["kept"] == 2 and all_hits(OUT) == before
     shutil.rmtree(drive)
     assert update_index(trained, OUT, prune=True)["removed"] == 1
     assert {key for key, *_ in windows_of(OUT)} == {"here.mp4"}
 
 
-def test_a_copy_without_its_times_and_with_other_names_is_recognised(kind):
+def test_a_copy_without_its_times_and_with_other_names_is_recognised(target):
     write_library(LIBRARY / "2023", range(4))
-    kind.update(OUT)
+    target.update(OUT)
     copy = shutil.copytree(LIBRARY, Path("copy"), copy_function=shutil.copyfile)
     for path in (copy / "2023").rename(copy / "old").iterdir():
         path.rename(path.with_name(f"renamed {path.name}"))
-    assert logging_writes(kind.update, OUT, copy)["kept"] == 4 and not embedded()
-    kind.assert_as_fresh(copy, all_rows=True)
+    assert with_write_log(target.update, OUT, copy)["kept"] == 4 and not pop_write_log()
+    target.assert_as_fresh(copy, all_rows=True)
 
 
 def test_another_file_with_the_same_name_size_and_time_is_not_mistaken_for_it(trained):
@@ -218,10 +224,10 @@ def test_another_file_with_the_same_name_size_and_time_is_not_mistaken_for_it(tr
     for colour in ("red", "blue"):
         write_picture(colour)
         assert update_index(trained, OUT)["added"] == 1
-    Kind("index", trained).assert_as_fresh(all_rows=True)
+    Target("index", trained).assert_as_fresh(all_rows=True)
 
 
-def test_a_large_files_fingerprint_takes_in_its_ends_and_its_middle(monkeypatch):
+def test_a_large_files_fingerprint_covers_its_ends_and_its_middle(monkeypatch):
     monkeypatch.setattr(fingerprints, "_BLOCK_BYTES", 4)
     found = set()
     for changed in (slice(0), slice(0, 1), slice(-1, None), slice(500, 540)):
@@ -233,53 +239,53 @@ def test_a_large_files_fingerprint_takes_in_its_ends_and_its_middle(monkeypatch)
 
 
 @pytest.mark.parametrize("place", ["elsewhere", "the same", "a subfolder"])
-def test_another_camera_card_with_the_same_names_is_refused(kind, place):
+def test_another_camera_card_with_the_same_names_is_refused(target, place):
     card = LIBRARY / "card" if place == "a subfolder" else LIBRARY
     write_library(card, [1, 2, 3])
     if place == "a subfolder":
         write_clip(LIBRARY / "other.mp4", 9)
-    kind.update(OUT)
+    target.update(OUT)
     before = {path: path.read_bytes() for path in OUT.rglob("*.*")}
     library = Path("card2") if place == "elsewhere" else LIBRARY
     write_library(library if place == "elsewhere" else card, [4, 5, 6])
     with pytest.raises(StorageError, match=r"other videos|is the index of"):
-        kind.update(OUT, library)
+        target.update(OUT, library)
     assert {path: path.read_bytes() for path in OUT.rglob("*.*")} == before
     if place != "elsewhere":
-        kind.update(OUT, replace=True)
-        kind.assert_as_fresh(all_rows=True)
+        target.update(OUT, replace=True)
+        target.assert_as_fresh(all_rows=True)
 
 
 @pytest.mark.parametrize("card", ["a logo in common", "a single clip", "elsewhere, with a clip in common"])
-def test_another_card_is_refused_whatever_else_it_holds(kind, card):
+def test_another_card_is_refused_whatever_else_it_holds(target, card):
     write_library(LIBRARY, [1, 2, 3, 4])
-    kind.update(OUT)
+    target.update(OUT)
     shutil.rmtree(LIBRARY)
     library = Path("card2") if card.startswith("elsewhere") else LIBRARY
     write_library(library, {"a logo in common": [5, 6, 7, 4], "a single clip": [5]}.get(card, [5, 1]))
     with pytest.raises(StorageError, match=r"other videos|is the index of"):
-        kind.update(OUT, library)
+        target.update(OUT, library)
 
 
-def test_replacing_files_costs_none_that_are_away(kind):
+def test_replacing_files_keeps_those_that_are_away(target):
     write_library(LIBRARY / "trip", [1, 2, 3])
     write_library(LIBRARY / "usb", [4, 5])
-    kind.update(OUT)
+    target.update(OUT)
     (LIBRARY / "usb").rename("unmounted")
     write_library(LIBRARY / "trip", [6, 7, 8])
-    kind.update(OUT, replace=True)
+    target.update(OUT, replace=True)
     Path("unmounted").rename(LIBRARY / "usb")
-    assert kind.update(OUT)["kept"] == 5
+    assert target.update(OUT)["kept"] == 5
 
 
-def test_a_library_may_move_while_most_of_it_is_away(kind):
+def test_a_library_may_move_while_most_of_it_is_away(target):
     write_library(LIBRARY, [1, 2, 3], ["0.mp4", "card/0.mp4", "card/1.mp4"])
-    kind.update(OUT)
+    target.update(OUT)
     (LIBRARY / "card").rename("unmounted")
     moved = LIBRARY.rename("moved")
-    assert kind.update(OUT, moved)["kept"] == 1
+    assert target.update(OUT, moved)["kept"] == 1
     Path("unmounted").rename(moved / "card")
-    assert kind.update(OUT, moved)["kept"] == 3
+    assert target.update(OUT, moved)["kept"] == 3
 
 
 def test_a_copy_without_its_times_keeps_its_dates(trained):
@@ -304,18 +310,19 @@ decoding.serve()
 """
 
 
-def test_a_file_whose_decoder_was_killed_is_tried_on_the_next_run(kind, monkeypatch):
+def test_a_file_whose_decoder_was_killed_is_tried_on_the_next_run(target, monkeypatch):
     monkeypatch.setattr(reading, "DECODER_COMMAND", [sys.executable, "-c", KILLED_ONCE])
     write_library(LIBRARY, [1, 2])
-    assert "crashed (SIGKILL)" in json.dumps(kind.update(OUT))
-    assert "crashed" not in json.dumps(logging_writes(kind.update, OUT)) and len(embedded()) == 1
+    assert "crashed (SIGKILL)" in json.dumps(target.update(OUT))
+    assert "crashed" not in json.dumps(with_write_log(target.update, OUT)) and len(pop_write_log()) == 1
 
 
 @pytest.mark.parametrize("overwrite_again", [True, False])
-def test_a_stopped_overwrite_carries_on(trained, siglip, monkeypatch, overwrite_again):
+def test_a_stopped_overwrite_resumes(trained, siglip, monkeypatch, overwrite_again):
     write_library(LIBRARY, range(5))
     update_index(siglip, OUT)
-    real, added = shards.ShardWriter.add, []
+    real = shards.ShardWriter.add
+    added = []
 
     def stopping(*given):
         added.append(real(*given))
@@ -329,7 +336,7 @@ def test_a_stopped_overwrite_carries_on(trained, siglip, monkeypatch, overwrite_
     assert update_index(trained, OUT, overwrite=True)["added"] == 5
 
 
-def test_system_folders_are_passed_over_and_unknown_files_are_named(trained, close_folder, capsys):
+def test_system_folders_are_skipped_and_unknown_files_are_named(trained, close_folder, capsys):
     hidden = ["@eaDir/a.mp4/b.mp4", "#recycle/a.mp4", "$Recycle.Bin/S-1/a.mp4", "lost+found/a.mp4", "private/a.mp4"]
     write_library(LIBRARY, range(6), ["a.mp4", *hidden])
     for name in ("camcorder.MOD", "dvd.VOB"):
@@ -340,16 +347,16 @@ def test_system_folders_are_passed_over_and_unknown_files_are_named(trained, clo
     close_folder(LIBRARY / "private")
     update_index(trained, OUT)
     assert {key for key, *_ in windows_of(OUT)} == {"a.mp4", "camcorder.MOD", "dvd.VOB"}
-    said = capsys.readouterr().err
-    assert "1 .cr3." in said and "private, which cannot be listed" in said and "lost+found" not in said
+    stderr = capsys.readouterr().err
+    assert "1 .cr3." in stderr and "private, which cannot be listed" in stderr and "lost+found" not in stderr
 
 
-def test_a_cached_store_lends_its_rows_after_its_folder_is_renamed(table, monkeypatch, tmp_path):
+def test_a_cached_stores_rows_are_reused_after_its_folder_is_renamed(table, monkeypatch, tmp_path):
     monkeypatch.setenv("FREEZEFRAME_CACHE", str(tmp_path / "cache"))
     settings = {**FRAMES, "data.store": "auto", "train.max_steps": 1}
     tiny.train(table, "first", settings)
-    logging_writes(tiny.train, table.parent.rename("renamed") / table.name, "second", settings)
-    assert not embedded()
+    with_write_log(tiny.train, table.parent.rename("renamed") / table.name, "second", settings)
+    assert not pop_write_log()
     assert_same(tiny.last_weights(Path("first")), tiny.last_weights(Path("second")))
 
 

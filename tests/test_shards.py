@@ -15,7 +15,7 @@ from freezeframe.store import shards
 from freezeframe.store.shards import ShardReader, ShardWriter
 
 
-def fill(folder, rows):
+def write_rows(folder, rows):
     with closing(ShardWriter(folder)) as writer:
         for key, row in rows.items():
             writer.add(key, "stamp", row)
@@ -23,7 +23,7 @@ def fill(folder, rows):
 
 def test_nine_rows_flushed_every_eight(tmp_path, monkeypatch):
     monkeypatch.setattr(shards, "SHARD_ROWS", 8)
-    fill(tmp_path, {str(n): {"n": n} for n in range(9)})
+    write_rows(tmp_path, {str(n): {"n": n} for n in range(9)})
     assert len(shards.shards_in(tmp_path)) == 2 and pq.read_table(tmp_path)["n"].to_pylist() == list(range(9))
 
 
@@ -33,7 +33,7 @@ def test_any_rows_come_back_by_key(tmp_path_factory, data, axes, dtype):
     row = st.fixed_dictionaries({"array": values, "blobs": st.lists(st.binary()), "flag": st.booleans()})
     rows = data.draw(st.dictionaries(st.text(), row, min_size=1, max_size=6))
     folder = tmp_path_factory.mktemp("table")
-    fill(folder, rows)
+    write_rows(folder, rows)
     reader = pickle.loads(pickle.dumps(ShardReader(folder)))
     for key, written in rows.items():
         read = reader.read(key, list(written))
@@ -47,15 +47,15 @@ def test_one_row_is_all_that_is_read(tmp_path):
         with open("/proc/self/io") as file:  # noqa: PTH123
             return int(file.readline().split()[1])
 
-    fill(tmp_path, {str(n): {"blobs": [bytes([n]) * 100_000]} for n in range(200)})
-    ShardReader(tmp_path).read("0", ["blobs"])  # Anything that is imported on first use.
+    write_rows(tmp_path, {str(n): {"blobs": [bytes([n]) * 100_000]} for n in range(200)})
+    ShardReader(tmp_path).read("0", ["blobs"])  # This keeps lazy imports out of the count.
     before = bytes_read()
     assert bytes(ShardReader(tmp_path).read("77", ["blobs"])["blobs"][0]) == bytes([77]) * 100_000
-    assert bytes_read() - before < 500_000  # Of 20 MB.
+    assert bytes_read() - before < 500_000  # The table has 20 MB.
 
 
 def test_damage_is_never_misread(tmp_path):
-    fill(tmp_path, {"a": {"blobs": [b"precious" * 9]}})
+    write_rows(tmp_path, {"a": {"blobs": [b"precious" * 9]}})
     (path,) = shards.shards_in(tmp_path)
     whole = path.read_bytes()
     path.write_bytes(whole.replace(b"precious", b"precioux", 1))
@@ -67,7 +67,7 @@ def test_damage_is_never_misread(tmp_path):
 
 
 def test_a_shard_that_is_rewritten_under_a_reader_is_noticed(tmp_path):
-    fill(tmp_path, {key: {"n": n} for n, key in enumerate("abc")})
+    write_rows(tmp_path, {key: {"n": n} for n, key in enumerate("abc")})
     reader = ShardReader(tmp_path)
     shards.relabel(shards.shards_in(tmp_path)[0], {shards.Label("a", "stamp"): None}, by_row=True)
     with pytest.raises(StorageError, match="changed"):

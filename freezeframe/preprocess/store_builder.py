@@ -1,4 +1,4 @@
-"""Bringing one store up to date with a catalogue."""
+"""Feature extraction into a store: brings the table of each extractor up to date with a catalogue."""
 
 from __future__ import annotations
 
@@ -31,26 +31,32 @@ from freezeframe.store.manifest import Manifest, differences, is_store, read_lis
 from freezeframe.store.parquet import write_parquet
 from freezeframe.store.planning import Consent, Plan
 
-_CAPTIONS_A_CLIP = 8  # In a batch of the same cost.
+_CAPTIONS_PER_CLIP = 8  # About this many captions cost as much to encode as one clip.
+
+
+class _Keys:
+    def __init__(self, array: pa.Array) -> None:
+        self.array = array
+        self.index_of = {key: index for index, key in enumerate(texts_of(array))}
 
 
 @dataclass(frozen=True)
-class _Items:
-    """A dataset of (number, what the extractor's loader gave, or its MediaError)."""
+class _ExtractorInputs:
+    """A dataset of pairs: an index, and the output of the extractor's loader or the MediaError that it raised."""
 
     keys: pa.Array
     load: Callable[[Any], Any]
     catalogue: Catalogue | None  # None for captions.
     files: Reader
 
-    def __getitem__(self, number: int) -> tuple[int, Any]:
+    def __getitem__(self, index: int) -> tuple[int, Any]:
         try:
             if self.catalogue is None:
-                return number, self.load(self.keys[number].as_py())
-            frames = self.catalogue.source(number) or self.files
-            return number, self.load(Clip(self.catalogue.path(number), frames, self.files))
+                return index, self.load(self.keys[index].as_py())
+            frames = self.catalogue.source(index) or self.files
+            return index, self.load(Clip(self.catalogue.path(index), frames, self.files))
         except MediaError as error:
-            return number, error
+            return index, error
 
     def collate(self, samples: list[Any]) -> Any:
         return samples
@@ -59,7 +65,7 @@ class _Items:
 @dataclass(frozen=True)
 class FilledStore:
     store: Store
-    # For each extractor: how many were `kept` from before, `read` now, and of those `written` and `rejected`.
+    # By extractor: the keys `kept` from before and `read` now, and of the latter, those `written` and `rejected`.
     tables: dict[str, dict[str, Any]]
 
 
@@ -67,7 +73,7 @@ class FilledStore:
 class StoreBuilder:
     folder: Path
     catalogue: Catalogue
-    set_of_caption: np.ndarray | None  # (C,), if the catalogue joins several training sets.
+    set_of_caption: np.ndarray | None  # (captions,): each one's training set, if the catalogue joins several.
     extractors: Mapping[str, Extractor]
     distributed: DistributedContext
     workers: int
@@ -75,76 +81,74 @@ class StoreBuilder:
     data: DataSettings
 
     def run(self, is_cache: bool, consent: Consent, others: Sequence[Path]) -> FilledStore:
-        """A cache takes any data. `others` are stores that may already have some of the rows."""
+        """A cache store may be updated with any data. `others` are stores that rows may be copied from."""
         builders = {name: TableBuilder(self.folder / name, self.distributed) for name in self.extractors}
         skipped = SkippedClips(self.catalogue, self.data.strict, self.data.max_skipped)
         with locked(self.folder) if self.distributed.is_main else nullcontext():
             manifest = self._prepare(builders, is_cache, consent, others) if self.distributed.is_main else None
             results = {
-                name: builder.build(partial(self._rows, name), partial(self._skip, name, skipped), name)
+                name: builder.build(partial(self._extract, name), partial(self._skip, name, skipped), name)
                 for name, builder in builders.items()
             }
             if manifest is not None:
                 self._finish(manifest, results)
+            # Between these barriers, every process opens the store while the lock keeps other runs from changing it.
             self.distributed.all_gather_object(None)
-            store = Store(self.folder)  # Before another run can take the lock, and change what it lists.
+            store = Store(self.folder)
             self.distributed.all_gather_object(None)
         return FilledStore(store, {name: self._report(name, builders[name].plan, results[name]) for name in builders})
 
-    def _is_of_videos(self, name: str) -> bool:
+    def _takes_videos(self, name: str) -> bool:
         return self.extractors[name].subject == "video"
 
     @cached_property
-    def _numbered_keys(self) -> dict[bool, tuple[pa.Array, dict[str, int]]]:
-        """For videos and for captions, whichever have a table: the keys, and each one's number."""
-        found = {}
-        for of_videos in set(map(self._is_of_videos, self.extractors)):
-            keys = self.catalogue.paths if of_videos else pc.unique(self.catalogue.captions)
-            found[of_videos] = keys, {key: number for number, key in enumerate(texts_of(keys))}
-        return found
+    def _videos(self) -> _Keys:
+        return _Keys(self.catalogue.paths)
 
-    def _numbers(self, name: str) -> dict[str, int]:
-        return self._numbered_keys[self._is_of_videos(name)][1]
+    @cached_property
+    def _captions(self) -> _Keys:
+        return _Keys(pc.unique(self.catalogue.captions))
+
+    def _keys(self, name: str) -> _Keys:
+        return self._videos if self._takes_videos(name) else self._captions
 
     def _prepare(
         self, builders: Mapping[str, TableBuilder], is_cache: bool, consent: Consent, others: Sequence[Path]
     ) -> Manifest:
-        """Plans every table, and marks the store as unfinished if it will be so for a while."""
+        """Plans every table, and marks the store as incomplete if it will be unusable during the update."""
         signatures = {name: json.loads(json.dumps(one.signature())) for name, one in self.extractors.items()}
-        manifest = self._opened(signatures)
-        of_videos = [name for name in builders if self._is_of_videos(name)]
+        manifest = self._read_manifest(signatures)
+        video_tables = [name for name in builders if self._takes_videos(name)]
         before = read_listing(self.folder) or {}
-        paths = {key: unescape_name(key) for key in self._numbers(of_videos[0])} if of_videos else {}
+        paths = {key: unescape_name(key) for key in self._videos.index_of} if video_tables else {}
         listing = survey(paths, before, forget=consent.prune)
 
         def plan(name: str) -> Plan:
             donors = [other / name for other in others if _signature_in(other, name) == signatures[name]]
-            files = listing if name in of_videos else None
-            return builders[name].prepare(self._numbers(name), files, lambda key: consent.prune, donors)
+            files = listing if name in video_tables else None
+            return builders[name].prepare(self._keys(name).index_of, files, lambda key: consent.prune, donors)
 
-        video_plans = [plan(name) for name in of_videos]
+        video_plans = [plan(name) for name in video_tables]
         if not is_cache:
             self._require_same_data(video_plans[0] if video_plans else Plan(), paths, consent)
         remove_drafts(self.folder)
-        for name in builders.keys() - of_videos:
+        for name in builders.keys() - video_tables:
             if _is_retokenized(manifest.signatures.get(name), signatures[name]):
-                logger.warning(
-                    f"the captions of {self.folder} were tokenized in another way, so they are encoded again."
-                )
+                logger.warning(f"the captions of {self.folder} were tokenized differently, so they are encoded again.")
                 manifest.complete = False
                 manifest.write(self.folder)
                 shutil.rmtree(self.folder / name, ignore_errors=True)
             plan(name)
-        manifest.complete &= signatures.keys() == manifest.signatures.keys()
+        adds_table = signatures.keys() != manifest.signatures.keys()
         manifest.signatures = signatures
-        if not manifest.complete or any(builder.takes_rows_away for builder in builders.values()):
+        if not manifest.complete or adds_table or any(builder.takes_rows_away for builder in builders.values()):
             manifest.complete = False
             manifest.write(self.folder)
         if listing != before:
             write_listing(self.folder, listing)
         return manifest
 
-    def _opened(self, signatures: Mapping[str, dict[str, Any]]) -> Manifest:
+    def _read_manifest(self, signatures: Mapping[str, dict[str, Any]]) -> Manifest:
         if not is_store(self.folder) and any(self.folder.glob("[!.]*")):
             raise StorageError(f"{self.folder} holds files, and is not a store. Choose another folder.")
         manifest = Manifest.read(self.folder) if is_store(self.folder) else Manifest()
@@ -155,14 +159,14 @@ class StoreBuilder:
                     "Add that to preprocess.extractors, or choose another folder."
                 )
             found = differences(stored, signatures[name])
-            if found and (self._is_of_videos(name) or not _is_retokenized(stored, signatures[name])):
+            if found and (self._takes_videos(name) or not _is_retokenized(stored, signatures[name])):
                 raise StorageError(
                     f"The '{name}' rows of the store {self.folder} were made with {found}. Choose another folder."
                 )
         return manifest
 
     def _require_same_data(self, plan: Plan, paths: Mapping[str, str], consent: Consent) -> None:
-        """A store may hold the only copy of its frames and captions, and those are about to be replaced."""
+        """Refuses to update a store with other videos, since it may hold the only copy of its frames and captions."""
         refusal = StorageError(f"The store {self.folder} holds other videos. Choose another folder, or delete it.")
         if paths.keys().isdisjoint(plan.recognised | plan.unrecognised) and plan.is_other_collection():
             raise refusal
@@ -173,35 +177,41 @@ class StoreBuilder:
             )
         if not (self.folder / CAPTIONS).is_file():
             return
-        # The captions may be of videos that have no rows, and those are known only by their names.
+        # Some captions may belong to videos without rows, which can be compared only by file name.
         old = pc.unique(read_captions(self.folder)["video"])
-        namesakes = pc.is_in(file_names(old), value_set=file_names(self.catalogue.paths)).to_pylist()
-        leaving = sum(not (has_one or key in plan.recognised) for key, has_one in zip(texts_of(old), namesakes))
-        if leaving == len(old):
+        name_matches = pc.is_in(file_names(old), value_set=file_names(self.catalogue.paths)).to_pylist()
+        unlisted = sum(not (matches or key in plan.recognised) for key, matches in zip(texts_of(old), name_matches))
+        if unlisted == len(old):
             raise refusal
-        if leaving:
-            logger.warning(f"{leaving:,} video(s) are no longer listed, and leave the data of {self.folder}.")
+        if unlisted:
+            logger.warning(f"{unlisted:,} video(s) are no longer listed, and leave the data of {self.folder}.")
 
-    def _rows(self, name: str, wanted: list[str]) -> Generator[Outcome, None, None]:
-        extractor, of_videos = self.extractors[name], self._is_of_videos(name)
-        keys, numbers = self._numbered_keys[of_videos]
-        items = _Items(keys, extractor.loader(), self.catalogue if of_videos else None, extractor.context.files)
-        size, workers = (self.batch_size, self.workers) if of_videos else (self.batch_size * _CAPTIONS_A_CLIP, 0)
-        with load_batches(items, [numbers[key] for key in wanted], size, workers) as batches:
+    def _extract(self, name: str, wanted: list[str]) -> Generator[Outcome, None, None]:
+        extractor = self.extractors[name]
+        keys = self._keys(name)
+        if self._takes_videos(name):
+            catalogue, batch_size, workers = self.catalogue, self.batch_size, self.workers
+        else:
+            catalogue, batch_size, workers = None, self.batch_size * _CAPTIONS_PER_CLIP, 0
+        inputs = _ExtractorInputs(keys.array, extractor.loader(), catalogue, extractor.context.files)
+        with load_batches(inputs, [keys.index_of[key] for key in wanted], batch_size, workers) as batches:
             for batch in batches:
                 loaded = {}
-                for number, item in batch:
+                for index, item in batch:
+                    key = keys.array[index].as_py()
                     if isinstance(item, MediaError):
-                        yield Outcome(keys[number].as_py(), error=item)
+                        yield Outcome(key, error=item)
                     else:
-                        loaded[keys[number].as_py()] = item
-                for key, row in zip(loaded, extractor.extract(list(loaded.values())) if loaded else []):
+                        loaded[key] = item
+                if not loaded:
+                    continue
+                for key, row in zip(loaded, extractor.extract(list(loaded.values()))):
                     _require_finite(name, key, row)
                     yield Outcome(key, [row])
 
     def _skip(self, name: str, skipped: SkippedClips, key: str, error: MediaError) -> None:
-        if self._is_of_videos(name):
-            skipped.add(self._numbers(name)[key], error)
+        if self._takes_videos(name):
+            skipped.add(self._videos.index_of[key], error)
 
     def _finish(self, manifest: Manifest, results: Mapping[str, BuildResult]) -> None:
         catalogue = self.catalogue
@@ -209,7 +219,7 @@ class StoreBuilder:
         if self.set_of_caption is not None:
             columns["data_set"] = self.set_of_caption
         write_parquet(self.folder / CAPTIONS, pa.table(columns))
-        # Every run tries these again, whatever their kind, since an extractor may reject a file for reasons of its own.
+        # Every run retries these, even permanent errors, since an extractor may have its own reasons to reject.
         manifest.rejected = {
             name: {key: error.reason for key, error in sorted(result.errors.items())}
             for name, result in results.items()
@@ -221,13 +231,12 @@ class StoreBuilder:
 
     def _report(self, name: str, plan: Plan, result: BuildResult) -> dict[str, Any]:
         read = result.written + len(result.errors)
+        errors = sorted(result.errors.items())
         return {
-            "kept": len(self._numbers(name)) - read,
+            "kept": len(self._keys(name).index_of) - read,
             "read": read,
             "written": result.written,
-            "rejected": [
-                {"path": unescape_name(key), "reason": error.reason} for key, error in sorted(result.errors.items())
-            ],
+            "rejected": [{"path": unescape_name(key), "reason": error.reason} for key, error in errors],
             "unlisted": len(plan.away),
             "removed": plan.pruned,
         }

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Callable, Collection, Generator, Iterator, NamedTuple, Sequence
+from typing import Callable, Collection, Generator, List, NamedTuple, Sequence
 
 from freezeframe.backends.distributed import DistributedContext
 from freezeframe.core.console import ProgressBar, logger
@@ -21,7 +21,7 @@ from freezeframe.store.shards import DamagedShardError, Label
 
 
 class Outcome(NamedTuple):
-    """A key's rows, or why it has none. With neither, work on a long file goes on, and `note` says how far."""
+    """A key's rows, or the error that prevents them. With neither, it only reports progress within a long file."""
 
     key: str
     rows: Sequence[Row] = ()
@@ -29,16 +29,20 @@ class Outcome(NamedTuple):
     note: str = ""
 
 
+_Compute = Callable[[List[str]], Generator[Outcome, None, None]]
+_OnError = Callable[[str, MediaError], None]
+
+
 @dataclass
 class BuildResult:
-    written: int = 0
-    errors: dict[str, MediaError] = field(default_factory=dict)
+    written: int
+    errors: dict[str, MediaError]
 
 
 class TableBuilder:
-    """Brings one table of shards up to date, making the rows of each content once.
+    """Brings one table of shards up to date, computing rows only once for files with the same content.
 
-    The writer calls `prepare` and may then refuse the `plan`. After that, every process of the team calls `build`.
+    The main process calls `prepare`, and may then refuse the `plan`. After that, every process calls `build`.
     """
 
     def __init__(self, folder: Path, distributed: DistributedContext, by_row: bool = True) -> None:
@@ -53,16 +57,14 @@ class TableBuilder:
         prunes: Callable[[str], bool],
         donors: Sequence[Path] = (),
     ) -> Plan:
-        """Changes nothing. `donors` are other tables of the same signature, whose rows may be copied."""
-
-        def donated() -> Iterator[list[Entry]]:
-            return (_entries(folder, lambda damaged: None) for folder in donors)
-
-        self.plan = Planner(keys, listing).plan(_entries(self._folder, self._damaged.append), donated, prunes)
+        """Plans the update, and writes nothing. `donors` are tables with the same signature, to copy rows from."""
+        stored = _entries(self._folder, self._damaged)
+        donor_entries = (_entries(folder, []) for folder in donors)  # They are read only if some rows are missing.
+        self.plan = Planner(keys, listing).plan(stored, donor_entries, prunes)
         return self.plan
 
     def give_up_on(self, key: str) -> None:
-        """For content that is known to fail."""
+        """Takes a key out of the plan, because its content is known to be unreadable."""
         del self.plan.to_make[key]
 
     @property
@@ -71,42 +73,42 @@ class TableBuilder:
 
     @property
     def takes_rows_away(self) -> bool:
-        """Whether some key will lose its rows. Rows that are only added leave a table usable as it was."""
+        """Whether some key will lose its rows. If rows are only added, the table stays usable during the update."""
         return bool(self._damaged) or self.plan.takes_rows_from_keys
 
-    def build(
-        self,
-        make: Callable[[list[str]], Generator[Outcome, None, None]],
-        on_error: Callable[[str, MediaError], None],
-        label: str,
-    ) -> BuildResult:
-        """`make` is given this process's share of the keys that lack rows. `on_error` may raise, to stop the work."""
+    def build(self, make: _Compute, on_error: _OnError, label: str) -> BuildResult:
+        """`make` computes rows for this process's share of the keys. `on_error` may raise, to stop the work."""
         if self._distributed.is_main:
             self._reuse_rows()
-        # The main process decides for all, before any of them adds a shard.
+        # Only the main process has the plan. Gathering it is also a barrier, before any process adds a shard.
         stamps = self._distributed.all_gather_object(self.plan.to_make)[0]
-        first_of: dict[str, str] = {}
-        original_of = {key: first_of.setdefault(stamp, key) if stamp else key for key, stamp in stamps.items()}
-        result = BuildResult()
-        self._make({key: stamps[key] for key in stamps if original_of[key] == key}, make, on_error, label, result)
+        first_with_stamp: dict[str, str] = {}
+        originals, duplicates = {}, {}
+        for key, stamp in stamps.items():
+            if stamp in first_with_stamp:
+                duplicates[key] = first_with_stamp[stamp]
+            else:
+                originals[key] = stamp
+                if stamp:
+                    first_with_stamp[stamp] = key
+        errors = self._compute(originals, make, on_error, label)
+        # An error may be due to the path or be transient, so each duplicate of a failed file gets its own try.
+        retries = {key: stamps[key] for key, original in duplicates.items() if original in errors}
+        errors.update(self._compute(retries, make, on_error, label))
 
-        duplicates = [key for key in stamps if original_of[key] != key]
-        # A failure may lie with a name or a moment, and not with the content, so it is not passed on.
-        retried = {key: stamps[key] for key in duplicates if original_of[key] in result.errors}
-        self._make(retried, make, on_error, label, result)
-        result.written += len(duplicates) - len(retried)
-        if self._distributed.is_main and stamps:
-            made = {entry.label: entry for entry in _entries(self._folder, lambda damaged: None)}
-            originals = {key: Label(original_of[key], stamps[key]) for key in stamps if key not in retried}
-            if any(label not in made and label.key not in result.errors for label in originals.values()):
+        to_copy = {key: original for key, original in duplicates.items() if key not in retries}
+        # Reading every footer again is needed only to copy rows, or to check on the other processes.
+        if self._distributed.is_main and (to_copy or (stamps and self._distributed.world_size > 1)):
+            entries = {entry.label: entry for entry in _entries(self._folder, [])}
+            if any(Label(key, stamp) not in entries and key not in errors for key, stamp in originals.items()):
                 raise StorageError(f"Some processes wrote to another {self._folder}. All machines must share it.")
-            self._copy([(made[originals[key]], Label(key, stamps[key])) for key in duplicates if key not in retried])
-        return result
+            self._copy([(entries[Label(old, stamps[old])], Label(new, stamps[new])) for new, old in to_copy.items()])
+        return BuildResult(len(stamps) - len(errors), errors)
 
     def _reuse_rows(self) -> None:
         remove_drafts(self._folder)
         for path in self._damaged:
-            logger.warning(f"{path} is damaged, so its rows are made again.")
+            logger.warning(f"{path} is damaged, so its rows are computed again.")
             path.unlink()
         # Copies come first, while their sources still have the labels that the plan knows.
         for label in self._copy(self.plan.copies):
@@ -121,7 +123,7 @@ class TableBuilder:
                 stop.honour()
 
     def _copy(self, copies: list[tuple[Entry, Label]]) -> list[Label]:
-        """Gives the labels that got no rows, because another process has changed their donor meanwhile."""
+        """Returns the labels that got no rows, because another process has changed their donor meanwhile."""
         by_shard: dict[Path, list[tuple[Label, Label]]] = defaultdict(list)
         for entry, label in copies:
             by_shard[entry.shard].append((entry.label, label))
@@ -135,40 +137,34 @@ class TableBuilder:
                 failed += [label for _, label in pairs]
         return failed
 
-    def _make(
-        self,
-        stamps: dict[str, str],
-        make: Callable[[list[str]], Generator[Outcome, None, None]],
-        on_error: Callable[[str, MediaError], None],
-        label: str,
-        result: BuildResult,
-    ) -> None:
+    def _compute(self, stamps: dict[str, str], make: _Compute, on_error: _OnError, label: str) -> dict[str, MediaError]:
+        """Writes the rows of this process's share of the keys, and returns the errors of all processes."""
+        if not stamps:
+            return {}
         keys = self._distributed.shard(list(stamps))
         errors: dict[str, MediaError] = {}
         if keys:
             writer = shards.ShardWriter(self._folder, self._by_row)
-            with deferred_signals() as stop, closing(make(keys)) as outcomes, closing(writer), ProgressBar(
-                label, len(keys)
-            ) as bar:
+            bar = ProgressBar(label, len(keys))
+            with deferred_signals() as stop, closing(make(keys)) as outcomes, closing(writer), bar:
                 for key, rows, error, note in outcomes:
                     if error is not None:
                         errors[key] = error
                         on_error(key, error)
                     elif rows:
                         writer.add(key, stamps[key], *rows)
-                    bar.advance(int(bool(rows or error)), note)
+                    bar.advance(1 if rows or error else 0, note)
                     stop.honour()
-            stop.honour()  # One may have come while the last shard was written.
-        for theirs in self._distributed.all_gather_object(errors):
-            result.errors.update(theirs)
-        result.written += sum(key not in result.errors for key in stamps)
+            stop.honour()  # A signal may have arrived while the last shard was written.
+        return {key: error for share in self._distributed.all_gather_object(errors) for key, error in share.items()}
 
 
-def _entries(folder: Path, on_damage: Callable[[Path], None]) -> list[Entry]:
+def _entries(folder: Path, damaged: list[Path]) -> list[Entry]:
+    """The entries of a table's readable shards. The other shards are appended to `damaged`."""
     entries = []
     for shard in shards.shards_in(folder):
         try:
             entries += [Entry(shard, label) for label in dict.fromkeys(shards.read_labels(shard))]
         except DamagedShardError:
-            on_damage(shard)
+            damaged.append(shard)
     return entries

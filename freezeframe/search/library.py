@@ -1,4 +1,4 @@
-"""The files of a library: finding them, filtering them, and telling whether they are still as indexed."""
+"""The library, which is the folder that an index covers: listing its files, filtering them and detecting changes."""
 
 from __future__ import annotations
 
@@ -30,17 +30,19 @@ from freezeframe.search.manifest import WINDOWS
 from freezeframe.store import shards
 from freezeframe.store.manifest import ListedFile, Listing
 
-# Where NAS boxes and operating systems keep thumbnails, snapshots and deleted files. In lower case.
+# Where NAS boxes and operating systems keep thumbnails, snapshots and deleted files, in lower case.
 _SYSTEM_FOLDERS = {
     *("@eadir", "#recycle", "#snapshot", "@recycle", "@recently-snapshot", "@__thumb", "__macosx", "lost+found"),
     *("$recycle.bin", "recycler", "system volume information", "network trash folder"),
 }
-# Files that nobody takes for videos or pictures, and that need no mention.
+# Nobody expects these to be indexed, so they are skipped without a warning.
 _NOT_MEDIA = {
     *("", ".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx", ".yaml", ".xml", ".html", ".pdf"),
     *(".srt", ".vtt", ".ass", ".sub", ".nfo", ".xmp", ".aae", ".db", ".ini", ".log", ".moi", ".ifo", ".bup"),
     *(".mp3", ".wav", ".flac", ".m4a", ".aac", ".bin", ".safetensors", ".py", ".zip"),
 }
+
+Day = Union[str, datetime.date]
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ def find_library(name: str) -> Path:
 
 
 def scan(root: Path) -> Scan:
-    """Hidden files, system folders and links to folders are passed over."""
+    """Hidden files, system folders and links to folders are skipped."""
     paths: dict[str, str] = {}
     closed: list[str] = []
     unknown: Counter[str] = Counter()
@@ -66,15 +68,16 @@ def scan(root: Path) -> Scan:
     def key_of(path: str | Path) -> str:
         return escape_name(Path(path).relative_to(root).as_posix())
 
-    def note_closed(error: OSError) -> None:
+    def skip_unlistable(error: OSError) -> None:
         if Path(error.filename) == root:
             raise DataError(f"Cannot list {root}: {error.strerror}.")
         logger.warning(f"leaving out {error.filename}, which cannot be listed: {error.strerror}.")
         closed.append(f"{key_of(error.filename)}/")
 
-    for folder, inner, names in os.walk(root, onerror=note_closed):
-        inner[:] = sorted(name for name in inner if not name.startswith(".") and name.lower() not in _SYSTEM_FOLDERS)
-        for link in filter(os.path.islink, (Path(folder, name) for name in inner)):
+    for folder, subfolders, names in os.walk(root, onerror=skip_unlistable):
+        visible = (name for name in subfolders if not name.startswith("."))
+        subfolders[:] = sorted(name for name in visible if name.lower() not in _SYSTEM_FOLDERS)
+        for link in filter(os.path.islink, (Path(folder, name) for name in subfolders)):
             logger.warning(f"leaving out {link}, which is a link to a folder. Link to its files instead.")
         for path in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
             if path.name.lower().endswith(MEDIA_SUFFIXES):
@@ -82,17 +85,12 @@ def scan(root: Path) -> Scan:
             elif path.suffix.lower() not in _NOT_MEDIA:
                 unknown[path.suffix.lower()] += 1
     if unknown:
-        kinds = some_of((f"{count:,} {suffix}" for suffix, count in unknown.most_common()), 12)
-        logger.warning(
-            f"leaving out files whose extension is not that of a video or picture that can be read: {kinds}."
-        )
+        extensions = some_of((f"{count:,} {suffix}" for suffix, count in unknown.most_common()), 12)
+        logger.warning(f"leaving out files whose extension is not a supported video or picture format: {extensions}.")
     if not any(map(os.path.exists, paths.values())):
         # An unmounted drive looks like this, and must not empty the index.
         raise DataError(f"{root} holds no videos or pictures.")
     return Scan(paths, tuple(closed))
-
-
-Day = Union[str, datetime.date]
 
 
 @dataclass(frozen=True)
@@ -106,11 +104,11 @@ class Filters:
     def of(
         cls, folder: str | os.PathLike[str] | None, since: Day | None, until: Day | None, min_score: float | None
     ) -> Filters:
-        """From values as users give them. An empty folder or date is no filter, as in a form."""
+        """Validates a user's values. An empty folder or date means no filter, as in a web form."""
         if folder is not None and not isinstance(folder, (str, os.PathLike)):
             raise ConfigError(f"folder must be one path, not {folder!r:.80}.")
         if min_score is not None and not (isinstance(min_score, numbers.Real) and math.isfinite(min_score)):
-            raise ConfigError(f"The least score must be a number, not {min_score!r:.80}.")
+            raise ConfigError(f"The minimum score must be a number, not {min_score!r:.80}.")
         first = _period(since, "since")[0] if since else None
         last = _period(until, "until")[1] if until else None
         if first and last and first > last:
@@ -123,15 +121,15 @@ def _period(value: Day, name: str) -> tuple[datetime.date, datetime.date]:
     if isinstance(value, datetime.date):
         day = datetime.date(value.year, value.month, value.day)
         return day, day
-    if found := re.fullmatch(r"(\d{4})(?:-(\d\d?)(?:-(\d\d?))?)?", str(value).strip()):
-        year, month, day_of_month = (int(part) if part else None for part in found.groups())
-        assert year is not None
+    if match := re.fullmatch(r"(\d{4})(?:-(\d\d?)(?:-(\d\d?))?)?", str(value).strip()):
+        year, month, day_of_month = match.groups()
         with suppress(ValueError):
+            first = datetime.date(int(year), int(month or 1), int(day_of_month or 1))
             if month is None:
-                return datetime.date(year, 1, 1), datetime.date(year, 12, 31)
+                return first, first.replace(month=12, day=31)
             if day_of_month is None:
-                return datetime.date(year, month, 1), datetime.date(year, month, calendar.monthrange(year, month)[1])
-            return datetime.date(year, month, day_of_month), datetime.date(year, month, day_of_month)
+                return first, first.replace(day=calendar.monthrange(first.year, first.month)[1])
+            return first, first
     raise ConfigError(f"{name} is {value!r:.40}, which is not a date. Write 2024, 2024-06 or 2024-06-30.")
 
 
@@ -140,13 +138,13 @@ class UnknownFileError(DataError):
 
 
 class IndexedFiles:
-    """Files are numbered as `keys` has them. An index of version 1 has no `listing`."""
+    """The files of an index, numbered in the order of `keys`. An index of format version 1 has no `listing`."""
 
     def __init__(self, index: Path, library: Path, keys: list[str], listing: Listing | None) -> None:
         self.library, self._keys = library, keys
         if listing is None:
             labels = (label for shard in shards.shards_in(index / WINDOWS) for label in shards.read_labels(shard))
-            listing = {label.key: _as_labelled(label) for label in labels}
+            listing = {label.key: _listed_file_from(label) for label in labels}
         self._listed = [listing[key] for key in keys]
 
     def name(self, number: int) -> str:
@@ -157,16 +155,16 @@ class IndexedFiles:
         return self.library / self.name(number)
 
     def id_of(self, number: int) -> str:
-        """It depends on the name alone, so that a shared link outlives new indexing."""
+        """A hash of the name alone, so that a shared link still works after indexing again."""
         return hashlib.sha256(self._keys[number].encode()).hexdigest()[:16]
 
     def version(self, number: int) -> str:
-        """It changes with the content."""
+        """A hash that changes with the file's content."""
         listed = self._listed[number]
         return (listed.fingerprint or hashlib.sha256(listed.state.encode()).hexdigest())[:16]
 
     def date(self, number: int) -> datetime.date | None:
-        """The day of its recording if its metadata has that, or else of its last change."""
+        """The recording date from its metadata, or else the date of its earliest known mtime."""
         listed = self._listed[number]
         if listed.recorded:
             return datetime.date.fromisoformat(listed.recorded)
@@ -178,33 +176,34 @@ class IndexedFiles:
         return self._numbers[file_id]
 
     def has_indexed_size(self, number: int) -> bool:
-        """A check that reads nothing."""
+        """A cheap check for changes, which does not open the file."""
         return size_of(file_state(self.path(number))) == size_of(self._listed[number].state)
 
     def require_as_indexed(self, number: int, version: str | None = None) -> None:
-        """Raises MediaError unless the file has the content that was indexed, and that a hit of `version` was of."""
-        path, listed = str(self.path(number)), self._listed[number]
+        """Raises MediaError unless the file has the content that was indexed, and has any `version` given."""
+        path = str(self.path(number))
+        listed = self._listed[number]
         if version and version != self.version(number):
             raise MediaError(path, "it has changed since this search; search again", MediaErrorKind.MISSING)
         state = file_state(path)
         if not state:
             reason = "it has been moved or deleted since it was indexed, or its drive is not connected"
             raise MediaError(path, reason, MediaErrorKind.MISSING)
-        if listed.fingerprint:  # One that cannot be opened is named as that by whoever reads it.
+        if listed.fingerprint:  # A file that cannot be opened passes here, so that the decoder reports the cause.
             same = state == listed.state or _fingerprint(path, state) in (listed.fingerprint, "")
-        else:  # Version 1 can go only by the size, because a library that was copied may have lost its times.
+        else:  # Version 1 has no fingerprint, and copying a library may reset mtimes, so only the size is compared.
             same = self.has_indexed_size(number)
         if not same:
             reason = "it has changed since it was indexed; run `freezeframe index` again"
             raise MediaError(path, reason, MediaErrorKind.MISSING)
 
     def matching(self, filters: Filters) -> np.ndarray | None:
-        """(F,) bool; None if the filters ask nothing of files."""
+        """bool (F,): the files that pass the filters; None if there is no filter by folder or date."""
         if not (filters.folder or filters.first_day or filters.last_day):
             return None
         chosen = np.ones(len(self._keys), bool)
         if filters.folder:
-            chosen &= self._under(filters.folder)
+            chosen &= self._in_folder(filters.folder)
         if filters.first_day:
             chosen &= self._days >= np.datetime64(filters.first_day)
         if filters.last_day:
@@ -217,8 +216,8 @@ class IndexedFiles:
         direct = set(self._folder_of_file[0])
         return sorted({str(one) for folder in direct for one in (Path(folder), *Path(folder).parents)} - {"."})
 
-    def _under(self, folder: str) -> np.ndarray:
-        """`folder` is relative to the library, or is any path that leads into it."""
+    def _in_folder(self, folder: str) -> np.ndarray:
+        """bool (F,): the files at any depth in `folder`, which is relative to the library or is any path into it."""
         spellings = [Path(folder.replace("\\", "/")).as_posix()]
         for library in (self.library, self.library.resolve()):
             for path in (expand(folder).absolute(), expand(folder).resolve()):
@@ -232,11 +231,12 @@ class IndexedFiles:
                 return chosen[folder_of_file]
         hint = did_you_mean(folder, self.folders[:50]) if self.folders else "The library has no folders."
         raise ConfigError(
-            f"No indexed file is in the folder {folder!r:.200}, or all of them were away at the last indexing.  {hint}"
+            f"No indexed file is in the folder {folder!r:.200}, or all of them were away at the last indexing. {hint}"
         )
 
     @cached_property
     def _folder_of_file(self) -> tuple[list[str], np.ndarray]:
+        """The distinct folders, and (F,) indices into them."""
         numbers: dict[str, int] = {}
         folders = (unicodedata.normalize("NFC", unescape_name(key).rpartition("/")[0]) for key in self._keys)
         folder_of_file = np.array([numbers.setdefault(folder, len(numbers)) for folder in folders])
@@ -251,12 +251,12 @@ class IndexedFiles:
         return {self.id_of(number): number for number in range(len(self._keys))}
 
 
-def _as_labelled(label: shards.Label) -> ListedFile:
-    """What a row's stamp tells of its file."""
+def _listed_file_from(label: shards.Label) -> ListedFile:
+    """Rebuilds a file's listing entry from the stamp of its rows."""
     return ListedFile(label.stamp, "", modified_of(label.stamp)) if label.is_version_1 else ListedFile("", label.stamp)
 
 
 @lru_cache(maxsize=4096)
 def _fingerprint(path: str, state: str) -> str:
-    """`state` is there so that a changed file is read again."""
+    """`state` is only part of the cache key, so that a changed file is read again."""
     return content_fingerprint(path)

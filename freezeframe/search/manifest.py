@@ -15,17 +15,22 @@ from freezeframe.core.serialization import read_record
 from freezeframe.core.settings import Settings
 from freezeframe.store.manifest import LISTING, differences
 
+FORMAT_VERSION = 2
+NAME, WINDOWS, LOOKUP = "index.json", "windows", "lookup"
+CONTENTS = (NAME, WINDOWS, LOOKUP, LISTING)
+_REQUIRED_SETTINGS = {"window", "stride", "features", "frames", "precision"}
+_PERMANENT_ERRORS = {kind.value for kind in MediaErrorKind if not kind.is_transient}
+
 
 class IndexSettings(Settings):
     window: float = Field(4.0, ge=0.1, le=3600)
-    """Seconds of video that one vector stands for."""
+    """Sliding window length, in seconds. Each window gets one embedding."""
     stride: float | None = Field(None, ge=0.05)
-    """Seconds from one window's start to the next. Default: half a window."""
+    """Sliding window stride, in seconds. Default: half a window."""
     faiss: bool = False
-    """Also build an approximate FAISS index, which search then uses. It pays from about 100,000 windows."""
-
+    """Approximate nearest neighbour (ANN) search: also build a FAISS index. It pays from about 100,000 windows."""
     features: bool = False
-    """Also keep what the model's reranker takes, so that a search need not encode its shortlist again."""
+    """Reranker features: also store them for each window, so that a search need not encode its shortlist again."""
 
     @model_validator(mode="after")
     def _no_gaps(self) -> IndexSettings:
@@ -38,33 +43,27 @@ class IndexSettings(Settings):
         return self.stride or self.window / 2
 
 
-FORMAT_VERSION = 2
-NAME, WINDOWS, LOOKUP = "index.json", "windows", "lookup"
-CONTENTS = (NAME, WINDOWS, LOOKUP, LISTING)
-_ASKED = {"window", "stride", "features", "frames", "precision"}
-_LASTING = {kind.value for kind in MediaErrorKind if not kind.is_transient}
-
-
 @dataclass
 class IndexManifest:
     library: str
     model: str
-    model_stamp: str  # Of its files, to tell without loading it that nothing has changed.
+    model_stamp: str  # The size and mtime of its weight files, to tell without loading it that it is unchanged.
     model_settings: dict[str, Any]
-    asked: dict[str, Any]  # The settings as given, likewise.
-    signature: dict[str, Any]  # All that the vectors depend on.
+    asked: dict[str, Any]  # The settings as the user gave them, which can also be compared without the model.
+    signature: dict[str, Any]  # Everything that the embeddings depend on.
     # By file: its stamp, why it has no windows, and since version 2 the kind of that error.
     rejected: dict[str, list[str]] = field(default_factory=dict)
     complete: bool = False
     faiss: bool = False
-    overwriting: bool = False  # `--overwrite` began it and has not finished, so the same command may carry on.
+    overwriting: bool = False  # `--overwrite` began it and has not finished, so the same command resumes.
 
     @classmethod
     def read(cls, folder: Path) -> IndexManifest:
         if not (folder / NAME).is_file():
             raise StorageError(f"{folder} is not an index. Make one with `freezeframe index MODEL FOLDER --out INDEX`.")
         manifest = read_record(folder / NAME, FORMAT_VERSION, cls, since_version_2=["overwriting"])
-        if _ASKED - manifest.asked.keys() or any(len(entry) not in (2, 3) for entry in manifest.rejected.values()):
+        has_malformed_entry = any(len(entry) not in (2, 3) for entry in manifest.rejected.values())
+        if has_malformed_entry or not manifest.asked.keys() >= _REQUIRED_SETTINGS:
             raise StorageError(f"{folder / NAME} is damaged.")
         return manifest
 
@@ -72,12 +71,12 @@ class IndexManifest:
         write_json(folder / NAME, {"format_version": FORMAT_VERSION, **asdict(self)})
 
     def differences_from(self, signature: Mapping[str, Any]) -> str:
-        """In words. Version 1 recorded fewer facts, and only those can be compared."""
+        """Describes them for a message. Version 1 recorded fewer keys, and only those can be compared."""
         return differences(self.signature, {key: value for key, value in signature.items() if key in self.signature})
 
     def lasting_error(self, key: str, stamp: str) -> MediaError | None:
-        """Why that content was rejected, unless another try might succeed."""
+        """The error with which that content was rejected; None if it was not, or if a retry might succeed."""
         rejected_stamp, reason, *kind = self.rejected.get(key, ["", ""])
-        if not stamp or rejected_stamp != stamp or _LASTING.isdisjoint(kind):
+        if not stamp or rejected_stamp != stamp or _PERMANENT_ERRORS.isdisjoint(kind):
             return None
         return MediaError(str(Path(self.library, unescape_name(key))), reason, MediaErrorKind(kind[0]))

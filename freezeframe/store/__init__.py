@@ -1,1 +1,1 @@
-"""Parquet shards under a manifest. Knows no models."""
+"""Storage for precomputed features and indexes: Parquet shards under a manifest. Nothing here depends on models."""

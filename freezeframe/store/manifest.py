@@ -1,4 +1,4 @@
-"""What a store records beside its shards: `store.json`, and the files that it has seen in `files.parquet`."""
+"""A store's metadata: its manifest (`store.json`), its splits (`stores.json`) and its listing (`files.parquet`)."""
 
 from __future__ import annotations
 
@@ -14,16 +14,18 @@ from freezeframe.core.serialization import read_record
 from freezeframe.store.parquet import read_parquet, write_parquet
 
 FORMAT_VERSION = 2
-NAME, SPLITS = "store.json", "stores.json"
+NAME = "store.json"
+SPLITS = "stores.json"
+LISTING = "files.parquet"
 
 
 @dataclass
 class Manifest:
     data: str = ""  # The name of the data set.
     complete: bool = False
-    signatures: dict[str, dict[str, Any]] = field(default_factory=dict)  # By table: all that its values depend on.
+    signatures: dict[str, dict[str, Any]] = field(default_factory=dict)  # By table: the settings that made it.
     rejected: dict[str, dict[str, str]] = field(default_factory=dict)  # By table: the reason for each missing key.
-    animations: list[str] = field(default_factory=list)  # Keys that end as pictures do, but move.
+    animations: list[str] = field(default_factory=list)  # Keys with a picture's extension that are animated.
 
     @classmethod
     def read(cls, folder: Path) -> Manifest:
@@ -43,7 +45,7 @@ def is_store(folder: Path) -> bool:
 
 
 def write_splits(root: Path, splits: Sequence[str]) -> None:
-    """Says which of a folder's stores belong to the data that last filled it. Others are left over from before."""
+    """Records the splits of the data that was last preprocessed into `root`. Any other store there is stale."""
     write_json(root / SPLITS, {"format_version": FORMAT_VERSION, "splits": splits})
 
 
@@ -52,29 +54,28 @@ def read_splits(root: Path) -> list[str]:
 
 
 def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:
-    """Where a stored signature is not as wanted, in words; empty if nowhere."""
+    """Describes, for a message, how a stored signature differs from the wanted one; empty if it does not."""
     return "; ".join(
         f"{key} {stored.get(key)}, not {value}" for key, value in wanted.items() if stored.get(key) != value
     )
 
 
-LISTING = "files.parquet"
-
-
 class ListedFile(NamedTuple):
-    state: str  # As `file_state` gives it. It is empty while the file is away.
+    """A row of `files.parquet`. A file is "away" if it was seen before but is deleted or unmounted now."""
+
+    state: str  # From `file_state`. It is empty while the file is away.
     fingerprint: str  # Empty if the file cannot be read.
-    modified: int = 0  # The earliest time of change that its content was seen with, in nanoseconds.
-    recorded: str | None = None  # For an index: the date in its metadata, or empty; None until that has been read.
+    modified: int = 0  # The earliest mtime that this content has been seen with, in nanoseconds.
+    recorded: str | None = None  # The recording date, or empty if it has none. It is None until an index reads it.
 
     @property
     def size_and_time(self) -> str:
-        """All that version 1 knew a file by."""
+        """Its size and mtime, by which format version 1 identified a file."""
         return stamp_in(self.state)
 
     @property
     def identity_on_disk(self) -> tuple[str, str]:
-        """Its size, time and inode, which a renamed file keeps and a copy does not."""
+        """Its size, mtime and inode, which a renamed file keeps and a copy does not."""
         return self.size_and_time, self.state.rpartition(":")[2]
 
 
@@ -82,7 +83,7 @@ Listing = Dict[str, ListedFile]
 
 
 def read_listing(folder: Path) -> Listing | None:
-    """None if there is none that can be read. The files themselves can give another."""
+    """None if it is missing or damaged. That is no error, because `survey` can rebuild it."""
     try:
         table = read_parquet(folder / LISTING)
         keys, *columns = (table[name].to_pylist() for name in ("key", *ListedFile._fields))
@@ -98,15 +99,15 @@ def write_listing(folder: Path, listing: Listing) -> None:
 
 
 def survey(paths: Mapping[str, str], before: Listing, forget: bool = False) -> Listing:
-    """The files at `paths`, by key, and unless it is to `forget` them, those of `before` that are away.
+    """Lists the files at `paths`, by key. Only those whose state differs from `before` are fingerprinted again.
 
-    Only files whose state has changed are read.
+    Files of `before` that no longer exist stay listed as away, unless they were renamed or `forget` is set.
     """
     states = {key: state for key, path in paths.items() if (state := file_state(path))}
     known = {key: file.state for key, file in before.items() if file.fingerprint}
     changed = [key for key, state in states.items() if known.get(key) != state]
     fingerprints = dict(zip(changed, content_fingerprints([paths[key] for key in changed])))
-    # Dates belong to the content, so a copy that lost its times keeps them.
+    # Dates are looked up by content, so that a copy whose mtime was reset keeps them.
     earliest = {file.fingerprint: file for file in sorted(before.values(), key=lambda file: -file.modified)}
     listing = {}
     for key, state in states.items():
@@ -114,11 +115,12 @@ def survey(paths: Mapping[str, str], before: Listing, forget: bool = False) -> L
             listing[key] = before[key]
             continue
         file = ListedFile(state, fingerprints[key], modified_of(state))
-        seen = earliest.get(file.fingerprint, file) if file.fingerprint else file
-        listing[key] = file._replace(modified=min(file.modified, seen.modified), recorded=seen.recorded)
+        if file.fingerprint and (seen := earliest.get(file.fingerprint)):
+            file = file._replace(modified=min(file.modified, seen.modified), recorded=seen.recorded)
+        listing[key] = file
     if not forget:
-        renamed = {listing[key].identity_on_disk for key in changed}
+        rename_targets = {listing[key].identity_on_disk for key in changed}
         for key, file in before.items():
-            if key not in listing and file.identity_on_disk not in renamed:
+            if key not in listing and file.identity_on_disk not in rename_targets:
                 listing[key] = file._replace(state="")
     return listing

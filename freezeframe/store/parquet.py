@@ -13,9 +13,11 @@ import pyarrow.parquet as pq
 from freezeframe.core.files import replacing
 from freezeframe.core.paths import native_path
 
+Row = Dict[str, Any]  # Its values are NumPy arrays, lists of bytes, or plain scalars.
+
 
 def open_parquet(path: Path) -> pq.ParquetFile:
-    """A file whose pages are compared with their checksums, if they have any, as they are read."""
+    """Page checksums, if the file has any, are verified as it is read."""
     with native_path(path) as name:
         return pq.ParquetFile(name, pre_buffer=False, page_checksum_verification=True)
 
@@ -27,7 +29,7 @@ def read_parquet(path: Path) -> pa.Table:
 
 @contextmanager
 def parquet_writer(path: Path, schema: pa.Schema, **options: Any) -> Iterator[pq.ParquetWriter]:
-    """The file takes its place only once it is whole."""
+    """Writes atomically: the file appears at `path` only once it is complete."""
     with replacing(path) as draft, native_path(draft) as name, pq.ParquetWriter(name, schema, **options) as writer:
         yield writer
 
@@ -37,16 +39,13 @@ def write_parquet(path: Path, table: pa.Table) -> None:
         writer.write_table(table)
 
 
-# Values are NumPy arrays, lists of bytes, or plain scalars.
-Row = Dict[str, Any]
-
-
 def row_bytes(row: Row) -> int:
-    """Roughly, in bytes."""
+    """The approximate size of a row's values."""
     return sum(sum(map(len, v)) if isinstance(v, list) else getattr(v, "nbytes", 8) for v in row.values())
 
 
 def to_column(values: Sequence[Any]) -> pa.Array:
+    """One value from each row -> a column. Arrays may differ in shape, and become one level of lists per axis."""
     if not isinstance(values[0], np.ndarray):
         return pa.array(values, pa.list_(pa.binary()) if isinstance(values[0], list) else None)
     column = pa.array(np.concatenate([value.ravel() for value in values]))
@@ -57,10 +56,11 @@ def to_column(values: Sequence[Any]) -> pa.Array:
 
 
 def from_cell(column: pa.ChunkedArray) -> Any:
-    """The value of a column of one row. Bytes come as Arrow buffers, uncopied."""
-    array, shape = column.chunk(0), []
+    """The inverse of `to_column`, for a column of one row. Bytes are returned as zero-copy Arrow buffers."""
+    array = column.chunk(0)
     if not pa.types.is_list(array.type):
         return array[0].as_py()
+    shape = []
     while pa.types.is_list(array.type):
         shape.append(len(array[0]) if len(array) else 0)
         array = array.flatten()

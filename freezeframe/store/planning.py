@@ -1,7 +1,7 @@
-"""What must become of a table's rows for it to match a list of files. Nothing here writes.
+"""Planning an incremental update: which rows of a table to keep, relabel, copy, compute or drop. Nothing here writes.
 
-A row's stamp is the fingerprint of the content that it was made from. So a row follows its content to any name, and is
-never taken for that of another file of the same name.
+A row's stamp is the fingerprint of the content that it was computed from. So a row follows its file through renames,
+and is never mistaken for the row of another file with the same name.
 """
 
 from __future__ import annotations
@@ -12,10 +12,8 @@ from pathlib import Path
 from typing import Callable, Collection, Iterable, NamedTuple, Sequence
 
 from freezeframe.core.fingerprints import size_of
-from freezeframe.store.manifest import ListedFile, Listing
+from freezeframe.store.manifest import Listing
 from freezeframe.store.shards import Label
-
-_ABSENT = ListedFile("", "")
 
 
 class Entry(NamedTuple):
@@ -29,129 +27,125 @@ class Entry(NamedTuple):
 class Plan:
     relabelled: dict[Entry, Label | None] = field(default_factory=dict)  # None drops the rows.
     copies: list[tuple[Entry, Label]] = field(default_factory=list)
-    to_make: dict[str, str] = field(default_factory=dict)  # Stamps by key.
-    away: set[str] = field(default_factory=set)  # Keys that keep their rows though they are not wanted now.
+    to_make: dict[str, str] = field(default_factory=dict)  # The stamp of each key whose rows must be computed.
+    away: set[str] = field(default_factory=set)  # Keys that keep their rows although their files are not listed now.
     pruned: int = 0
-    recognised: set[str] = field(default_factory=set)  # Held keys whose content is still wanted, under any key.
-    unrecognised: set[str] = field(default_factory=set)  # The other held keys.
-    replaced: set[str] = field(default_factory=set)  # Those of them that now name other content.
+    recognised: set[str] = field(default_factory=set)  # Stored keys whose content is still wanted, under any key.
+    unrecognised: set[str] = field(default_factory=set)  # The other stored keys.
+    replaced: set[str] = field(default_factory=set)  # Unrecognised keys whose files now have other content.
 
     @property
     def takes_rows_from_keys(self) -> bool:
         return any(new is None or new.key != entry.label.key for entry, new in self.relabelled.items())
 
     def is_other_collection(self) -> bool:
-        """For files in a new place: whether they are others than the table's, and not the same ones moved."""
-        new = sum(map(bool, self.to_make.values()))
+        """For files in a new location: whether they are a different collection, and not the stored one moved."""
+        new = sum(1 for stamp in self.to_make.values() if stamp)
         return len(self.unrecognised) > len(self.recognised) and new >= len(self.recognised)
 
     def swapped_folder(self) -> str | None:
-        """For files in the same place: a folder that has new content under its old names, as another card would.
+        """A folder that has new content under its old file names, as when another camera card is mounted there.
 
-        Edits look the same. So it takes three such files that are most of their folder, or nothing else being left.
+        Edits look the same, so this needs three such files that are most of their folder, or no old content at all.
         """
         nothing_left = not self.recognised and (len(self.replaced) >= 2 or len(self.unrecognised) >= 3)
         if self.replaced and nothing_left:
             return _folder(min(self.replaced))
-        intact, replaced = (Counter(map(_folder, keys)) for keys in (self.recognised, self.replaced))
+        intact = Counter(map(_folder, self.recognised))
+        replaced = Counter(map(_folder, self.replaced))
         return next((folder for folder, count in replaced.items() if count >= 3 and count > 2 * intact[folder]), None)
 
 
 @dataclass(frozen=True)
 class Consent:
-    """Which losses the user has agreed to."""
+    """Which destructive changes the user has allowed."""
 
-    prune: bool = False  # The rows of files that are away or no longer listed may go.
+    prune: bool = False  # The rows of files that are away or no longer listed may be dropped.
     replace: bool = False  # Rows may be replaced even if that looks like another camera card.
 
 
 class Planner:
-    """`keys` are those that should have rows. `listing` has the files of those that are files, and any that are away.
+    """`keys` should have rows. `listing` describes their files, or is None if they are captions.
 
-    Without a listing the keys are captions, each of which is its own content.
+    A key's content is its file's fingerprint, or the caption itself. An empty string stands for unknown content.
     """
 
     def __init__(self, keys: Collection[str], listing: Listing | None) -> None:
         self._keys, self._listing = keys, listing
+        self._plan = Plan()
+        self._contents: dict[Entry, str] = {}  # What each stored entry was computed from.
 
-    def plan(
-        self, held: Sequence[Entry], donors: Callable[[], Iterable[Sequence[Entry]]], prunes: Callable[[str], bool]
-    ) -> Plan:
-        """`donors` gives other tables of the same signature. `prunes` says whether an unwanted key's rows go."""
-        plan, contents = Plan(), self._contents(held)
-        settled: set[str] = set()
+    def plan(self, stored: Sequence[Entry], donors: Iterable[Sequence[Entry]], prunes: Callable[[str], bool]) -> Plan:
+        """`donors` are other tables with the same signature. `prunes` says whether to drop an unlisted key's rows."""
+        self._contents = self._contents_of(stored)
+        up_to_date: set[str] = set()
         spare: list[Entry] = []
-        for entry in held:
+        for entry in stored:
             key = entry.label.key
-            # A row outlives its file: the originals may be on a drive that is not mounted.
-            if key in self._keys and key not in settled and self._wanted(key) in ("", contents[entry]):
-                settled.add(key)
+            # Rows are kept if their file's content is unknown, since it may be on a drive that is not mounted.
+            if key in self._keys and key not in up_to_date and self._wanted_content(key) in ("", self._contents[entry]):
+                up_to_date.add(key)
                 if self._stamp(key) not in ("", entry.label.stamp):
-                    plan.relabelled[entry] = Label(key, self._stamp(key))
+                    self._plan.relabelled[entry] = Label(key, self._stamp(key))
             else:
                 spare.append(entry)
-        self._compare(plan, held, contents)
-        self._supply(plan, [key for key in self._keys if key not in settled], spare, contents, donors)
-        self._dispose(plan, [entry for entry in spare if entry not in plan.relabelled], contents, prunes)
-        return plan
+        self._classify_stored_keys()
+        self._plan_missing([key for key in self._keys if key not in up_to_date], spare, donors)
+        self._plan_spare([entry for entry in spare if entry not in self._plan.relabelled], prunes)
+        return self._plan
 
     def _stamp(self, key: str) -> str:
-        file = _ABSENT if self._listing is None else self._listing.get(key, _ABSENT)
-        return file.fingerprint if file.state else ""
+        file = self._listing.get(key) if self._listing else None
+        return file.fingerprint if file and file.state else ""
 
-    def _wanted(self, key: str) -> str:
-        """The content that the key's rows should be of; empty if that cannot be told."""
+    def _wanted_content(self, key: str) -> str:
         return key if self._listing is None else self._stamp(key)
 
-    def _contents(self, entries: Sequence[Entry]) -> dict[Entry, str]:
-        """What each entry was made from; empty if that cannot be told."""
+    def _contents_of(self, entries: Sequence[Entry]) -> dict[Entry, str]:
         if self._listing is None:
             return {entry: entry.label.key for entry in entries}
         old = [entry for entry in entries if entry.label.is_version_1]
         return {**{entry: entry.label.stamp for entry in entries}, **_version_1_contents(old, self._listing)}
 
-    def _compare(self, plan: Plan, held: Sequence[Entry], contents: dict[Entry, str]) -> None:
-        wanted = {self._wanted(key) for key in self._keys} - {""}
-        sizes = {(_name(key), size_of(file.state)) for key, file in (self._listing or {}).items()}
-        for entry in held:
+    def _classify_stored_keys(self) -> None:
+        plan = self._plan
+        wanted = {self._wanted_content(key) for key in self._keys} - {""}
+        names_and_sizes = {(_name(key), size_of(file.state)) for key, file in (self._listing or {}).items()}
+        for entry, content in self._contents.items():
             key, stamp = entry.label
-            # A copy without its times cannot be proved to be version 1's file, but is no sign of other files either.
-            alike = entry.label.is_version_1 and (_name(key), size_of(stamp)) in sizes
-            untold = key in self._keys and not (stamp and self._wanted(key))
-            (plan.recognised if contents[entry] in wanted or alike or untold else plan.unrecognised).add(key)
+            # A copy whose mtime was reset cannot be matched to a version 1 stamp, but its name and size are a hint.
+            looks_copied = entry.label.is_version_1 and (_name(key), size_of(stamp)) in names_and_sizes
+            cannot_compare = key in self._keys and not (stamp and self._wanted_content(key))
+            if content in wanted or looks_copied or cannot_compare:
+                plan.recognised.add(key)
+            else:
+                plan.unrecognised.add(key)
         plan.unrecognised -= plan.recognised
         plan.replaced = {key for key in plan.unrecognised if key in self._keys}
 
-    def _supply(
-        self,
-        plan: Plan,
-        lacking: list[str],
-        spare: list[Entry],
-        contents: dict[Entry, str],
-        donors: Callable[[], Iterable[Sequence[Entry]]],
-    ) -> None:
-        """Gives each key the rows of its content: spare ones move, others are copied, and the rest must be made."""
-        movable = defaultdict(list)
+    def _plan_missing(self, keys: list[str], spare: list[Entry], donors: Iterable[Sequence[Entry]]) -> None:
+        """Finds rows for each key: by relabelling spare ones, or else by copying, or else by computing them."""
+        spare_by_content = defaultdict(list)
         for entry in spare:
-            movable[contents[entry]].append(entry)
-        sources = {content: entry for entry, content in contents.items()}
-        if any(self._wanted(key) and self._wanted(key) not in sources for key in lacking):
-            for entries in donors():
-                for entry, content in self._contents(entries).items():
+            spare_by_content[self._contents[entry]].append(entry)
+        sources = {content: entry for entry, content in self._contents.items()}
+        wanted = {key: self._wanted_content(key) for key in keys}
+        if any(content and content not in sources for content in wanted.values()):
+            for entries in donors:
+                for entry, content in self._contents_of(entries).items():
                     sources.setdefault(content, entry)
-        for key in lacking:
-            content, label = self._wanted(key), Label(key, self._stamp(key))
-            if content and movable[content]:
-                plan.relabelled[movable[content].pop()] = label
+        for key, content in wanted.items():
+            label = Label(key, self._stamp(key))
+            if content and spare_by_content[content]:
+                self._plan.relabelled[spare_by_content[content].pop()] = label
             elif content and content in sources:
-                plan.copies.append((sources[content], label))
+                self._plan.copies.append((sources[content], label))
             else:
-                plan.to_make[key] = label.stamp
+                self._plan.to_make[key] = label.stamp
 
-    def _dispose(
-        self, plan: Plan, spare: list[Entry], contents: dict[Entry, str], prunes: Callable[[str], bool]
-    ) -> None:
-        """Drops the rows that were replaced or are pruned, unless a file that is away would need them back."""
+    def _plan_spare(self, spare: list[Entry], prunes: Callable[[str], bool]) -> None:
+        """Drops the rows that are pruned or replaced. Replaced rows pass to any away file with the same content."""
+        plan = self._plan
         replaced = []
         for entry in spare:
             key = entry.label.key
@@ -162,21 +156,23 @@ class Planner:
                 plan.pruned += 1
             else:
                 plan.away.add(key)
-        awaited = {}
+        away_without_rows = {}
         for key, file in (self._listing or {}).items():
-            if not file.state and key not in plan.away and key not in self._keys:
-                awaited[file.fingerprint] = key
+            if file.fingerprint and not file.state and key not in plan.away and key not in self._keys:
+                away_without_rows[file.fingerprint] = key
         for entry in replaced:
-            owner = awaited.pop(contents[entry], None) if contents[entry] else None
-            plan.relabelled[entry] = None if owner is None else Label(owner, contents[entry])
-            if owner is not None:
+            owner = away_without_rows.pop(self._contents[entry], None)
+            if owner is None:
+                plan.relabelled[entry] = None
+            else:
+                plan.relabelled[entry] = Label(owner, self._contents[entry])
                 plan.away.add(owner)
 
 
 def _version_1_contents(entries: Sequence[Entry], listing: Listing) -> dict[Entry, str]:
-    """Version 1 stamped a row with its file's size and time. They give the fingerprint if they fit just one content.
+    """Recovers the fingerprints behind version 1's `size:mtime` stamps, where a stamp matches exactly one content.
 
-    They are tried with the whole key, then with the file's name, as after a move, and then alone, as after renaming.
+    A stamp is matched together with the full key, then with the file name (for a move), then alone (for a rename).
     """
     contents = dict.fromkeys(entries, "")
     clues: list[Callable[[str], str]] = [lambda key: key, _name, lambda key: ""]

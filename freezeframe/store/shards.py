@@ -1,7 +1,7 @@
-"""A table as a folder of Parquet shards, in which any row can be read by its key.
+"""A table as a folder of Parquet shards, with random access to its rows by key.
 
-Each row is a row group of its own, because a row group is the least that Parquet can read. A shard's keys and stamps
-are repeated in its footer, so opening a table reads no rows.
+Each row is a row group of its own, because a row group is the smallest unit that Parquet can read. A shard's keys and
+stamps are repeated in its footer, so opening a table reads no rows.
 """
 
 from __future__ import annotations
@@ -21,10 +21,13 @@ import pyarrow.parquet as pq
 from freezeframe.core.errors import StorageError, first_line
 from freezeframe.store.parquet import Row, from_cell, open_parquet, parquet_writer, read_parquet, row_bytes, to_column
 
-# A shard is held in memory until it is written, so these bound both memory and what a kill can lose.
-SHARD_ROWS, _SHARD_BYTES, _SHARD_SECONDS = 512, 32 << 20, 60.0
-_OPEN_FILES, _COPIES_A_SHARD = 64, 512
-_INDEX = b"freezeframe.index"
+# A shard is buffered until one of these limits is reached, so they bound both memory and what a kill can lose.
+SHARD_ROWS = 512
+_SHARD_BYTES = 32 << 20
+_SHARD_SECONDS = 60.0
+_COPIES_PER_SHARD = 512
+_MAX_OPEN_FILES = 64
+_FOOTER_KEY = b"freezeframe.index"
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError, pa.ArrowException)
 
 
@@ -40,22 +43,22 @@ def shards_in(folder: Path) -> list[Path]:
 
 
 class Label(NamedTuple):
-    """What a row is found by, and what it was made from."""
+    """The key that a row is looked up by, and the content that it was computed from."""
 
     key: str
-    stamp: str  # The fingerprint of a file's content. It is empty for a caption, and for a clip that is no file.
+    stamp: str  # The fingerprint of a file's content. It is empty for a caption, and for a clip without a file.
 
     @property
     def is_version_1(self) -> bool:
-        """That version's stamp is a file's size and time of change, with a colon between."""
+        """Format version 1 stamped a row with its file's `size:mtime`."""
         return ":" in self.stamp
 
 
 def read_labels(path: Path) -> list[Label]:
-    """Of each row of a shard."""
+    """The label of each row of a shard, from its footer."""
     try:
         with open_parquet(path) as file:
-            keys, stamps = json.loads(file.metadata.metadata[_INDEX])
+            keys, stamps = json.loads(file.metadata.metadata[_FOOTER_KEY])
     except _UNREADABLE as error:
         raise DamagedShardError(path, first_line(error)) from None
     return list(map(Label, keys, stamps))
@@ -75,93 +78,99 @@ def relabel(path: Path, changes: Mapping[Label, Label | None], by_row: bool) -> 
     table, labels = read_shard(path)
     kept = [(row, new) for row, label in enumerate(labels) if (new := changes.get(label, label)) is not None]
     if kept:
-        _write(path, _labelled(table, kept), by_row)
+        _write(path, _take_relabelled(table, kept), by_row)
     else:
         path.unlink()
 
 
 def copy_rows(source: Path, pairs: Sequence[tuple[Label, Label]], folder: Path, by_row: bool) -> None:
-    """Adds shards to the table in `folder`. Under each pair's second label, they have the rows of its first."""
+    """Copies rows from the shard `source` to new shards in `folder`. Each pair is (old label, new label)."""
     table, labels = read_shard(source)
     rows_of = defaultdict(list)
     for row, label in enumerate(labels):
         rows_of[label].append(row)
     if any(old not in rows_of for old, _ in pairs):
         raise DamagedShardError(source, "it changed while it was being read")
-    for start in range(0, len(pairs), _COPIES_A_SHARD):
-        rows = [(row, new) for old, new in pairs[start : start + _COPIES_A_SHARD] for row in rows_of[old]]
-        _write(_new_shard(folder), _labelled(table, rows), by_row)
+    for start in range(0, len(pairs), _COPIES_PER_SHARD):
+        rows = [(row, new) for old, new in pairs[start : start + _COPIES_PER_SHARD] for row in rows_of[old]]
+        _write(_new_shard_path(folder), _take_relabelled(table, rows), by_row)
 
 
-def _labelled(table: pa.Table, rows: Sequence[tuple[int, Label]]) -> pa.Table:
+def _take_relabelled(table: pa.Table, rows: Sequence[tuple[int, Label]]) -> pa.Table:
     table = table.take([row for row, _ in rows])
     table = table.set_column(0, "key", pa.array([label.key for _, label in rows]))
     return table.set_column(1, "stamp", pa.array([label.stamp for _, label in rows]))
 
 
-def _new_shard(folder: Path) -> Path:
+def _new_shard_path(folder: Path) -> Path:
     return folder / f"part-{time.time_ns():016x}-{os.urandom(4).hex()}.parquet"
 
 
 def _write(path: Path, table: pa.Table, by_row: bool) -> None:
-    index = json.dumps([table["key"].to_pylist(), table["stamp"].to_pylist()])
-    # Frames and floats hardly compress, and the checksums keep a damaged row from being misread.
+    labels = json.dumps([table["key"].to_pylist(), table["stamp"].to_pylist()])
+    # JPEGs and floats hardly compress, and the checksums keep a damaged row from being misread.
     options = {"compression": "none", "use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
     with parquet_writer(path, table.schema, store_schema=False, **options) as file:
         file.write_table(table, row_group_size=1 if by_row else len(table))
-        file.add_key_value_metadata({_INDEX: index})
+        file.add_key_value_metadata({_FOOTER_KEY: labels})
 
 
 class ShardWriter:
-    """Adds shards to a table. Any number of writers may share a folder."""
+    """Adds shards to a table. Any index of writers may share a folder."""
 
     def __init__(self, folder: Path, by_row: bool = True) -> None:
-        """A table that is only ever read whole need not be written `by_row`."""
+        """`by_row` gives each row its own row group. A table that is only ever read whole does not need that."""
         self._folder, self._by_row = folder, by_row
+        self._max_rows = SHARD_ROWS if by_row else 16 * SHARD_ROWS
+        self._start_shard()
+
+    def _start_shard(self) -> None:
         self._rows: list[Row] = []
-        self._bytes, self._since = 0, time.monotonic()
+        self._bytes = 0
+        self._deadline = time.monotonic() + _SHARD_SECONDS
 
     def add(self, key: str, stamp: str, *rows: Row) -> None:
         """Rows of one key go into one shard, so that a kill leaves all of them or none."""
         self._rows += [{"key": key, "stamp": stamp, **row} for row in rows]
         self._bytes += sum(map(row_bytes, rows))
-        late = time.monotonic() - self._since > _SHARD_SECONDS
-        if len(self._rows) >= SHARD_ROWS * (1 if self._by_row else 16) or self._bytes >= _SHARD_BYTES or late:
+        if len(self._rows) >= self._max_rows or self._bytes >= _SHARD_BYTES or time.monotonic() > self._deadline:
             self.close()
 
     def close(self) -> None:
-        """Writes what is held."""
-        rows, self._rows, self._bytes, self._since = self._rows, [], 0, time.monotonic()
+        """Flushes the buffered rows to a shard. More may be added afterwards."""
+        rows = self._rows
+        self._start_shard()
         if rows:
             table = pa.table({name: to_column([row[name] for row in rows]) for name in rows[0]})
-            _write(_new_shard(self._folder), table, self._by_row)
+            _write(_new_shard_path(self._folder), table, self._by_row)
 
 
 class ShardReader:
-    """Rows by key. The index is in Arrow and NumPy, so forked workers share it."""
+    """Reads rows by key. The keys are in Arrow and NumPy arrays, so forked workers share their memory."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self._paths = folder, shards_in(folder)
+        self.folder = folder
+        self._paths = shards_in(folder)
         parts = [pa.array([label.key for label in read_labels(path)], pa.large_string()) for path in self._paths]
         self.keys = pa.concat_arrays([pa.array([], pa.large_string()), *parts])
         self._starts = np.cumsum([0, *map(len, parts)])
         self._order = pc.sort_indices(self.keys).to_numpy()
-        self._open: OrderedDict[int, pq.ParquetFile] = OrderedDict()
+        self._open_files: OrderedDict[int, pq.ParquetFile] = OrderedDict()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_open": OrderedDict()}
+        return {**self.__dict__, "_open_files": OrderedDict()}
 
     def __len__(self) -> int:
         return len(self.keys)
 
     def read(self, key: str, columns: Sequence[str]) -> Row | None:
         """None if there is no such row."""
-        number = self._find(key)
-        if number is None:
+        index = self._find(key)
+        if index is None:
             return None
-        shard = int(np.searchsorted(self._starts, number, side="right")) - 1
+        shard = int(np.searchsorted(self._starts, index, side="right")) - 1
         try:
-            group = self._file(shard).read_row_group(number - int(self._starts[shard]), ["key", *columns], False)
+            group = self._file(shard).read_row_group(index - int(self._starts[shard]), ["key", *columns], False)
             row = {name: from_cell(group[name]) for name in ("key", *columns)}
         except (*_UNREADABLE, IndexError) as error:
             raise DamagedShardError(self._paths[shard], first_line(error)) from None
@@ -170,20 +179,24 @@ class ShardReader:
         return row
 
     def _find(self, key: str) -> int | None:
+        """A binary search. Arrow sorts by UTF-8 bytes and Python by code points, which is the same order."""
         low, high = 0, len(self)
-        while low < high:  # Code points sort as UTF-8's bytes do.
+        while low < high:
             middle = (low + high) // 2
-            number = int(self._order[middle])
-            found = self.keys[number].as_py()
+            index = int(self._order[middle])
+            found = self.keys[index].as_py()
             if found == key:
-                return number
-            low, high = (middle + 1, high) if found < key else (low, middle)
+                return index
+            if found < key:
+                low = middle + 1
+            else:
+                high = middle
         return None
 
     def _file(self, shard: int) -> pq.ParquetFile:
-        if shard not in self._open:
-            if len(self._open) >= _OPEN_FILES:
-                self._open.popitem(last=False)[1].close()
-            self._open[shard] = open_parquet(self._paths[shard])
-        self._open.move_to_end(shard)
-        return self._open[shard]
+        if shard not in self._open_files:
+            if len(self._open_files) >= _MAX_OPEN_FILES:
+                self._open_files.popitem(last=False)[1].close()
+            self._open_files[shard] = open_parquet(self._paths[shard])
+        self._open_files.move_to_end(shard)
+        return self._open_files[shard]

@@ -1,7 +1,7 @@
-// The address is the page's whole state: ?q= or ?like=&t= is the search, with any filters, and &play=&at= the open hit.
+// The URL is the page's whole state: ?q= or ?like=&t= is the search, with any filters, and &play=&at= the open hit.
 
 import * as player from "./player.js";
-import { $, addressOf, ask, causeOfFailure, clock, span } from "./shared.js";
+import { $, causeOfFailure, formatSpan, formatTime, getJson, urlOf } from "./shared.js";
 
 const FILTERS = ["folder", "since", "until", "min_score"];
 const form = $("#search");
@@ -10,15 +10,15 @@ const status = $("#status");
 const list = $("#hits");
 const chosen = $("#chosen");
 let hits = [];
-let listed = null; // The search that `hits` are of.
+let listed = null; // The search that produced `hits`.
 let summary = ["", ""];
-let asking = null;
+let controller = null;
 
-const address = () => new URLSearchParams(location.search);
-const counted = (count, noun) => `${count.toLocaleString()} ${noun}${count === 1 ? "" : "s"}`;
+const urlParams = () => new URLSearchParams(location.search);
+const pluralize = (count, noun) => `${count.toLocaleString()} ${noun}${count === 1 ? "" : "s"}`;
 
-function searchInAddress() {
-  const query = address();
+function searchInUrl() {
+  const query = urlParams();
   query.delete("play");
   query.delete("at");
   return query;
@@ -32,7 +32,7 @@ function withFilters(search) {
 
 const likeQuery = (hit) => withFilters({ like: hit.id, t: hit.best });
 
-function tell(text, kind = "") {
+function setStatus(text, kind = "") {
   status.textContent = text;
   status.className = kind;
 }
@@ -40,50 +40,50 @@ function tell(text, kind = "") {
 // Back returns to the same place in the list.
 const rememberScroll = () => history.replaceState({ ...history.state, scrolled: scrollY }, "");
 
-function go(query, state = {}) {
+function navigate(query, state = {}) {
   rememberScroll();
-  if (String(query) === String(address())) history.replaceState(state, "");
+  if (String(query) === String(urlParams())) history.replaceState(state, "");
   else history.pushState(state, "", `?${query}`);
-  show();
+  render();
 }
 
 function search(query) {
-  listed = null; // The same words may find other hits by now.
-  go(query);
+  listed = null; // The index may have changed, so even the same query is sent again.
+  navigate(query);
 }
 
 function play(hit) {
-  const query = searchInAddress();
+  const query = searchInUrl();
   query.set("play", hit.id);
   query.set("at", hit.best);
-  go(query, { openedFromList: true });
+  navigate(query, { openedFromList: true });
 }
 
 function leavePlayer() {
   if (history.state?.openedFromList) history.back();
-  else history.replaceState(history.state, "", `?${searchInAddress()}`);
+  else history.replaceState(history.state, "", `?${searchInUrl()}`);
 }
 
-function card(hit) {
+function makeCard(hit) {
   const item = $("template").content.firstElementChild.cloneNode(true);
   const cut = hit.path.lastIndexOf("/");
-  const thumbnail = addressOf("thumbnail", hit, { t: hit.best });
+  const thumbnail = urlOf("thumbnail", hit, { t: hit.best });
   $("img", item).onerror = async (event) => {
     event.target.hidden = true;
     $(".fault", item).textContent = await causeOfFailure(thumbnail);
   };
   $("img", item).src = thumbnail;
-  $(".time", item).textContent = span(hit);
+  $(".time", item).textContent = formatSpan(hit);
   $(".name", item).textContent = hit.path.slice(cut + 1);
   $(".folder", item).textContent = hit.path.slice(0, cut + 1);
   $(".score", item).textContent = hit.score.toFixed(3);
-  $(".hit", item).setAttribute("aria-label", `Play ${hit.path}, ${span(hit)}`);
+  $(".hit", item).setAttribute("aria-label", `Play ${hit.path}, ${formatSpan(hit)}`);
   $(".hit", item).onclick = () => play(hit);
   $(".like", item).href = `?${likeQuery(hit)}`;
   return item;
 }
 
-// An address may give a year or a month, which a date field cannot hold.
+// A URL may give a year or a month, which a date field cannot hold.
 function wholeDay(name, value) {
   const [, year, month] = value.match(/^(\d{4})(?:-(\d\d?))?$/) ?? [];
   if (!year || form.elements[name].type !== "date") return value;
@@ -104,35 +104,37 @@ function fillForm(query, folders) {
   $("summary").textContent = active ? `Filters (${active})` : "Filters";
 }
 
-// The hits, the sentence that goes above them with its kind, and the address of a picture of what they are like.
+// Returns the hits, the status message with its CSS class, and for a search by example, the URL of its thumbnail.
 async function find(query, signal) {
   const text = query.get("q")?.trim();
   const like = query.get("like");
-  const info = await ask("api/info", signal);
+  const info = await getJson("api/info", signal);
   fillForm(query, info.folders);
   if (!text && !like) {
-    const invitation = `Search ${counted(info.files, "file")} in ${info.library} by describing what you want to see.`;
-    return { found: [], sentence: [invitation, "empty"] };
+    const invitation = `Search ${pluralize(info.files, "file")} in ${info.library} by describing what you want to see.`;
+    return { found: [], message: [invitation, "empty"] };
   }
-  const found = await ask(`api/search?${query}`, signal);
+  const found = await getJson(`api/search?${query}`, signal);
   if (!found.length) {
     const filtered = FILTERS.some((name) => query.get(name));
-    return { found, sentence: [filtered ? "Nothing matches these filters." : "Nothing else is in this library.", "empty"] };
+    const reason = filtered ? "Nothing matches these filters." : "Nothing else is in this library.";
+    return { found, message: [reason, "empty"] };
   }
-  const moments = counted(found.length, "moment");
-  if (!like) return { found, sentence: [`${moments} for “${text}”`] };
-  // The index can find the like of a file that is no longer there to be shown.
-  const file = await ask(`api/file/${encodeURIComponent(like)}`, signal).catch(() => null);
-  if (!file) return { found, sentence: [`${moments} like the one you chose`] };
+  const moments = pluralize(found.length, "moment");
+  if (!like) return { found, message: [`${moments} for “${text}”`] };
+  // A search by example still works when its file is gone, but there is then no thumbnail to show.
+  const file = await getJson(`api/file/${encodeURIComponent(like)}`, signal).catch(() => null);
+  if (!file) return { found, message: [`${moments} like the one you chose`] };
   const t = Number(query.get("t"));
-  const sentence = [`${moments} like the one you chose: ${file.path}${file.picture ? "" : ` at ${clock(t)}`}`];
-  return { found, sentence, picture: addressOf("thumbnail", { id: like, version: file.version }, { t }) };
+  const message = [`${moments} like the one you chose: ${file.path}${file.picture ? "" : ` at ${formatTime(t)}`}`];
+  return { found, message, picture: urlOf("thumbnail", { id: like, version: file.version }, { t }) };
 }
 
-async function show() {
-  asking?.abort(); // Its hits are for an address that has been left.
-  const { signal } = (asking = new AbortController());
-  const query = searchInAddress();
+async function render() {
+  controller?.abort(); // A pending search is for a URL that the user has left.
+  controller = new AbortController();
+  const { signal } = controller;
+  const query = searchInUrl();
   const text = query.get("q")?.trim() ?? "";
   box.value = text;
   fillForm(query);
@@ -141,31 +143,32 @@ async function show() {
     player.close();
     list.setAttribute("aria-busy", "true");
     list.inert = true;
-    const result = await find(query, signal).catch((error) => ({ found: [], sentence: [error.message, "error"] }));
+    const result = await find(query, signal).catch((error) => ({ found: [], message: [error.message, "error"] }));
     if (signal.aborted) return;
     hits = result.found;
-    summary = result.sentence;
+    summary = result.message;
     listed = summary[1] === "error" ? null : String(query);
     chosen.hidden = !result.picture;
     if (result.picture) chosen.src = result.picture;
-    list.replaceChildren(...hits.map(card));
+    list.replaceChildren(...hits.map(makeCard));
     scrollTo(0, history.state?.scrolled ?? 0);
   }
   list.setAttribute("aria-busy", "false");
   list.inert = false;
-  tell(...summary);
+  setStatus(...summary);
   showPlayer();
 }
 
 function showPlayer() {
-  const wanted = address().get("play");
-  const at = Number(address().get("at"));
+  const wanted = urlParams().get("play");
+  const at = Number(urlParams().get("at"));
   const own = hits.filter((hit) => hit.id === wanted);
   const hit = own.find((one) => one.best === at) ?? own.find((one) => one.start <= at && at <= one.end);
   if (hit) return player.open(hit);
   player.close();
   if (wanted && listed !== null) {
-    tell("The moment in this link is no longer among the hits. Its file may have changed, moved or gone.", "notice");
+    const notice = "The moment in this link is no longer among the hits. Its file may have changed, moved or gone.";
+    setStatus(notice, "notice");
   }
 }
 
@@ -175,14 +178,17 @@ form.onsubmit = (event) => {
 };
 
 function applyFilters() {
-  const query = searchInAddress();
+  const query = searchInUrl();
   for (const name of FILTERS) query.delete(name);
   if (box.value.trim() && !query.has("like")) query.set("q", box.value);
   search(withFilters(query));
 }
 
-// A date is complete, as far as the browser can tell, from the first digit of its year.
-$("#filters").onchange = ({ target }) => (target.type === "date" && target.value.startsWith("0")) || applyFilters();
+// A date field fires `change` from the first digit of its year, so years that start with 0 are ignored.
+$("#filters").onchange = ({ target }) => {
+  const isBeingTyped = target.type === "date" && target.value.startsWith("0");
+  if (!isBeingTyped) applyFilters();
+};
 $("#clear").onclick = () => {
   for (const name of FILTERS) form.elements[name].value = "";
   applyFilters();
@@ -204,6 +210,6 @@ document.onkeydown = (event) => {
 player.listen({ onClose: leavePlayer, onLike: (hit) => search(likeQuery(hit)) });
 history.scrollRestoration = "manual"; // The browser would restore it before the hits are there.
 window.onpagehide = rememberScroll;
-window.onpopstate = show;
-$("#filters").open = FILTERS.some((name) => address().get(name));
-show();
+window.onpopstate = render;
+$("#filters").open = FILTERS.some((name) => urlParams().get(name));
+render();

@@ -1,6 +1,6 @@
 // The dialog that plays one hit.
 
-import { $, addressOf, ask, causeOfFailure, clock, request, span } from "./shared.js";
+import { $, causeOfFailure, formatSpan, formatTime, getJson, request, urlOf } from "./shared.js";
 
 const PREVIEW_SECONDS = 20;
 const DOUBLE_CLICK_MS = 700;
@@ -14,7 +14,7 @@ let openedAt = 0;
 
 export const isOpen = () => dialog.open;
 
-function tell(text, failed = false) {
+function setNote(text, failed = false) {
   note.textContent = text;
   note.className = failed ? "error" : "";
 }
@@ -30,29 +30,29 @@ function fail(hit, cause) {
   if (playing !== hit) return;
   unload();
   video.hidden = picture.hidden = saveButton.disabled = true;
-  tell(cause, true);
+  setNote(cause, true);
 }
 
-// A link that was just opened may not start by itself.
+// The browser may block autoplay on a page that was just opened from a link.
 const start = () => video.play().catch(() => {});
 
 function playPreview(hit) {
   const end = Math.max(hit.end, hit.start + PREVIEW_SECONDS);
-  const address = addressOf("preview", hit, { t: hit.start, end });
-  tell(`This browser cannot play the file from that moment, so here is a preview from ${clock(hit.start)}.`);
-  video.onerror = async () => fail(hit, await causeOfFailure(address));
+  const url = urlOf("preview", hit, { t: hit.start, end });
+  setNote(`This browser cannot play the file from that moment, so here is a preview from ${formatTime(hit.start)}.`);
+  video.onerror = async () => fail(hit, await causeOfFailure(url));
   video.onloadedmetadata = start;
-  video.src = address;
+  video.src = url;
 }
 
 function playOriginal(hit) {
   video.onerror = () => playPreview(hit);
   video.onloadedmetadata = () => {
-    if (!video.videoWidth) return playPreview(hit); // It can play the sound alone.
+    if (!video.videoWidth) return playPreview(hit); // The browser can decode only the audio.
     video.currentTime = hit.start;
     start();
   };
-  video.src = addressOf("media", hit);
+  video.src = urlOf("media", hit);
 }
 
 export async function open(hit) {
@@ -60,7 +60,7 @@ export async function open(hit) {
   unload();
   playing = hit;
   $("#title").textContent = hit.path;
-  tell([span(hit), hit.date, `score ${hit.score.toFixed(3)}`].filter(Boolean).join(" · "));
+  setNote([formatSpan(hit), hit.date, `score ${hit.score.toFixed(3)}`].filter(Boolean).join(" · "));
   video.hidden = hit.picture;
   picture.hidden = !hit.picture;
   saveButton.textContent = hit.picture ? "Save picture" : "Save clip";
@@ -68,12 +68,12 @@ export async function open(hit) {
   if (!dialog.open) dialog.showModal();
   openedAt = performance.now();
   // Asking first means that a file which has changed or gone is never played, not even from the cache.
-  const file = await ask(addressOf("file", hit)).catch((error) => fail(hit, error.message));
+  const file = await getJson(urlOf("file", hit)).catch((error) => fail(hit, error.message));
   if (playing !== hit || !file) return;
   if (hit.picture) {
-    const address = addressOf("thumbnail", hit, { side: 1080 });
-    picture.onerror = async () => fail(hit, await causeOfFailure(address));
-    picture.src = address;
+    const url = urlOf("thumbnail", hit, { side: 1080 });
+    picture.onerror = async () => fail(hit, await causeOfFailure(url));
+    picture.src = url;
   } else if (file.plain) playOriginal(hit);
   else playPreview(hit);
 }
@@ -88,14 +88,14 @@ async function save(hit) {
   const label = saveButton.textContent;
   saveButton.disabled = true;
   saveButton.textContent = "Saving…";
-  const address = addressOf("clip", hit, hit.picture ? {} : { t: hit.start, end: hit.end });
-  const asking = new AbortController();
+  const url = urlOf("clip", hit, hit.picture ? {} : { t: hit.start, end: hit.end });
+  const controller = new AbortController();
   try {
-    await request(address, asking.signal); // The server keeps the clip, so the download itself starts at once.
-    asking.abort();
-    Object.assign(document.createElement("a"), { href: address, download: "" }).click();
+    await request(url, controller.signal); // The server keeps the clip, so the download itself starts at once.
+    controller.abort();
+    Object.assign(document.createElement("a"), { href: url, download: "" }).click();
   } catch (error) {
-    if (playing === hit) tell(error.message, true);
+    if (playing === hit) setNote(error.message, true);
   }
   if (playing !== hit) return;
   saveButton.disabled = false;
@@ -111,7 +111,9 @@ export function listen({ onClose, onLike }) {
     event.stopImmediatePropagation();
   };
   for (const name of ["click", "dblclick"]) dialog.addEventListener(name, ignoreSecondClick, true);
-  dialog.addEventListener("click", (event) => event.target === dialog && dialog.close());
+  dialog.addEventListener("click", (event) => {
+    if (event.target === dialog) dialog.close(); // The click was on the backdrop.
+  });
   dialog.onclose = () => {
     if (dialog.open || !playing) return;
     close();

@@ -2,17 +2,18 @@
 
 export const $ = (selector, within = document) => within.querySelector(selector);
 
-export function clock(seconds) {
+export function formatTime(seconds) {
   const whole = Math.floor(seconds);
   const parts = [Math.floor(whole / 60) % 60, whole % 60];
   if (whole >= 3600) parts.unshift(Math.floor(whole / 3600));
   return parts.map((part, place) => String(part).padStart(place ? 2 : 1, "0")).join(":");
 }
 
-export const span = (hit) => (hit.picture ? "picture" : `${clock(hit.start)}–${clock(Math.ceil(hit.end))}`);
+export const formatSpan = (hit) =>
+  hit.picture ? "picture" : `${formatTime(hit.start)}–${formatTime(Math.ceil(hit.end))}`;
 
-// The version names the content, so that no cache can answer with another file's.
-export const addressOf = (route, hit, more = {}) =>
+// The version identifies the content, so that no cache can answer with another file's.
+export const urlOf = (route, hit, more = {}) =>
   `api/${route}/${encodeURIComponent(hit.id)}?${new URLSearchParams({ v: hit.version, ...more })}`;
 
 // The response, or an error that says in a sentence why there is none.
@@ -25,17 +26,17 @@ export async function request(path, signal) {
   throw new Error(body.detail ?? `The server failed (${response.status}).`);
 }
 
-export const ask = async (path, signal) => (await request(path, signal)).json();
+export const getJson = async (path, signal) => (await request(path, signal)).json();
 
-// An img or a video element is not told why its address failed, so the server is asked again.
+// An img or a video element is not told why its URL failed, so the server is asked again.
 export async function causeOfFailure(path) {
-  const asking = new AbortController();
+  const controller = new AbortController();
   try {
-    await request(path, asking.signal);
+    await request(path, controller.signal);
     return "This browser cannot show it.";
   } catch (error) {
     return error.message;
   } finally {
-    asking.abort();
+    controller.abort();
   }
 }
