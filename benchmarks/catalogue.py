@@ -21,7 +21,6 @@ import numpy as np
 from benchmarks.timing import Call, apart
 from freezeframe.datasets import Catalogue, Source
 from freezeframe.datasets.registry import open_first
-from freezeframe.datasets.sampler import RunSampler
 from freezeframe.datasets.settings import Augment
 
 CAPTION = "Aerial view of winter forest number {}, with a road, and snow on the trees at sunset"
@@ -39,17 +38,18 @@ def _megabytes(pid: int | None, file: str, *fields: str) -> float:
 
 def _worker_megabytes(catalogue: Catalogue) -> float:
     """What a loader's worker has of its own, after 20,000 samples from all over the catalogue."""
-    from freezeframe.datasets.clips import TrainingClips
-    from freezeframe.datasets.loader import load_batches
+    from freezeframe.datasets.clips import ClipDataset, TrainingSamples
+    from freezeframe.datasets.inputs import DecodedVideo, TokenizedText
+    from freezeframe.datasets.loader import RunSampler, load_batches
     from freezeframe.datasets.transforms import TrainTransform
     from freezeframe.models.tokenizer import Tokenizer, word_tokenizer
 
     multiprocessing.set_start_method("fork", force=True)  # As in a process that was not spawned.
     grey = replace(catalogue, sources=(_Grey(),))
-    clips = TrainingClips(grey, _Grey(), TrainTransform(8, Augment()), Tokenizer(word_tokenizer([CAPTION]), 0, 36))
-    with load_batches(
-        clips, RunSampler(np.zeros(len(grey), bool), 0, 1, 500, len(grey) // 500, 0, 90), 500, 2
-    ) as batches:
+    text = TokenizedText(Tokenizer(word_tokenizer([CAPTION]), 0, 36))
+    samples = TrainingSamples(ClipDataset(grey, DecodedVideo(_Grey(), TrainTransform(8, Augment())), text))
+    keys = RunSampler(np.zeros(len(grey), bool), 0, 1, 500, len(grey) // 500, range(90))
+    with load_batches(samples, keys, 500, 2) as batches:
         for _ in range(80):
             next(batches)
         return max(

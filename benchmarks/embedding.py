@@ -15,6 +15,7 @@ import torch.nn.functional as F
 
 import freezeframe
 from benchmarks.timing import Call, apart, in_turn, print_ratios
+from freezeframe.core.host import kept_heap
 from freezeframe.datasets import Source
 from freezeframe.datasets.registry import open_first
 from freezeframe.datasets.transforms import resize
@@ -39,8 +40,8 @@ def stock(clips: np.ndarray) -> Iterator[Call]:
 @contextmanager
 def ours(clips: np.ndarray, precision: str) -> Iterator[Call]:
     model = freezeframe.load(MODEL, {"backend": "cpu", "eval.precision": precision})._embedder
-    with model.backend.session():
-        yield lambda: model.encoder.video(torch.from_numpy(clips)).numpy()
+    with model.backend.session(), kept_heap():  # As in `freezeframe eval` and `freezeframe index`.
+        yield lambda: model.encode_clips(torch.from_numpy(clips)).vector.numpy()
 
 
 def main() -> None:

@@ -19,9 +19,10 @@ from torchvision import transforms
 from benchmarks.timing import in_turn, print_ratios
 from freezeframe import make_stores
 from freezeframe.datasets import Catalogue, Source
-from freezeframe.datasets.clips import TrainingClips
+from freezeframe.datasets.clips import ClipDataset, TrainingSamples
+from freezeframe.datasets.inputs import DecodedVideo, TokenizedText
+from freezeframe.datasets.loader import SampleKey
 from freezeframe.datasets.registry import open_first
-from freezeframe.datasets.sampler import SampleKey
 from freezeframe.datasets.settings import Augment
 from freezeframe.datasets.transforms import TrainTransform
 from freezeframe.media.frames import random_positions
@@ -54,12 +55,14 @@ def baseline(catalogue: Catalogue) -> Callable[[], object]:
 def ours(catalogue: Catalogue) -> Callable[[], object]:
     """The trainer's own samples, captions included. They stay bytes: the device normalises them."""
     tokenizer = Tokenizer(word_tokenizer(catalogue.captions.to_pylist()), 0, 36)
-    clips, epochs = TrainingClips(catalogue, Reader(), TrainTransform(SIZE, Augment()), tokenizer), itertools.count()
+    decoded = DecodedVideo(Reader(), TrainTransform(SIZE, Augment()))
+    samples = TrainingSamples(ClipDataset(catalogue, decoded, TokenizedText(tokenizer)))
+    epochs = itertools.count()
 
     def epoch() -> None:
         number = next(epochs)
         for video in range(len(catalogue)):
-            if clips[SampleKey(0, number, video, FRAMES)]["video_id"] != video:
+            if samples[SampleKey(0, number, video, FRAMES)]["video_id"] != video:
                 raise RuntimeError(f"{catalogue.path(video)} cannot be read")
 
     return epoch

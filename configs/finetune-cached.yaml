@@ -1,7 +1,8 @@
-# Light heads over frozen SigLIP, for your clips on a laptop. The first run encodes them; later ones take a minute.
+# Fine-tunes light heads on frozen SigLIP, on a laptop. Set data.train.
+# The first run precomputes the features, and later runs take about a minute.
 data:
   store: auto
-  workers: 0 # Stored vectors need no decoding.
+  workers: 0 # Precomputed features need no decoding.
 model:
   init: google/siglip-base-patch16-224
   num_frames: 4
@@ -9,7 +10,7 @@ model:
 loss:
   temperature: 0.02
 train:
-  frames: 2 # A random pair of the stored frames is the only augmentation that vectors allow.
+  frames: 2 # Two of the stored frames, at random. Precomputed features cannot be cropped or flipped.
   freeze_video: all
   freeze_text: all
   precision: fp32

@@ -1,4 +1,4 @@
-# Frozen in Time as Graphcore's port sizes it: ViT-B/32 and DistilBERT, 4 frames. Set data.train.
+# Frozen in Time with the backbones of Graphcore's port, ViT-B/32 and DistilBERT, on 4 frames. Set data.train.
 model:
   video: google/vit-base-patch32-224-in21k
   text: distilbert/distilbert-base-uncased

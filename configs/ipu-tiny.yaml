@@ -1,4 +1,4 @@
-# Twenty steps of the demo's model on two IPUs. It is small enough for the IPU Model, and a first test of a pod.
+# Trains the demo model for 20 steps on two IPUs, as a first test of a pod. It is small enough for the IPU Model.
 extends: demo
 ipu:
   ipus: 2

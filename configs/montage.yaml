@@ -1,10 +1,10 @@
-# A tiny model with a reranker, on generated clips of four scenes in a row. Each caption fits only one of them.
+# Trains a tiny model with a reranker on generated clips of four scenes. Each caption describes only one scene.
 extends: demo
 data:
   train: montage
 model:
-  video: {depth: 3, position_std: 0.1, attention_gain: 1} # Motion does not matter here.
-  text: {position_std: 1} # Word order does: red on blue is not blue on red.
+  video: {depth: 3, position_std: 0.1, attention_gain: 1} # The captions do not describe motion.
+  text: {position_std: 1} # Word order matters: "red on blue" differs from "blue on red".
   reranker: {text: tokens}
 loss:
   temperature: 0.1

@@ -1,5 +1,5 @@
-# frozen-b32 on MSR-VTT's 1k-A split, sized for one GPU. Point data.train at the data set, in any layout.
-# Training videos that are held out choose the best epoch; the 1,000 test pairs are scored once, at the end.
+# Trains frozen-b32 on MSR-VTT's 1k-A split, sized for one GPU. Set data.train to the data set's folder, in any layout.
+# The best epoch is selected on held-out training videos. The 1,000 test pairs are scored once, at the end.
 extends: frozen-b32
 data:
   train: data/MSRVTT

@@ -1,4 +1,4 @@
-# Fine-tunes the top of SigLIP on your clips: freezeframe train own-clips data.train=clips/captions.csv
+# Fine-tunes SigLIP's top blocks on your clips: freezeframe train own-clips data.train=clips/captions.csv
 data:
   augment: {crop_scale: [0.7, 1.0]}
 model:
@@ -12,5 +12,5 @@ train:
   lr: 1e-5
   freeze_video: 10
   freeze_text: 10
-  validate_first: true # If training does not help, the saved model is the one it started from.
+  validate_first: true # If fine-tuning does not help, the run keeps the zero-shot model.
   patience: 2

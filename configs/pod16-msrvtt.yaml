@@ -1,4 +1,4 @@
-# MSR-VTT's 1k-A split at 4 frames, on a Pod16. Set model.init to a WebVid run.
+# Fine-tunes on MSR-VTT's 1k-A split with 4 frames, on a Pod16. Set model.init to a WebVid run.
 extends: pod16-webvid-4f
 data:
   train: data/MSRVTT

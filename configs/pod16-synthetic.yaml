@@ -1,4 +1,4 @@
-# The throughput of a Pod16 at 4 frames, with `bench` or through the whole loop. The scores mean nothing.
+# Measures a Pod16's throughput on synthetic 4-frame clips, with `bench` or `train`. The retrieval scores mean nothing.
 extends: pod16-webvid-4f
 data:
   train: synthetic

@@ -1,4 +1,5 @@
-# frozen-b32 on WebVid at one frame, on a Pod16: two replicas of 8 IPUs. The other pod recipes extend it.
+# Pretrains frozen-b32 on WebVid with one frame, on a Pod16: two replicas of an 8-IPU pipeline.
+# The other pod recipes extend it.
 extends: webvid
 ipu:
   ipus: 8
@@ -17,7 +18,7 @@ loss:
 train:
   frames: 1
   batch_size: 32
-  accumulation: 15 # The least that a pipeline of 8 stages takes.
+  accumulation: 15 # The minimum for a pipeline of 8 stages: 2 * 8 - 1.
   epochs: 8
   lr: 5e-5
   warmup_steps: 400

@@ -1,4 +1,4 @@
-# The whole training loop of frozen-b32, loader included, on noise from memory. The scores mean nothing.
+# Measures frozen-b32's training throughput, data loader included, on random frames. The retrieval scores mean nothing.
 extends: frozen-b32
 data:
   train: synthetic

@@ -1,5 +1,5 @@
-# Pretraining frozen-b32 on a local copy of WebVid, sized for one GPU.
-# Afterwards: freezeframe train msrvtt model.init=runs/webvid
+# Pretrains frozen-b32 on a local copy of WebVid, sized for one GPU.
+# To fine-tune the result: freezeframe train msrvtt model.init=runs/webvid
 extends: frozen-b32
 data:
   train: data/WebVid

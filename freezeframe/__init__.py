@@ -11,9 +11,11 @@ if TYPE_CHECKING:
     from freezeframe.core.errors import FreezeframeError
     from freezeframe.evaluation.metrics import retrieval_metrics
     from freezeframe.media.reading import read_frames
+    from freezeframe.training.callbacks import Callback
 
 __version__ = "0.1.0"
 __all__ = [
+    "Callback",
     "FreezeframeError",
     "evaluate",
     "load",
@@ -31,6 +33,7 @@ __getattr__ = lazy_names(
         "core.errors": ["FreezeframeError"],
         "evaluation.metrics": ["retrieval_metrics"],
         "media.reading": ["read_frames"],
+        "training.callbacks": ["Callback"],
     },
 )
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Iterable
 
 from freezeframe.config.loading import ConfigLike, Overrides, load_config
 from freezeframe.config.run_config import RunConfig, require_data, require_models
@@ -17,32 +17,37 @@ from freezeframe.core.paths import expand
 from freezeframe.datasets.registry import warn_unread_options
 from freezeframe.datasets.settings import Source
 from freezeframe.datasets.splits import open_for_scoring, trained_on
-from freezeframe.evaluation.report_file import require_report_target
-from freezeframe.models.formats.locating import require_model
+from freezeframe.evaluation.report import require_report_target, write_report
+from freezeframe.models.settings import require_model
 from freezeframe.search.library import find_library
 from freezeframe.search.manifest import IndexManifest
-from freezeframe.store.planning import Consent
+from freezeframe.store.planning import UpdatePolicy
 from freezeframe.training.run_folder import is_run_config
 
 if TYPE_CHECKING:
     from freezeframe.backends.base import Backend
-    from freezeframe.inference.embedder import Embedder
-    from freezeframe.inference.loaded import LoadedModel
+    from freezeframe.inference.embedder import Embedder, LoadedModel
     from freezeframe.search.index import Index
+    from freezeframe.training.callbacks import Callback
 
 
 def train(
-    config: ConfigLike, overrides: Overrides = (), *, resume: bool = False, overwrite: bool = False
+    config: ConfigLike,
+    overrides: Overrides = (),
+    *,
+    resume: bool = False,
+    overwrite: bool = False,
+    callbacks: Iterable[Callback] = (),
 ) -> dict[str, Any]:
     """Trains into a run folder, and returns what its `results.json` holds.
 
     `config` is a file, a recipe's name or a nested dict. `overrides` is a list of `key=value` strings,
-    or a dict by dotted key.
+    or a dict by dotted key. `callbacks` are instances of `freezeframe.Callback`.
     """
-    return train_checked(load_config(config, overrides, "train"), resume, overwrite)
+    return train_checked(load_config(config, overrides, "train"), resume, overwrite, callbacks)
 
 
-def train_checked(job: RunConfig, resume: bool, overwrite: bool) -> dict[str, Any]:
+def train_checked(job: RunConfig, resume: bool, overwrite: bool, callbacks: Iterable[Callback] = ()) -> dict[str, Any]:
     """`train`, for a caller that has read the config already."""
     if resume and overwrite:
         raise ConfigError("Pass either --resume or --overwrite, not both.")
@@ -50,9 +55,10 @@ def train_checked(job: RunConfig, resume: bool, overwrite: bool) -> dict[str, An
         require_data(job)
     if not resume:  # A checkpoint holds its own model.
         require_models(job)
+    from freezeframe.training.callbacks import checked_callbacks
     from freezeframe.training.run import run_training
 
-    return run_training(job, resume, overwrite)
+    return run_training(job, resume, overwrite, checked_callbacks(callbacks))
 
 
 def make_stores(
@@ -74,17 +80,17 @@ def make_stores(
     from freezeframe.training.stores import preprocess
 
     distributed = choose_torch(job, use_torchrun=True).distributed
-    report = preprocess(job, expand(out), distributed, Consent(prune, replace))
+    report = preprocess(job, expand(out), distributed, UpdatePolicy(prune, replace))
     return report if distributed.is_main else {}
 
 
 def load(model: str | os.PathLike[str], overrides: Overrides = ()) -> LoadedModel:
-    """An object with `encode_text(texts)` and `encode_video(paths)`, which give unit rows.
+    """An object with `encode_text(texts)` and `encode_video(paths)`, which give L2-normalised embeddings.
 
     `model` is a run folder, a model folder, a SigLIP or CLIP model, or an original checkpoint.
     """
     config = _inference_config(model, overrides, "load")
-    from freezeframe.inference.loaded import LoadedModel
+    from freezeframe.inference.embedder import LoadedModel
 
     return LoadedModel(_embedder(model, config))
 
@@ -106,23 +112,21 @@ def evaluate(
     warn_unread_options(config.data, [source])
     catalogue = open_for_scoring(config.data.complete(source), config.seed)
     from freezeframe.evaluation import export as exporting
-    from freezeframe.evaluation.report import write_report
-    from freezeframe.evaluation.scoring import score
-    from freezeframe.models.fingerprint import fingerprint
+    from freezeframe.evaluation.evaluator import Evaluator
 
     if export is not None:
         exporting.require_replaceable(expand(export))
     embedder = _embedder(model, config, use_torchrun=True)
-    writer = embedder.backend.distributed.is_main
-    about: dict[str, Any] = {"model": os.fspath(model), "model_fingerprint": fingerprint(embedder.model.network)}
+    is_main = embedder.backend.distributed.is_main
+    about: dict[str, Any] = {"model": os.fspath(model), "model_fingerprint": embedder.model.fingerprint()}
     for run in (expand(model), *list(expand(model).parents)[:2]):  # A run, its model, or one of its checkpoints.
-        if writer and is_run_config(run / "config.yaml") and (seen := trained_on(run, catalogue)) is not None:
+        if is_main and is_run_config(run / "config.yaml") and (seen := trained_on(run, catalogue)) is not None:
             about["videos_trained_on"] = seen
             break
-    with closing(embedder), quiet(not writer):
+    with closing(Evaluator(embedder, config.eval, config.model.grow_frames)) as evaluator, quiet(not is_main):
         logger.info(f"Back end: {embedder.backend.summary()}")
-        evaluation = score(embedder, catalogue, config.eval, about)
-    if not writer:
+        evaluation = evaluator.evaluate(catalogue, about, embedder.model.bank)
+    if not is_main:
         return {}
     if export is not None:
         exporting.export(evaluation, expand(export))
@@ -152,7 +156,7 @@ def make_index(
 
     backend = _inference_backend(config, use_torchrun=True)
     return IndexBuilder(os.fspath(model), library, expand(out), config, config.index, backend).run(
-        overwrite, Consent(prune, replace)
+        overwrite, UpdatePolicy(prune, replace)
     )
 
 
@@ -193,7 +197,7 @@ def _embedder(model: str | os.PathLike[str], config: RunConfig, use_torchrun: bo
 
     backend = _inference_backend(config, use_torchrun)
     built = build_model(config.model.model_copy(update={"init": os.fspath(model)}), config.seed)
-    return Embedder(built, backend, config.eval, config.data, config.model.grow_frames)
+    return Embedder(built, backend, config.eval, config.data)
 
 
 def _inference_backend(config: RunConfig, use_torchrun: bool) -> Backend:

@@ -9,11 +9,11 @@ from typing import Any, Iterator, Literal, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from freezeframe.backends.ipu.settings import IpuSettings, Placement
+from freezeframe.backends.settings import IpuSettings, Placement
 from freezeframe.config.loading import recipes
 from freezeframe.config.run_config import RunConfig
 from freezeframe.datasets.settings import MixupSettings
-from freezeframe.models.architecture import RerankerSpec
+from freezeframe.models.architecture import RerankerConfig
 from freezeframe.models.settings import ScratchText, ScratchVideo, SpeechSettings
 
 _INTRODUCTION = """\
@@ -42,7 +42,7 @@ _ALSO_SECTIONS: dict[str, type[BaseModel]] = {
     "model.video": ScratchVideo,
     "model.text": ScratchText,
     "model.audio": SpeechSettings,
-    "model.reranker": RerankerSpec,
+    "model.reranker": RerankerConfig,
     "train.mixup": MixupSettings,
     "ipu": IpuSettings,
     "ipu.placement": Placement,

@@ -10,14 +10,22 @@ from freezeframe.cli.commands import app
 from freezeframe.config.loading import recipes
 from freezeframe.config.run_config import RunConfig
 from freezeframe.datasets.registry import kinds
-from freezeframe.inference.loaded import LoadedModel
-from freezeframe.preprocess.extractor import extractor_kind
+from freezeframe.inference.embedder import LoadedModel
+from freezeframe.preprocess.extractors import extractors
 from freezeframe.search.index import Index
 from freezeframe.search.server import make_app
+from freezeframe.training.callbacks import Run
 from scripts import config_reference
 
-PACKAGES = ("freezeframe", "freezeframe.datasets", "freezeframe.preprocess", "freezeframe.compat")
+PACKAGES = ("freezeframe", "freezeframe.datasets", "freezeframe.models", "freezeframe.preprocess", "freezeframe.compat")
 _MEMBERS = {
+    "Callback": ["on_train_start", "on_step_end", "on_log", "on_validation_end", "on_checkpoint", "on_train_end"],
+    "VideoBackbone": ["config_type", "per_frame", "has_tokens", "stages", "init_weights", "no_weight_decay", "resize"],
+    "TextBackbone": ["config_type", "has_tokens", "stages", "init_weights", "no_weight_decay"],
+    "Loss": ["config_type", "uses_logit_bias"],
+    "LossInputs": ["t2v", "v2t", "text", "video", "logit_scale", "logit_bias"],
+    "Features": ["pooled", "tokens"],
+    "Text": ["input_ids", "attention_mask"],
     "Catalogue": ["from_rows"],
     "Clip": ["path", "frames"],
     "Extractor": ["subject", "config_type", "width", "signature", "loader", "extract", "__call__"],
@@ -38,7 +46,7 @@ def _python():
             yield from _arguments(f"{package.__name__}.{name}", getattr(package, name))
             for member in _MEMBERS.get(name, []):
                 yield from _arguments(f"{name}.{member}", getattr(getattr(package, name), member))
-    for kind in (LoadedModel, Index):
+    for kind in (LoadedModel, Index, Run):
         for member in (name for name in vars(kind) if not name.startswith("_")):
             yield from _arguments(f"{kind.__name__}.{member}", getattr(kind, member))
 
@@ -60,7 +68,7 @@ def facts():
         yield f"setting {key}"
         yield from (f"setting {key} takes {choice}" for choice in config_reference.choices(field.annotation))
     for name in ("frames", "vision", "text", "audio"):
-        yield from (f"extractor {name} takes {key}" for key in extractor_kind(name).config_type.model_fields)
+        yield from (f"extractor {name} takes {key}" for key in extractors[name].config_type.model_fields)
     yield from (f"recipe {name}" for name in recipes())
     yield from (f"data set {name}" for name, kind in kinds().items() if kind.open.__module__.startswith("freezeframe"))
     for route, methods in make_app(SimpleNamespace()).openapi()["paths"].items():

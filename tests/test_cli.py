@@ -13,8 +13,8 @@ import yaml
 
 from freezeframe.backends.base import BatchLayout
 from freezeframe.core.errors import TrainingError
-from freezeframe.training.schedule import Schedule
 from freezeframe.training.settings import TrainSettings
+from freezeframe.training.task import Schedule
 from tests import interface, tiny, videos
 
 ROOT = Path(__file__).parents[1]
@@ -161,7 +161,7 @@ def test_a_mistake_in_json_is_named_in_its_terms(run, name, content, message):
 def test_too_large_a_step_under_torchrun_names_no_ipu_setting():
     settings = TrainSettings(batch_size=8)
     with pytest.raises(TrainingError, match=r"lower train\.batch_size \(8\) or the number of processes \(4\)\.$"):
-        Schedule.of(settings, BatchLayout.of(settings, None, processes=4), videos=20)
+        Schedule(settings, BatchLayout.of(settings, None, world_size=4), videos=20)
 
 
 def test_help_and_check_import_no_more_than_they_need(clips):

@@ -12,8 +12,10 @@ import torch
 
 import freezeframe
 from freezeframe.core.errors import ConfigError, DataError, MediaError, ModelError
+from freezeframe.datasets.inputs import read_clip
+from freezeframe.inference.inputs import eval_transform
 from freezeframe.media.reading import Reader
-from freezeframe.models.layers import unit
+from freezeframe.models.layers import l2_normalize
 from tests import tiny, videos
 from tests.tiny import assert_same
 
@@ -87,13 +89,10 @@ def test_rescoring_is_named_and_the_bank_travels_with_the_model(trained, clips, 
 
 def test_offsets_average_shifted_views(trained, clips):
     path, model = str(clips.with_name("clip00.mp4")), freezeframe.load(trained, ["eval.offsets=2"])
-    views = [
-        Reader().read(path, at, model._embedder.viewer.view.decode_side) for at in ([0.125, 0.625], [0.375, 0.875])
-    ]
-    frames = torch.stack([model._embedder.viewer.view(torch.from_numpy(view).permute(0, 3, 1, 2)) for view in views])
-    assert_same(
-        model.encode_video(path)[0], unit(unit(model._embedder.model.network.video(frames)).mean(dim=0)), atol=1e-6
-    )
+    transform = eval_transform(model._embedder.model)
+    views = [read_clip(Reader(), path, at, transform.decode_side) for at in ([0.125, 0.625], [0.375, 0.875])]
+    each = model._embedder.model.network.encode_video(torch.stack([transform(view) for view in views])).vector
+    assert_same(model.encode_video(path)[0], l2_normalize(each.mean(dim=0)), atol=1e-6)
 
 
 def test_inputs_of_any_count(trained, clips):

@@ -29,7 +29,7 @@ from freezeframe.core.errors import (
     TrainingError,
 )
 from freezeframe.datasets import loader
-from freezeframe.datasets.clips import TrainingClips
+from freezeframe.datasets.clips import TrainingSamples
 from freezeframe.media import reading
 from freezeframe.store import shards
 from tests import apart, tiny, videos
@@ -331,10 +331,10 @@ def test_trouble_in_a_worker_is_one_sentence(clips, monkeypatch):
     def damaged(self, draw):
         raise shards.DamagedShardError("part-1.parquet", "a bad checksum")
 
-    monkeypatch.setattr(TrainingClips, "__getitem__", damaged)
+    monkeypatch.setattr(TrainingSamples, "__getitem__", damaged)
     with pytest.raises(StorageError, match=r"^part-1\.parquet is damaged \(a bad checksum\)[^\n]+$"):
         train(clips, RUN, {"data.workers": 1})
-    monkeypatch.setattr(TrainingClips, "__getitem__", lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+    monkeypatch.setattr(TrainingSamples, "__getitem__", lambda *_: os.kill(os.getpid(), signal.SIGKILL))
     with pytest.raises(DeviceError, match=r"data\.workers"):
         train(clips, RUN, {"data.workers": 1}, overwrite=True)
 

@@ -11,8 +11,7 @@ from PIL import Image
 import freezeframe
 from freezeframe import make_stores
 from freezeframe.core.errors import ConfigError, DataError, TrainingError
-from freezeframe.models.framewise import FrameWiseTower
-from freezeframe.models.text import TextTower
+from freezeframe.models.backbones import TextBackbone, VideoBackbone
 from tests import pretrained, tiny, videos
 from tests.tiny import assert_same, last_weights
 
@@ -51,8 +50,8 @@ def test_the_result_is_an_ordinary_model_that_agrees_with_the_store(settings, cl
 
 def test_a_second_run_encodes_nothing_and_resumes_exactly(settings, monkeypatch):
     finetune(settings, {"output": "whole", "seed": 1})
-    for tower in (FrameWiseTower, TextTower):
-        monkeypatch.delattr(tower, "features")
+    for backbone in (VideoBackbone, TextBackbone):
+        monkeypatch.delattr(backbone, "features")
     finetune(settings, {"output": "other", "seed": 2})
     finetune(settings, {"seed": 1, "train.max_steps": 3})
     finetune(settings, {"seed": 1}, resume=True)

@@ -24,7 +24,7 @@ from freezeframe.config.loading import load_config, recipes
 from freezeframe.core.errors import FreezeframeError
 from freezeframe.datasets.sources.msrvtt import _caption_index
 from freezeframe.media.containers import inspect_file
-from freezeframe.models.formats.tensors import read_tensors
+from freezeframe.models.tensors import read_tensors
 from tests import interface, test_compat, test_tables, videos
 from tests.test_released import RELEASED
 from tests.test_tables import COCO, COLUMNS, RECORDS, ROWS, delimited, rows_in

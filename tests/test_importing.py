@@ -13,13 +13,14 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import freezeframe
+from freezeframe.batch import Text
 from freezeframe.core.errors import ConfigError, ModelError, NewerFormatError
 from freezeframe.models.building import build_model
-from freezeframe.models.formats.repository import Repository
-from freezeframe.models.layers import unit
+from freezeframe.models.folder import ModelSaver
+from freezeframe.models.hub import Repository
+from freezeframe.models.layers import l2_normalize
 from freezeframe.models.settings import ModelSettings
 from freezeframe.models.tokenizer import Tokenizer
-from freezeframe.training.saving import ModelSaver
 from tests import pretrained, tiny
 from tests.conftest import SHARED
 from tests.pretrained import WORDS, features
@@ -35,36 +36,37 @@ def build(**settings):
 
 
 @pytest.mark.parametrize("kind", ["distilbert", "bert", "roberta"])
-def test_text_towers(tmp_path, kind):
+def test_text_backbones(tmp_path, kind):
     theirs = pretrained.save(kind, tmp_path)
-    tower = build(**{**tiny.MODEL, "text": str(tmp_path)}).network.text
+    backbone = build(**{**tiny.MODEL, "text": str(tmp_path)}).network.text
     tokens = TOKENS.masked_fill(MASK == 0, theirs.config.pad_token_id)
     first = theirs(input_ids=tokens, attention_mask=MASK).last_hidden_state[:, 0]
-    assert_same(tower(tokens, MASK), tower.head.projection(first.relu()), atol=1e-5)
+    assert_same(backbone(Text(tokens, MASK)).pooled, backbone.head.projection(first.relu()), atol=1e-5)
 
 
-def test_a_new_space_time_tower_sees_a_picture_as_its_vit_did(tmp_path):
+def test_a_new_space_time_backbone_sees_a_picture_as_its_vit_did(tmp_path):
     theirs = pretrained.save("vit", tmp_path)
     (tmp_path / "preprocessor_config.json").write_text(json.dumps({"image_mean": [0.1] * 3, "image_std": [0.3] * 3}))
     built = build(**{**tiny.MODEL, "video": str(tmp_path)})
-    frames, tower = tiny.batch(built, frames=1)["video"], built.network.video
+    frames, backbone = tiny.batch(built, frames=1)["frames"], built.network.video
     first = theirs((frames[:, 0] / 255 - 0.1) / 0.3).last_hidden_state[:, 0]
-    assert_same(tower(frames), tower.head.projection(first), atol=1e-4)
+    assert_same(backbone(frames).pooled, backbone.head.projection(first), atol=1e-4)
     assert "video.blocks.0.time_attention.qkv.weight" in built.new
     assert "video.blocks.0.attention.qkv.weight" not in built.new
 
 
 @pytest.mark.parametrize("temporal_layers", [0, 2])
 @pytest.mark.parametrize("kind", ["clip", "siglip"])
-def test_an_untrained_frame_wise_model_is_the_pretrained_one(tmp_path, kind, temporal_layers):
+def test_a_zero_shot_per_frame_model_is_the_pretrained_one(tmp_path, kind, temporal_layers):
     theirs = pretrained.save(kind, tmp_path)
     built = build(init=str(tmp_path), temporal_layers=temporal_layers)
-    frames = unit(features(theirs.get_image_features(pixel_values=PIXELS.flatten(0, 1))))
-    assert_same(built.network.video(PIXELS), frames.unflatten(0, (3, 2)).mean(dim=1), atol=1e-5)
+    frames = l2_normalize(features(theirs.get_image_features(pixel_values=PIXELS.flatten(0, 1))))
+    ours = built.network.encode_video(tiny.unnormalised(built.network, PIXELS)).vector
+    assert_same(ours, l2_normalize(frames.unflatten(0, (3, 2)).mean(dim=1)), atol=1e-5)
     tokens = TOKENS.scatter(1, MASK.sum(1, keepdim=True) - 1, WORDS - 1) * MASK
     texts = theirs.get_text_features(input_ids=tokens, attention_mask=MASK if kind == "clip" else None)
-    assert_same(built.network.text(tokens, MASK), features(texts), atol=1e-5)
-    assert (built.architecture.pixels.crop, built.tokenizer.always_pad) == (
+    assert_same(built.network.text(Text(tokens, MASK)).pooled, features(texts), atol=1e-5)
+    assert (built.architecture.preprocess.crop, built.tokenizer.always_pad) == (
         (16, False) if kind == "clip" else (None, True)
     )
 
@@ -102,7 +104,7 @@ def load_original(state, legacy=False, **settings):
 def test_original_checkpoints_load_without_running_their_pickle(original, prefix, legacy):
     built = load_original({prefix + name: value for name, value in original.items()}, legacy)
     assert_same(built.network.video.blocks[0].time_norm.bias, original["video_model.blocks.0.norm3.bias"])
-    assert built.architecture.pixels.mean == (0.485, 0.456, 0.406) and built.architecture.video.frames == 2
+    assert built.architecture.preprocess.mean == (0.485, 0.456, 0.406) and built.architecture.video.frames == 2
     assert not Path("ran").exists()
 
 
@@ -145,7 +147,7 @@ def test_another_resolution(original):
     assert_same(table[0], original["video_model.pos_embed"][0, 0])
     grid = table[1:, 0].reshape(4, 4)
     assert (grid.diff(dim=1) > 0).all() and grid.diff(dim=0).abs().max() < 1e-6
-    assert built.network.video(torch.zeros(1, 2, 3, 32, 32)).shape == (1, 8)
+    assert built.network.video(torch.zeros(1, 2, 3, 32, 32)).pooled.shape == (1, 8)
     with pytest.raises(ConfigError, match="multiple"):
         load_original(original, image_size=30)
 
@@ -204,9 +206,11 @@ def test_real_vit_and_distilbert():
     text, video, picture = built.network.text, built.network.video, torch.randn(1, 3, 224, 224)
     with torch.no_grad():
         first = transformers.AutoModel.from_pretrained(name)(**inputs).last_hidden_state[:, 0]
-        assert_same(text(tokens, mask), text.head.projection(first.relu()), atol=1e-4)
+        assert_same(text(Text(tokens, mask)).pooled, text.head.projection(first.relu()), atol=1e-4)
         first = transformers.AutoModel.from_pretrained(ModelSettings().video)(picture).last_hidden_state[:, 0]
-        assert_same(video(picture[None]), video.head.projection(first), atol=1e-3)
+        assert_same(
+            video(tiny.unnormalised(built.network, picture[None])).pooled, video.head.projection(first), atol=1e-3
+        )
 
 
 @pytest.mark.hub
@@ -220,7 +224,7 @@ def test_real_siglip_on_real_clips():
     with torch.no_grad():
         output = theirs(input_ids=inputs["input_ids"], pixel_values=inputs["pixel_values"])
     assert_same(ours.encode_text(TEXTS), output.text_embeds, atol=1e-4)
-    assert (ours.encode_video(paths) * unit(output.image_embeds.view(2, 2, -1).mean(1))).sum(1).min() > 0.9999
+    assert (ours.encode_video(paths) * l2_normalize(output.image_embeds.view(2, 2, -1).mean(1))).sum(1).min() > 0.9999
 
 
 @pytest.mark.parametrize("kind", ["siglip", "bert"])
@@ -257,7 +261,7 @@ def test_siglip_2_reads_titles_as_plain_text():
 @pytest.mark.parametrize("kind", ["clip", "siglip", "vit"])
 def test_the_image_processor_is_read_wherever_transformers_saved_it(tmp_path, capsys, kind):
     def pixels():
-        return build(**({**tiny.MODEL, "video": kind} if kind == "vit" else {"init": kind})).architecture.pixels
+        return build(**({**tiny.MODEL, "video": kind} if kind == "vit" else {"init": kind})).architecture.preprocess
 
     pretrained.save(kind, tmp_path / kind)
     own = {"image_mean": [0.1, 0.2, 0.3], "image_std": 0.4, "resample": 2, "do_center_crop": True, "size": 20}
@@ -275,7 +279,7 @@ def test_patches_need_not_fill_the_picture(tmp_path):
     frame = np.random.default_rng(0).integers(256, size=(21, 21, 3), dtype=np.uint8)
     Image.fromarray(frame).save("a.png")
     pixels = torch.from_numpy(frame).permute(2, 0, 1)[None] / 127.5 - 1
-    expected = unit(features(theirs.get_image_features(pixel_values=pixels)))
+    expected = l2_normalize(features(theirs.get_image_features(pixel_values=pixels)))
     assert_same(freezeframe.load(tmp_path).encode_video("a.png"), expected, atol=1e-4)
 
 

@@ -129,7 +129,7 @@ def test_every_sample_is_embedded_by_each_tower_alone(ipu, clips, trained, ipus)
     settings = {"backend": ipu.backend, "ipu.ipus": ipus, "ipu.executable_cache": None, "eval.batch_size": 5}
     paths, texts = sorted(clips.parent.glob("*.mp4"))[:23], [f"clip n{n}" + " more" * (n % 3) for n in range(23)]
     ours, cpu = freezeframe.load(trained, settings), freezeframe.load(trained, {"backend": "cpu"})
-    for _ in range(2):  # The second time, each tower has to take the device back.
+    for _ in range(2):  # The second time, each backbone has to take the device back.
         assert_same(ours.encode_text(texts), cpu.encode_text(texts), atol=ipu.slack)
         assert_same(ours.encode_video(paths), cpu.encode_video(paths), atol=ipu.slack)
     ours.close()
@@ -205,7 +205,7 @@ def test_norms_get_an_epsilon_that_16_bits_can_hold(double, rack, clips, tmp_pat
 
 def test_only_weights_move_between_back_ends(double, clips):
     double.train(clips, {"train.max_steps": 1})
-    with pytest.raises(TrainingError, match=r"kind of optimizer.*model\.init"):
+    with pytest.raises(TrainingError, match=r"optimizer format.*model\.init"):
         double.train(clips, {"backend": "cpu"}, resume=True)
 
 
@@ -233,7 +233,7 @@ def test_what_cannot_work_is_refused_before_compiling(double, rack, clips, chang
 
 def test_poptorchs_errors_come_with_a_remedy(double, rack, clips):
     rack.holder = "another user's job"
-    with pytest.raises(DeviceError, match=r"(?s)compiling the text tower.*gc-monitor"):
+    with pytest.raises(DeviceError, match=r"(?s)compiling the text encoder.*gc-monitor"):
         double.train(clips, {})
 
 
@@ -249,7 +249,7 @@ def test_poptorchs_errors_come_with_a_remedy(double, rack, clips):
 def test_auto_says_what_it_took_and_why(rack, monkeypatch, ipus, gpu, section, name, reason):
     rack.ipus = ipus
     monkeypatch.setattr(torch.cuda, "is_available", lambda: gpu)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a GPU")
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a GPU")
     backend = choose_backend(load_config({"ipu": section}))
     assert backend.name == name and reason in backend.summary()
 
@@ -306,7 +306,7 @@ def test_two_instances_equal_one(clips):
 
 
 def test_an_instance_does_not_resume_from_a_copy_of_the_folder(trained, monkeypatch):
-    monkeypatch.setattr(run_folder, "_SECONDS_FOR_THE_WRITER", 0)
+    monkeypatch.setattr(run_folder, "_SECONDS_TO_WAIT_FOR_MAIN", 0)
     with pytest.raises(TrainingError, match="same folder"):
         run_folder.RunFolder(str(trained)).require_writers_own()
 

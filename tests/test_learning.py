@@ -7,24 +7,24 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from freezeframe.backends.base import BatchLayout, Shape
+from freezeframe.backends.base import BatchLayout, SampleShape, parameter_groups
 from freezeframe.backends.choosing import choose_backend
-from freezeframe.backends.parameter_groups import parameter_groups
 from freezeframe.backends.settings import MachineSettings, StepSettings
+from freezeframe.batch import Batch, concatenate, split
 from freezeframe.core.errors import ConfigError
 from freezeframe.models.objective import Objective
 from freezeframe.models.settings import LossSettings
-from freezeframe.training.schedule import Schedule
 from freezeframe.training.settings import TrainSettings
+from freezeframe.training.task import Schedule
 from tests import pretrained, tiny
 
 CUDA = pytest.mark.cuda
 
 
-def learner_of(built, device="cpu", **settings):
-    objective = Objective(built.network, LossSettings(learn_temperature=True))
+def learner_of(built, device="cpu", patch_dropout=0.0, **settings):
+    objective = Objective(built.network, LossSettings(learn_temperature=True), patch_dropout)
     return choose_backend(MachineSettings(backend=device)).learner(
-        objective, built.new, StepSettings(**settings), Shape(2, 16, 8)
+        objective, built.new, StepSettings(**settings), SampleShape(2, 16, 8)
     )
 
 
@@ -34,19 +34,19 @@ def test_steps_equal_a_loop_written_out_in_torch(device):
     built = tiny.model()
     plain = Objective(copy.deepcopy(built.network), LossSettings(learn_temperature=True))
     optimizer = torch.optim.AdamW(
-        parameter_groups(plain.network, built.new, StepSettings(**settings)), betas=(0.9, 0.98), eps=1e-3
+        parameter_groups(plain, built.new, StepSettings(**settings)), betas=(0.9, 0.98), eps=1e-3
     )
     learner = learner_of(built, device, **settings)
     for step, rate in enumerate([1.0, 0.5, 0.25]):
-        batch = tiny.batch(built, rows=8, seed=step)
-        loss = sum(plain({k: v[start : start + 4] for k, v in batch.items()}) for start in (0, 4)) / 2
+        batch = tiny.batch(built, size=8, seed=step)
+        loss = sum(tiny.loss(plain, {k: v[start : start + 4] for k, v in batch.items()}) for start in (0, 4)) / 2
         optimizer.zero_grad()
         loss.backward()
         assert torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.5) > 0.5
         for group in optimizer.param_groups:
             group["lr"] = 1e-2 * rate
         optimizer.step()
-        assert learner.train(batch, step, rate) == pytest.approx(loss.item(), rel=1e-3)
+        assert learner.train(batch, step, rate)["loss"] == pytest.approx(loss.item(), rel=1e-3)
     tiny.assert_same(built.network.cpu().state_dict(), plain.network.state_dict(), atol=1e-4)
 
 
@@ -56,9 +56,9 @@ def test_steps_equal_a_loop_written_out_in_torch(device):
 def test_16_bits_start_near_32_and_learn(device, precision):
     built = tiny.model()
     batch = tiny.batch(built)
-    exact = Objective(built.network, LossSettings())(batch).item()
+    exact = tiny.loss(Objective(built.network, LossSettings()), batch).item()
     learner = learner_of(built, device, batch_size=4, lr=2e-3, precision=precision)
-    losses = [learner.train(batch, step, 1.0) for step in range(30)]
+    losses = [learner.train(batch, step, 1.0)["loss"] for step in range(30)]
     assert losses[0] != exact and losses[0] == pytest.approx(exact, rel=0.05) and losses[-1] < exact / 4
     assert {parameter.dtype for parameter in built.network.parameters()} == {torch.float32}
 
@@ -71,30 +71,33 @@ def gradients_of(built, batch, monkeypatch, **settings):
         found.update({name: p.grad.clone() for name, p in built.network.named_parameters() if p.grad is not None})
 
     monkeypatch.setattr(torch.optim.AdamW, "step", keep)
-    found["loss"] = learner_of(built, clip_norm=None, precision="fp32", **settings).train(batch, 0, 1.0)
+    found["loss"] = learner_of(built, clip_norm=None, precision="fp32", **settings).train(batch, 0, 1.0)["loss"]
     return found
 
 
-def test_cached_embeddings_give_the_gradient_of_one_large_batch(monkeypatch):
+def test_grad_cache_gives_the_gradient_of_one_large_batch(monkeypatch):
     built = tiny.model()
-    batch = tiny.batch(built, rows=8)
+    batch = tiny.batch(built, size=8)
     whole = gradients_of(built, batch, monkeypatch, batch_size=8)
     cached = gradients_of(built, batch, monkeypatch, batch_size=2, accumulation=4, cache_embeddings=True)
     tiny.assert_same(cached, whole, atol=1e-4, rtol=1e-4)
     assert abs(whole["logit_scale"]) > 0.1
 
 
-def test_cached_embeddings_replay_dropout(monkeypatch, tmp_path):
+def test_grad_cache_replays_dropout(monkeypatch, tmp_path):
     pretrained.save("distilbert", tmp_path)
     built = tiny.model(text=str(tmp_path))
-    built.network.video.dropped_share, batch = 0.5, tiny.batch(built, rows=8)
-    cached = gradients_of(built, batch, monkeypatch, batch_size=4, accumulation=2, cache_embeddings=True)
-    network, halves = built.network.train(), []
-    for seed, rows in enumerate((slice(4), slice(4, 8))):
+    batch = tiny.batch(built, size=8)
+    cached = gradients_of(
+        built, batch, monkeypatch, batch_size=4, accumulation=2, cache_embeddings=True, patch_dropout=0.5
+    )
+    network, halves = built.network, []
+    objective = Objective(network, LossSettings(learn_temperature=True), patch_dropout=0.5).train()
+    for seed, half in enumerate(split(Batch.from_flat(batch), 4)):
         torch.manual_seed(seed)
-        halves.append((network.text(batch["tokens"][rows], batch["mask"][rows]), network.video(batch["video"][rows])))
-    objective = Objective(network, LossSettings(learn_temperature=True))
-    objective.loss(*map(torch.cat, zip(*halves)), batch["video_id"], batch["caption_id"]).backward()
+        halves.append(objective.encode(half).pairs)
+    texts, videos, targets = concatenate(halves)
+    tiny.loss_of_embeddings(objective, texts, videos, *targets).backward()
     del cached["loss"]
     tiny.assert_same(cached, {name: network.get_parameter(name).grad for name in cached}, atol=1e-4, rtol=1e-4)
 
@@ -119,14 +122,14 @@ def test_recomputing_and_freezing_keep_fewer_activations():
         for stage in built.network.video.stages()[:frozen]:
             stage.requires_grad_(False)
         with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
-            learner_of(built, batch_size=16, **settings).train(tiny.batch(built, rows=16), 0, 1.0)
+            learner_of(built, batch_size=16, **settings).train(tiny.batch(built, size=16), 0, 1.0)
         return sum(sizes)
 
     assert kept(recompute=True) < kept() / 2 and kept(frozen=2) < 0.75 * kept()
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=CUDA)])
-def test_a_step_waits_for_the_device_only_at_its_end(device):
+def test_nothing_within_a_step_waits_for_the_device(device):
     if torch.__version__ < "2.4":
         pytest.skip("this torch's AdamW reads its step count on the host")
 
@@ -140,7 +143,7 @@ def test_a_step_waits_for_the_device_only_at_its_end(device):
     batch = tiny.batch(built)
     with Watch():
         learner.train(batch, 0, 1.0)
-    assert [name for name in names if name in ("_local_scalar_dense", "nonzero")] == names[-1:]
+    assert "addmm" in names and not {"_local_scalar_dense", "nonzero"} & set(names)
 
 
 def test_cuda_without_a_gpu_says_so(monkeypatch):
@@ -151,6 +154,6 @@ def test_cuda_without_a_gpu_says_so(monkeypatch):
 
 @pytest.mark.parametrize(("decay", "late"), [("cosine", 0.1464), ("linear", 0.25), ("constant", 1)])
 def test_the_rate_warms_up_and_decays(decay, late):
-    schedule = Schedule.of(TrainSettings(epochs=4, warmup_steps=4, decay=decay), BatchLayout(8), videos=95)
+    schedule = Schedule(TrainSettings(epochs=4, warmup_steps=4, decay=decay), BatchLayout(8), videos=95)
     assert (schedule.steps_per_epoch, schedule.last_step) == (11, 44)
-    assert [schedule.rate(step) for step in (0, 3, 4, 34)] == pytest.approx([0.2, 0.8, 1, late], abs=1e-4)
+    assert [schedule.lr_factor(step) for step in (0, 3, 4, 34)] == pytest.approx([0.2, 0.8, 1, late], abs=1e-4)

@@ -8,12 +8,10 @@ from hypothesis import strategies as st
 from torchvision import transforms
 
 from freezeframe.core.errors import MediaErrorKind
-from freezeframe.datasets import Catalogue, Source, init_transform_dict, memory
-from freezeframe.datasets.clips import TrainingClips
-from freezeframe.datasets.errors import errors_in
-from freezeframe.datasets.loader import load_batches
+from freezeframe.datasets import Catalogue, Source, init_transform_dict, inputs
+from freezeframe.datasets.clips import ClipDataset, TrainingSamples, errors_in
+from freezeframe.datasets.loader import RunSampler, SampleKey, load_batches
 from freezeframe.datasets.registry import open_split
-from freezeframe.datasets.sampler import RunSampler, SampleKey
 from freezeframe.datasets.settings import Augment
 from freezeframe.datasets.transforms import EvalTransform, TrainTransform
 from freezeframe.media.reading import Reader
@@ -53,11 +51,16 @@ def test_the_training_transform_draws_once_for_a_clip():
 
 
 @given(height=st.integers(1, 90), width=st.integers(1, 90), squash=st.booleans(), seed=st.integers(0, 99))
-def test_views_of_any_frame_are_square_bytes(height, width, squash, seed):
+def test_transforms_of_any_frame_are_square_bytes(height, width, squash, seed):
     clip = noise(2, 3, height, width)
     trained = TrainTransform(8, Augment(crop_scale=(0.05, 1)), squash)(clip, np.random.default_rng(seed))
     for view in (trained, EvalTransform(8, 10, None if squash else 10, "bicubic")(clip)):
         assert view.shape == (2, 3, 8, 8) and view.dtype == torch.uint8
+
+
+def samples_of(catalogue):
+    video = inputs.DecodedVideo(Reader(), TrainTransform(16, Augment()))
+    return TrainingSamples(ClipDataset(catalogue, video, inputs.TokenizedText(tiny.model().tokenizer)))
 
 
 class BrightOnTheLeft:
@@ -71,37 +74,39 @@ class BrightOnTheLeft:
 )
 def test_mirroring_never_makes_a_caption_false(caption, flips):
     catalogue = Catalogue.from_rows("one", ["a"], [caption], BrightOnTheLeft())
-    samples = TrainingClips(catalogue, None, TrainTransform(16, Augment()), tiny.model().tokenizer)
-    rows = [samples[SampleKey(0, epoch, 0, 1)]["video"][0, 0, 0] for epoch in range(20)]
+    samples = samples_of(catalogue)
+    rows = [samples[SampleKey(0, epoch, 0, 1)]["frames"][0, 0, 0] for epoch in range(20)]
     assert any(row[0] < row[-1] for row in rows) == flips
 
 
 @given(pictures=st.lists(st.booleans(), min_size=4, max_size=40), rows=st.integers(1, 4), start=st.integers(0, 30))
 def test_the_order_of_a_run(pictures, rows, start):
     per_epoch = len(pictures) // rows
-    whole, rest = (list(RunSampler(np.array(pictures), 0, 4, rows, per_epoch, s, 3 * per_epoch)) for s in (0, start))
+    whole, rest = (
+        list(RunSampler(np.array(pictures), 0, 4, rows, per_epoch, range(s, 3 * per_epoch))) for s in (0, start)
+    )
     assert rest == whole[start * rows :]
     for epoch in range(3):
-        drawn = [draw.video for draw in whole if draw.epoch == epoch]
+        drawn = [key.video for key in whole if key.epoch == epoch]
         assert len(set(drawn)) == len(drawn) == per_epoch * rows
     for first in range(0, len(whole), rows):
         batch = whole[first : first + rows]
-        assert {draw.frames for draw in batch} == {1 if all(pictures[draw.video] for draw in batch) else 4}
+        assert {key.frames for key in batch} == {1 if all(pictures[key.video] for key in batch) else 4}
 
 
 @pytest.mark.parametrize("room", [0, 1 << 20])
 def test_frames_in_memory_are_those_in_the_file(clips, monkeypatch, room):
-    monkeypatch.setattr(memory, "_MOST_BYTES", room)
+    monkeypatch.setattr(inputs, "_FRAME_CACHE_BYTES", room)
     path, files, rng = str(clips.with_name("clip00.mp4")), Reader(), np.random.default_rng(0)
-    kept = memory.FramesInMemory(files, 3)
+    kept = inputs.FrameCache(files, 3)
     for positions in rng.random((5, 2)):
         assert np.array_equal(kept.read(path, positions, 16), files.read(path, (positions * 3 // 1 + 0.5) / 3, 16))
 
 
 def batches_of(catalogue, workers):
-    samples = TrainingClips(catalogue, Reader(), TrainTransform(16, Augment()), tiny.model().tokenizer)
-    draws = RunSampler(catalogue.is_picture, 0, 2, 4, len(catalogue) // 4, 0, 2 * (len(catalogue) // 4))
-    with load_batches(samples, draws, 4, workers) as batches:
+    samples = samples_of(catalogue)
+    keys = RunSampler(catalogue.is_picture, 0, 2, 4, len(catalogue) // 4, range(2 * (len(catalogue) // 4)))
+    with load_batches(samples, keys, 4, workers) as batches:
         return list(batches)
 
 
@@ -109,8 +114,8 @@ def test_batches_do_not_depend_on_the_workers(clips):
     catalogue = open_split(Source(path=str(clips)), "train")
     alone = batches_of(catalogue, 0)
     tiny.assert_same(batches_of(catalogue, 2), alone)
-    assert alone[0]["video"].dtype == torch.uint8
-    assert all(batch["mask"][:, -1].any() for batch in alone), "text is padded to the longest caption only"
+    assert alone[0]["frames"].dtype == torch.uint8
+    assert all(batch["attention_mask"][:, -1].any() for batch in alone), "text is padded to the longest caption only"
 
 
 def test_a_bad_clip_is_replaced_together_with_its_caption(clips):
@@ -118,8 +123,8 @@ def test_a_bad_clip_is_replaced_together_with_its_caption(clips):
     tokenizer = tiny.model().tokenizer
     catalogue = Catalogue.from_rows("four", paths, tiny.CAPTIONS)
     for batch in batches_of(catalogue, 0):
-        ((video, error),) = errors_in(batch, catalogue)
+        ((video, error),) = errors_in(batch, catalogue).items()
         assert (video, error.reason, error.kind) == (1, "the file does not exist", MediaErrorKind.MISSING)
-        assert 1 not in batch["video_id"] and batch["video"].flatten(1).any(dim=1).all()
-        for video, tokens, mask in zip(batch["video_id"], batch["tokens"], batch["mask"]):
+        assert 1 not in batch["video_id"] and batch["frames"].flatten(1).any(dim=1).all()
+        for video, tokens, mask in zip(batch["video_id"], batch["input_ids"], batch["attention_mask"]):
             assert tokens[mask.bool()].tolist() == tokenizer.encode(tiny.CAPTIONS[video])

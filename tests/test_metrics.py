@@ -9,8 +9,10 @@ from hypothesis import strategies as st
 
 from freezeframe import retrieval_metrics
 from freezeframe.core.errors import DataError
-from freezeframe.evaluation import metrics, rescoring
-from freezeframe.evaluation.metrics import Ranks, cosine_scorer, intervals, rank_both_ways
+from freezeframe.evaluation import metrics
+from freezeframe.evaluation.metrics import Ranks, intervals, rank_both_ways
+from freezeframe.inference import rescoring
+from freezeframe.inference.rescoring import cosine_scorer
 
 
 def test_a_worked_example():
@@ -90,11 +92,11 @@ def test_bad_scores_are_named(scores, targets, message):
 
 
 def test_qb_norm_and_dual_softmax_follow_their_definitions(monkeypatch):
-    monkeypatch.setattr("freezeframe.inference.hubs._BLOCK_SCORES", 20)
+    monkeypatch.setattr("freezeframe.inference.rescoring._SCORES_AT_ONCE", 20)
     rows = torch.nn.functional.normalize(torch.randn(27, 4, generator=torch.Generator().manual_seed(0)))
     texts, videos, bank = rows.split([7, 5, 15])
     scores, whole = texts @ videos.T, (slice(None), slice(None))
-    t2v, v2t = rescoring.bank_scorers(texts.numpy(), videos.numpy(), bank.numpy(), 0.1)
+    t2v, v2t = rescoring.query_bank_scorers(texts.numpy(), videos.numpy(), bank.numpy(), 0.1)
     assert np.exp(t2v(*whole) / 0.1) == pytest.approx(
         ((scores / 0.1).exp() / (bank @ videos.T / 0.1).exp().sum(0)).numpy(), rel=1e-4
     )

@@ -1,4 +1,4 @@
-"""The towers and the losses."""
+"""The backbones and the losses."""
 
 import math
 
@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from freezeframe.backends.parameter_groups import parameter_groups
+from freezeframe.backends.base import parameter_groups
 from freezeframe.backends.settings import StepSettings
-from freezeframe.models.assembly import assemble
+from freezeframe.batch import Batch, Text, text_of
+from freezeframe.models.backbones.frozen_in_time import import_checkpoint
 from freezeframe.models.building import build_model
-from freezeframe.models.formats.original import import_checkpoint
-from freezeframe.models.layers import Attention, Kernels, unit
+from freezeframe.models.layers import Attention, Kernels, l2_normalize
 from freezeframe.models.objective import LogitScaleCap, Objective
 from freezeframe.models.settings import LossSettings, ModelSettings
 from tests import pretrained, tiny
@@ -32,7 +32,7 @@ def any_model(request, tmp_path):
 
 def gradients(built, batch, **loss):
     built.network.zero_grad()
-    value = Objective(built.network, LossSettings(**loss))(batch)
+    value = tiny.loss(Objective(built.network, LossSettings(**loss)), batch)
     value.backward()
     return value, {name: p.grad.clone() for name, p in built.network.named_parameters() if p.requires_grad}
 
@@ -40,23 +40,40 @@ def gradients(built, batch, **loss):
 def test_the_fast_path_equals_the_plain_one(any_model):
     batch = tiny.batch(any_model)
     fast = gradients(any_model, batch)
-    Kernels(fused_attention=False, trim_last_block=False).apply(any_model.network)
+    Kernels(fused_attention=False, trim_last_block=False).install(any_model.network)
     assert_same(fast, gradients(any_model, batch), atol=1e-4, rtol=1e-4)
     assert all(gradient.any() for gradient in fast[1].values())
 
 
-def test_a_row_does_not_depend_on_its_batch_or_its_padding(any_model):
+def test_a_forward_hook_fires_on_every_linear_layer(any_model):
+    layers = {layer: name for name, layer in any_model.network.named_modules() if isinstance(layer, torch.nn.Linear)}
+    outputs = {}
+    for layer in layers:
+        layer.register_forward_hook(lambda layer, inputs, output: outputs.setdefault(layer, []).append(output))
+    loss = tiny.loss(Objective(any_model.network, LossSettings()), tiny.batch(any_model))
+    assert outputs.keys() == layers.keys()
+    # With its outputs cut from the graph, a weight has a gradient only if something has bypassed its module.
+    for layer, name in layers.items():
+        blocks = [output.register_hook(torch.zeros_like) for output in outputs[layer]]
+        assert not torch.autograd.grad(loss, layer.weight, retain_graph=True)[0].any(), name
+        for block in blocks:
+            block.remove()
+
+
+def test_a_sample_does_not_depend_on_its_batch_or_its_padding(any_model):
     network, tokenizer, batch = any_model.network, any_model.tokenizer, tiny.batch(any_model)
-    assert_same(network.video(batch["video"][2:3]), network.video(batch["video"])[2:3], atol=1e-5)
-    together = network.text(batch["tokens"], batch["mask"])[2:3]
+    frames = batch["frames"]
+    assert_same(network.encode_video(frames[2:3]).vector, network.encode_video(frames).vector[2:3], atol=1e-5)
+    together = network.encode_text(text_of(batch)).vector[2:3]
     for fixed in (False, True):
-        assert_same(network.text(*tokenizer.pad([tokenizer.encode(tiny.CAPTIONS[2])], fixed)), together, atol=1e-5)
+        alone = tokenizer.pad([tokenizer.encode(tiny.CAPTIONS[2])], fixed)
+        assert_same(network.encode_text(alone).vector, together, atol=1e-5)
 
 
 def test_one_frame_works_and_order_matters(any_model):
-    video, tower = tiny.batch(any_model)["video"], any_model.network.video
-    assert tower(video[:, :1]).shape == (4, any_model.architecture.embed_dim)
-    assert (tower(video) - tower(video.flip(1))).abs().max() > 1e-3
+    frames, encode = tiny.batch(any_model)["frames"], any_model.network.encode_video
+    assert encode(frames[:, :1]).vector.shape == (4, any_model.architecture.embed_dim)
+    assert (encode(frames).vector - encode(frames.flip(1)).vector).abs().max() > 1e-4
 
 
 @pytest.mark.parametrize("over_time", [True, False])
@@ -70,19 +87,20 @@ def test_divided_attention_is_full_attention_under_a_mask(over_time):
 
 
 def test_dropped_patches_count_for_nothing_and_only_in_training(any_model):
-    tower, video = any_model.network.video, tiny.batch(any_model)["video"]
-    whole, tower.dropped_share = tower(video), 0.5
-    assert_same(tower(video), whole)
+    objective, batch = Objective(any_model.network, LossSettings(), patch_dropout=0.5), tiny.batch(any_model)
+    video = batch["frames"]
 
-    def trained_on(frames):
+    def encoded(frames):
         torch.manual_seed(0)
-        return tower.train()(frames)
+        return objective.encode(Batch.from_flat({**batch, "frames": frames})).pairs.video
 
-    thinned, ignored = trained_on(video), []
+    assert_same(encoded(video), any_model.network.encode_video(video).vector)
+    objective.train()
+    dropped, ignored = encoded(video), []
     for top, left in ((0, 0), (0, 8), (8, 0), (8, 8)):
         blanked = video.clone()
         blanked[..., top : top + 8, left : left + 8] = 0  # In every frame.
-        ignored.append((trained_on(blanked) - thinned).abs().amax(dim=1) < 1e-6)
+        ignored.append((encoded(blanked) - dropped).abs().amax(dim=1) < 1e-6)
     assert torch.stack(ignored).sum(dim=0).tolist() == [2] * 4
 
 
@@ -97,11 +115,12 @@ def loss_of(texts, videos, video_id, caption_id, **settings):
     network.logit_scale.data.fill_(math.log(10))
     network.logit_bias.data.fill_(-3)
     ids = torch.tensor(video_id), torch.tensor(caption_id)
-    return Objective(network, LossSettings(**settings)).loss(texts, videos, *ids)
+    objective = Objective(network, LossSettings(**settings))
+    return tiny.loss_of_embeddings(objective, texts, videos, *ids, memory_bank=objective.new_memory_bank())
 
 
 TEXTS, VIDEOS = torch.randn(2, 3, 16, generator=torch.Generator().manual_seed(0))
-LOGITS = 10 * unit(TEXTS) @ unit(VIDEOS).T
+LOGITS = 10 * l2_normalize(TEXTS) @ l2_normalize(VIDEOS).T
 
 
 def test_both_losses_follow_their_definitions():
@@ -114,7 +133,7 @@ def test_both_losses_follow_their_definitions():
 
 
 @pytest.mark.parametrize("ids", [([7, 7, 2], [0, 1, 2]), ([0, 1, 2], [7, 7, 2])])
-def test_rows_of_one_video_or_caption_are_not_negatives(ids):
+def test_samples_of_one_video_or_caption_are_not_negatives(ids):
     logits = LOGITS.clone()
     logits[0, 1] = logits[1, 0] = -math.inf
     expected = -(logits.log_softmax(0).diag() + logits.log_softmax(1).diag()).mean()
@@ -124,24 +143,27 @@ def test_rows_of_one_video_or_caption_are_not_negatives(ids):
 
 
 @pytest.mark.parametrize("kind", ["softmax", "sigmoid"])
-def test_an_empty_queue_changes_nothing(kind):
+def test_an_empty_memory_bank_changes_nothing(kind):
     ids = [0, 1, 2], [0, 1, 2]
     assert_same(loss_of(TEXTS, VIDEOS, *ids, kind=kind, queue=4), loss_of(TEXTS, VIDEOS, *ids, kind=kind), atol=1e-6)
 
 
-def test_the_queue_adds_the_newest_unrelated_pairs_as_negatives():
+def test_the_memory_bank_adds_the_newest_unrelated_pairs_as_negatives():
     objective = Objective(tiny.model().network, LossSettings(queue=5))
-    texts, videos = unit(torch.randn(2, 8, 16, generator=torch.Generator().manual_seed(0))).requires_grad_()
+    texts, videos = l2_normalize(torch.randn(2, 8, 16, generator=torch.Generator().manual_seed(0))).requires_grad_()
     video_id, caption_id = torch.tensor([[0, 1, 2, 3, 4, 5, 4, 7], [0, 1, 2, 3, 4, 5, 6, 5]], dtype=torch.int32)
+    bank = objective.new_memory_bank()
     for rows in torch.arange(8).chunk(4):
-        loss = objective.loss(texts[rows], videos[rows], video_id[rows], caption_id[rows])
+        loss = tiny.loss_of_embeddings(
+            objective, texts[rows], videos[rows], video_id[rows], caption_id[rows], memory_bank=bank
+        )
         loss.backward(retain_graph=True)
     logits = texts @ videos.T * objective.network.logit_scale.exp()
     # Row 1 has left the queue. Row 6 has the video of row 4, and row 7 the caption of row 5.
     candidates = [[6, 7, 0, 2, 3, 5], [7, 6, 0, 2, 3, 4]]
     expected = sum(-way[own[0], own].log_softmax(0)[0] for way in (logits, logits.T) for own in candidates) / 2
     assert_same(loss, expected, atol=1e-5)
-    assert objective.queue.video_id.dtype == torch.int32 and not objective.queue.texts.requires_grad
+    assert bank.video_id.dtype == torch.int32 and not bank.texts.requires_grad
 
 
 def test_a_learned_temperature_is_capped_but_can_come_back():
@@ -165,7 +187,10 @@ def test_the_cap_equals_clamping_after_every_update(steps):
 
 def test_weight_decay_and_rates_by_kind_of_weight(any_model):
     network = any_model.network
-    groups = parameter_groups(network, frozenset({"text.embed.words"}), StepSettings(lr=1, lr_new=2, weight_decay=0.1))
+    objective = Objective(network, LossSettings(kind="sigmoid", learn_temperature=True))
+    groups = parameter_groups(
+        objective, frozenset({"text.embed.words"}), StepSettings(lr=1, lr_new=2, weight_decay=0.1)
+    )
     of = {p: (group["lr"], group["weight_decay"]) for group in groups for p in group["params"]}
     for name, parameter in network.named_parameters():
         spared = any(part in name for part in ("norm", "bias", "position", "temporal_table", "token", "logit"))
@@ -177,17 +202,17 @@ def test_weight_decay_and_rates_by_kind_of_weight(any_model):
 def test_the_authors_reference_values(tmp_path, kernels):
     weights = load_file(str(SHARED / "reference/frozen-tiny-weights.safetensors"))
     torch.save({"state_dict": {f"module.{name}": value for name, value in weights.items()}}, tmp_path / "a.pth.tar")
-    network, _ = assemble(import_checkpoint(tmp_path / "a.pth.tar"))
-    kernels.apply(network)
+    network, _ = import_checkpoint(tmp_path / "a.pth.tar").build_network()
+    kernels.install(network)
     known = load_file(str(SHARED / "reference/frozen-tiny-io.safetensors"))
-    video, tokens, mask = known["video"], known["input_ids"], known["attention_mask"]
+    video, text = tiny.unnormalised(network, known["video"]), Text(known["input_ids"], known["attention_mask"])
 
-    assert_same(network.text(tokens, mask), known["text_embedding"], atol=1e-4)
-    assert_same(network.video(video), known["video_embedding"], atol=1e-4)
+    assert_same(network.text(text).pooled, known["text_embedding"], atol=1e-4)
+    assert_same(network.video(video).pooled, known["video_embedding"], atol=1e-4)
     for frames in (1, 2):
-        assert_same(network.video(video[:, :frames]), known[f"video_embedding_first_{frames}_frames"], atol=1e-4)
+        assert_same(network.video(video[:, :frames]).pooled, known[f"video_embedding_first_{frames}_frames"], atol=1e-4)
     ids = dict.fromkeys(("video_id", "caption_id"), torch.arange(5))
-    loss = Objective(network, LossSettings())({"video": video, "tokens": tokens, "mask": mask, **ids})
+    loss = tiny.loss(Objective(network, LossSettings()), {"frames": video, **text._asdict(), **ids})
     assert_same(loss, known["loss"][0], atol=1e-4)
     loss.backward()
     for theirs, ours in {

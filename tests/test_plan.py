@@ -6,15 +6,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from freezeframe.backends.base import Shape
-from freezeframe.backends.costs import Layer, measure, training_flops
+from freezeframe.backends.base import SampleShape
+from freezeframe.backends.costs import LayerCost, layer_costs, training_flops
 from freezeframe.backends.ipu.placement import CAPACITY, balance
 from freezeframe.cli import main
 from freezeframe.config.loading import load_config, recipes
 from freezeframe.core.errors import ConfigError
 from freezeframe.models.dual_encoder import DualEncoder, Model
 from freezeframe.models.tokenizer import Tokenizer
-from freezeframe.training import preparation
+from freezeframe.training import task
 from freezeframe.training.plan import plan
 from tests import tiny
 from tests.conftest import SHARED
@@ -30,27 +30,27 @@ def b32(monkeypatch):
     with torch.device("meta"):
         network = DualEncoder(small.architecture.model_copy(update={"text": text, "video": video, "embed_dim": 256}))
 
-    def new_model(job, catalogue):
-        return Model(network, Tokenizer(small.tokenizer.definition, 0, job.model.max_tokens))
+    def build_model(settings, seed, captions):
+        return Model(network, Tokenizer(small.tokenizer.definition, 0, settings.max_tokens))
 
-    monkeypatch.setattr(preparation, "new_model", new_model)
+    monkeypatch.setattr(task, "build_model", build_model)
     return network
 
 
 def test_costs_equal_a_count_by_hand(b32):
-    towers = measure(b32, 8, Shape(4, 224, 36))
-    assert sum(layer.weights for layers in towers.values() for layer in layers) / 1e6 == pytest.approx(182.6, abs=0.1)
+    costs = layer_costs(b32, 8, SampleShape(4, 224, 36))
+    assert sum(layer.weights for layers in costs.values() for layer in layers) / 1e6 == pytest.approx(182.6, abs=0.1)
     tokens = 8 * 36
-    assert towers["text"][1].flops == 2 * tokens * 12 * 768**2 + 4 * tokens * 36 * 768
-    assert towers["video"][0].flops == 2 * 8 * 4 * 3 * 224**2 * 768
-    forward = sum(layer.flops for layers in towers.values() for layer in layers)
-    assert training_flops(towers) == 3 * forward - towers["video"][0].flops  # Pixels get no gradient.
-    assert towers["video"][1].inputs == towers["video"][1].outputs == 8 * 197 * 768
+    assert costs["text"][1].flops == 2 * tokens * 12 * 768**2 + 4 * tokens * 36 * 768
+    assert costs["video"][0].flops == 2 * 8 * 4 * 3 * 224**2 * 768
+    forward = sum(layer.flops for layers in costs.values() for layer in layers)
+    assert training_flops(costs) == 3 * forward - costs["video"][0].flops  # Pixels get no gradient.
+    assert costs["video"][1].inputs == costs["video"][1].outputs == 8 * 197 * 768
 
 
 @given(sizes=st.lists(st.tuples(st.integers(0, 9), st.integers(0, 5)), min_size=4, max_size=8), ipus=st.integers(1, 4))
 def test_no_other_split_fits_better_or_runs_faster(sizes, ipus):
-    layers = [Layer("", weights * CAPACITY // 6, 0, flops=flops) for flops, weights in sizes]
+    layers = [LayerCost("", weights * CAPACITY // 6, 0, flops=flops) for flops, weights in sizes]
 
     def memory(part, ipu):
         return sum(layer.weights for layer in part)

@@ -73,7 +73,7 @@ def test_mixup_needs_only_supported_operators(api, rack, clips, loss):
     [(torch.nan_to_num, "nan_to_num"), (torch.tril, "tril"), (torch.sinc, "sinc")],
 )
 def test_a_planted_operator_is_found(api, rack, clips, monkeypatch, planted, name):
-    monkeypatch.setitem(layers._ACTIVATIONS, "gelu", planted)
+    monkeypatch.setitem(layers.ACTIVATIONS, "gelu", planted)
     assert unsupported_in_a_run(api, rack, clips, {}) == {name}
 
 

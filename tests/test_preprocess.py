@@ -25,9 +25,9 @@ from freezeframe.datasets import Source
 from freezeframe.datasets.registry import open_split
 from freezeframe.media.frames import uniform_positions
 from freezeframe.media.reading import Reader
-from freezeframe.models.layers import unit
+from freezeframe.models.layers import l2_normalize
 from freezeframe.preprocess import Extractor, Settings, make_extractor, register_extractor
-from freezeframe.preprocess import extractor as registry
+from freezeframe.preprocess.extractors import extractors
 from freezeframe.store import shards
 from tests import pretrained, tiny, videos
 from tests.tiny import assert_same
@@ -216,13 +216,12 @@ def test_the_towers_extractors(clips, tmp_path, kind):
             assert_same(together, extractor(item), atol=1e-2, rtol=1e-3)
     row = vision(paths[0])
     assert row["patches"].shape == (4, 4 + (kind == "clip"), 32) and text("a red ball")["tokens"].shape == (4, 32)
-    assert_same(unit(torch.from_numpy(row["vectors"]).mean(0)), model.encode_video(paths[0])[0], atol=1e-5)
-    assert_same(unit(torch.from_numpy(text("rain")["vector"])), model.encode_text("rain")[0], atol=1e-5)
+    assert_same(l2_normalize(torch.from_numpy(row["vectors"]).mean(0)), model.encode_video(paths[0])[0], atol=1e-5)
+    assert_same(l2_normalize(torch.from_numpy(text("rain")["vector"])), model.encode_text("rain")[0], atol=1e-5)
 
 
 def test_users_can_register_an_extractor(table, monkeypatch):
-    registry.extractor_kind("frames")
-    monkeypatch.setattr(registry, "_kinds", dict(registry._kinds))
+    monkeypatch.setattr(extractors, "_entries", dict(extractors.entries()))
 
     class Unit(Settings):
         scale: float = 1.0

@@ -13,16 +13,17 @@ from hypothesis.extra.numpy import arrays
 from PIL import Image
 
 import freezeframe
+from freezeframe.batch import Batch, Embeddings, select, split
 from freezeframe.cli import main
 from freezeframe.core.errors import ConfigError, DataError, StorageError
 from freezeframe.datasets.registry import open_first
 from freezeframe.datasets.settings import Source
-from freezeframe.inference.reranking import reordered, shortlisted
-from freezeframe.models.framewise import FrameWiseTower
-from freezeframe.models.layers import unit
-from freezeframe.models.objective import Objective
+from freezeframe.inference.embedder import encode_videos
+from freezeframe.inference.rescoring import reordered, shortlisted
+from freezeframe.models.backbones import TextBackbone, VideoBackbone
+from freezeframe.models.layers import l2_normalize
+from freezeframe.models.objective import Objective, total_loss
 from freezeframe.models.settings import LossSettings
-from freezeframe.models.text import TextTower
 from tests import pretrained, tiny, videos
 from tests.test_learning import gradients_of
 from tests.tiny import assert_same, last_weights
@@ -74,11 +75,11 @@ def test_only_the_shortlist_moves(scores, count, seed):
 
 def test_scoring_equals_reranking_written_out(reranking, clips):
     model, catalogue = freezeframe.load(reranking), open_first(Source(path=str(clips)), ["train"])[0]
-    captions = model._embedder.text_rows(catalogue.captions.to_pylist(), with_parts=True)
-    rows = model._embedder.videos([model._embedder.viewer], catalogue, None, with_parts=True)[0].rows
-    first = captions[:, 0] @ rows[:, 0].T
+    text = model._embedder.encode_text(catalogue.captions.to_pylist(), with_tokens=True)
+    video = encode_videos([model._embedder], catalogue, None, with_tokens=True)[0].embeddings
+    first = text.vector @ video.vector.T
     with torch.no_grad():
-        second = first + model._embedder.model.network.gains(captions[None], rows[None])[0]
+        second = first + model._embedder.model.network.rerank_all_pairs(text, video)
     expected = []
     for row, own in enumerate(catalogue.video_of_caption):
         order = first[row].argsort(descending=True).tolist()
@@ -94,11 +95,14 @@ def test_scoring_equals_reranking_written_out(reranking, clips):
 
 def test_a_gain_depends_on_its_own_pair_alone():
     network = tiny.model(reranker=FULL).network
-    captions, clips = (unit(torch.randn(1, 3, 5, 16, generator=torch.Generator().manual_seed(n))) for n in (0, 1))
-    gains = network.gains(captions, clips)[0]
-    assert gains[1, 2].abs() > 1e-2
-    padded, repeated = torch.cat([captions, 0 * captions], dim=2), torch.cat([clips, clips[:, :, 1:]], dim=2)
-    assert_same(network.gains(padded[:, 1:2], repeated[:, 2:])[0, 0, 0], gains[1, 2], atol=1e-6)
+    texts, videos = l2_normalize(torch.randn(2, 3, 5, 16, generator=torch.Generator().manual_seed(0)))
+    mask = torch.ones(3, 4, dtype=torch.bool)
+    text, video = Embeddings(texts[:, 0], texts[:, 1:], mask), Embeddings(videos[:, 0], videos[:, 1:])
+    gain = network.rerank_all_pairs(text, video)[1, 2]
+    assert gain.abs() > 1e-2
+    padded = Embeddings(text.vector, text.tokens.repeat(1, 2, 1), torch.cat([mask, ~mask], dim=1))
+    repeated = Embeddings(video.vector, video.tokens.repeat(1, 2, 1))
+    assert_same(network.rerank_pairs(select(padded, [1]), select(repeated, [2]))[0], gain, atol=1e-6)
 
 
 def test_it_learns_to_find_the_frame_that_a_caption_describes(siglip):
@@ -109,28 +113,29 @@ def test_it_learns_to_find_the_frame_that_a_caption_describes(siglip):
     optimizer = torch.optim.Adam(network.reranker.parameters(), 1e-2)
 
     def batch():
-        video, ids = unit(torch.randn(48, 8, 32, generator=generator)), torch.arange(48)
-        return {"video": video, "tokens": video[:, 0], "mask": ids, "video_id": ids, "caption_id": ids}
+        video, ids = l2_normalize(torch.randn(48, 8, 32, generator=generator)), torch.arange(48)
+        return {"video_features": video, "text_features": video[:, 0], "video_id": ids, "caption_id": ids}
 
     for _ in range(60):
         optimizer.zero_grad()
-        objective(batch()).backward()
+        tiny.loss(objective, batch()).backward()
         optimizer.step()
-    captions, clips = objective.embed(batch())
-    first = captions[:, 0] @ clips[:, 0].T
-    second = first + network.gains(captions[None], clips[None])[0]
+    held_out = Batch.from_flat(batch())
+    text, video = network.encode_text(held_out.text), network.encode_video(held_out.video, with_tokens=True)
+    first = text.vector @ video.vector.T
+    second = first + network.rerank_all_pairs(text, video)
     before, after = (freezeframe.retrieval_metrics(scores, range(48))["t2v"]["R1"] for scores in (first, second))
     assert before < 70 and after > 90
 
 
-def test_cached_embeddings_give_the_gradient_written_out(monkeypatch):
+def test_grad_cache_gives_the_gradient_written_out(monkeypatch):
     built = tiny.model(reranker=FULL)
-    batch = tiny.batch(built, rows=8)
+    batch = tiny.batch(built, size=8)
     cached = gradients_of(built, batch, monkeypatch, batch_size=4, accumulation=2, cache_embeddings=True)
     objective = Objective(built.network, LossSettings(learn_temperature=True))
-    (captions, clips), ids = objective.embed(batch), batch["video_id"]
-    halves = [objective.reranking_loss(captions[r], clips[r], ids[r], ids[r]) for r in (slice(4), slice(4, 8))]
-    loss = objective.loss(captions[:, 0], clips[:, 0], ids, ids) + sum(halves) / 2
+    texts, videos, targets = objective.encode(Batch.from_flat(batch)).pairs
+    halves = [total_loss(objective.encode(half).local_terms) for half in split(Batch.from_flat(batch), 4)]
+    loss = tiny.loss_of_embeddings(objective, texts, videos, *targets) + sum(halves) / 2
     loss.backward()
     assert cached.pop("loss") == pytest.approx(loss.item(), rel=1e-5)
     assert_same(cached, {name: built.network.get_parameter(name).grad for name in cached}, atol=1e-4, rtol=1e-4)
@@ -143,8 +148,8 @@ def test_it_trains_from_a_store_and_is_saved_with_the_model(clips, siglip, tmp_p
     settings.update({"train.batch_size": 10, "train.epochs": 5, "train.lr": 1e-2, "output": "run"})
     freezeframe.make_stores("finetune-cached", "store", settings)
     with monkeypatch.context() as patch:
-        for tower in (FrameWiseTower, TextTower):
-            patch.delattr(tower, "features")
+        for backbone in (VideoBackbone, TextBackbone):
+            patch.delattr(backbone, "features")
         freezeframe.train("finetune-cached", settings)
         stored = freezeframe.evaluate("run", "store")
     assert last_weights(Path("run"))["reranker.gate"].any() and stored["t2v"] != stored["first_stage"]["t2v"]
@@ -212,7 +217,7 @@ def test_what_cannot_work_is_refused(trained, reranking, clips):
 
 
 def test_ipus_score_the_first_stage_only(rack, reranking, clips):
-    with pytest.raises(ConfigError, match=r"turn eval\.rerank off"):
+    with pytest.raises(ConfigError, match=r"eval\.rerank=0"):
         freezeframe.evaluate(reranking, clips, {"backend": "ipu"})
     first = freezeframe.evaluate(reranking, clips, {"backend": "ipu", "eval.rerank": 0})["t2v"]
     assert first == freezeframe.evaluate(reranking, clips, {"backend": "cpu"})["first_stage"]["t2v"]

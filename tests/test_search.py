@@ -19,9 +19,9 @@ from freezeframe import make_index, open_index
 from freezeframe.core.errors import DataError, MediaError, MediaErrorKind, ModelError, StorageError
 from freezeframe.media import decoding, pyav_reader
 from freezeframe.media.reading import Reader
-from freezeframe.models.framewise import FrameWiseTower
+from freezeframe.models.backbones import VideoBackbone
 from freezeframe.search import lookup
-from freezeframe.search.moments import Moment, choose, merge
+from freezeframe.search.lookup import Moment, temporal_nms, top_moments
 from freezeframe.search.windows import window_bounds
 from tests import tiny, videos
 from tests.tiny import assert_same
@@ -77,9 +77,9 @@ def test_the_tail_is_found_and_shared_frames_are_encoded_once(tmp_path, siglip, 
     (tmp_path / "library").mkdir()
     scenes = videos.scenes(13, 10)
     videos.write(tmp_path / "library/long.mp4", scenes)
-    real, seen = FrameWiseTower.features, []
+    real, seen = VideoBackbone.features, []
     monkeypatch.setattr(
-        FrameWiseTower, "features", lambda *given: seen.append(given[1].shape[:2].numel()) or real(*given)
+        VideoBackbone, "features", lambda *given: seen.append(given[1].shape[:2].numel()) or real(*given)
     )
     assert make_index(siglip, "library", INDEX)["windows"] == 6 and sum(seen) == 13  # Not 6 times 4.
     hit = open_index(INDEX).search_like(videos.write(tmp_path / "query.mp4", scenes[-40:]), 1)[0]
@@ -154,7 +154,8 @@ def merged(scores_by_file, count):
     scores = np.concatenate(scores_by_file)
     order = np.argsort(-scores, kind="stable")
     return [
-        (m.file, m.start, m.end) for m in choose(merge(np.array(rows, lookup.WINDOW)[order], scores[order]), count)[0]
+        (m.file, m.start, m.end)
+        for m in top_moments(temporal_nms(np.array(rows, lookup.WINDOW)[order], scores[order]), count)[0]
     ]
 
 
@@ -185,11 +186,11 @@ def merge_plainly(windows, scores):
     moments = []
     for (file, start, end, _), score in zip(windows.tolist(), scores.tolist()):
         own = [moment for moment in moments if moment.file == file]
-        near = next((moment for moment in own if start <= moment.reach[1] and end >= moment.reach[0]), None)
+        near = next((moment for moment in own if start <= moment.extent[1] and end >= moment.extent[0]), None)
         if near is None:
             moments.append(Moment(file, start, end, score, round((start + end) / 2, 3), (start, end)))
             continue
-        near.reach = (min(start, near.reach[0]), max(end, near.reach[1]))
+        near.extent = (min(start, near.extent[0]), max(end, near.extent[1]))
         close = near.score - score <= 0.15 * (near.score - scores[-1])
         apart = all(moment is near or end <= moment.start or start >= moment.end for moment in own)
         short = max(end, near.end) - min(start, near.start) <= 8 * (end - start)
@@ -205,7 +206,7 @@ def test_merging_by_cells_equals_comparing_with_every_moment(durations, stride, 
     rng = np.random.default_rng(seed)
     windows = windows[rng.permutation(len(windows))[: 1 + 2 * len(windows) // 3]]
     scores = np.sort(rng.random(len(windows)) ** 0.2)[::-1]
-    assert merge(windows, scores) == merge_plainly(windows, scores)
+    assert temporal_nms(windows, scores) == merge_plainly(windows, scores)
 
 
 @pytest.fixture

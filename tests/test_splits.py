@@ -94,7 +94,7 @@ def test_a_run_of_version_1_resumes_on_the_split_that_it_began_with(table, monke
         videos.write(table.with_name(f"{number}.mp4"), number + 4)
     settings = {"data.train": [str(table), str(other)], **({**SMALL_STORE, "data.store": "store"} if stored else {})}
     with monkeypatch.context() as patch:
-        patch.setattr("freezeframe.training.resuming.SPLIT_VERSION", 1)
+        patch.setattr("freezeframe.training.run.SPLIT_VERSION", 1)
         train(table, "whole", settings)
         train(table, RUN, {**settings, "train.max_steps": 2})
     state_file = RUN / "checkpoints/step-00000002/state.json"

@@ -13,8 +13,7 @@ from freezeframe.backends.torch_backend import TorchBackend
 from freezeframe.cli.output import describe_scores
 from freezeframe.config.loading import load_config
 from freezeframe.core.errors import ConfigError, DataError
-from freezeframe.evaluation import scoring
-from freezeframe.inference import passes
+from freezeframe.evaluation import evaluator
 from freezeframe.media.reading import Reader
 from tests import tiny, videos
 from tests.tiny import assert_same, history, last_weights
@@ -36,13 +35,13 @@ def table(tmp_path):
     return videos.write_table(tmp_path / "captions.csv", [(name, f"clip n{n}") for n, name in enumerate(names)])
 
 
-@pytest.mark.parametrize("kind", ["space-time", "reranked", "frame-wise"])
+@pytest.mark.parametrize("kind", ["space-time", "reranked", "per-frame"])
 def test_each_row_equals_a_separate_evaluation(table, clips, trained, siglip, monkeypatch, kind):
-    model, common = siglip if kind == "frame-wise" else trained, {"eval.offsets": 2, "data.workers": 0}
+    model, common = siglip if kind == "per-frame" else trained, {"eval.offsets": 2, "data.workers": 0}
     if kind == "reranked":
         model = tiny.train(clips, "run", {"model.reranker.video": "patches", "train.lr": 1e-2})["run"]["output"]
-    real, embedded = scoring._Judge.__call__, []
-    monkeypatch.setattr(scoring._Judge, "__call__", lambda *given: embedded.append(given[-1]) or real(*given))
+    real, embedded = evaluator.Evaluator._rank, []
+    monkeypatch.setattr(evaluator.Evaluator, "_rank", lambda *given: embedded.append(given[3][:2]) or real(*given))
     results = freezeframe.evaluate(model, table, {**SWEEP, **common})
     assert [(row["size"], row["frames"]) for row in results["sweep"]] == [
         (s, f) for s in (8, 16, 24) for f in (1, 2, 3)
@@ -113,7 +112,7 @@ def test_speed_is_timed_while_no_decoder_runs(trained, clips, monkeypatch):
         return len(readings) / 4
 
     monkeypatch.setattr(TorchBackend, "eval_batches", watched)
-    monkeypatch.setattr(passes, "time", SimpleNamespace(perf_counter=clock))
+    monkeypatch.setattr(evaluator, "time", SimpleNamespace(perf_counter=clock))
     rows = freezeframe.evaluate(trained, clips, {"eval.frames": [1, 2], "eval.batch_size": 6})["sweep"]
     assert [row["clips_per_second"] for row in rows] == [24, 24] and not any(readings)
 
@@ -122,7 +121,7 @@ def test_bad_sweeps_are_refused(trained, clips):
     for setting, message in (("frames=[]", "1 to 16"), ("frames=1,2", r"\[1,2\]"), ("sizes=[8,x]", "integer")):
         with pytest.raises(ConfigError, match=message):
             load_config("demo", [f"eval.{setting}"])
-    with pytest.raises(ConfigError, match=r"eval\.sizes has 12"):
+    with pytest.raises(ConfigError, match=r"eval\.sizes take multiples.*not 12"):
         freezeframe.evaluate(trained, clips, {"eval.sizes": [12]})
     with pytest.raises(ConfigError, match="for scoring"):
         freezeframe.make_index(trained, clips.parent, "index", SWEEP)

@@ -67,13 +67,13 @@ def test_each_sample_is_scored_once(table, trained):
 LOSES_A_WORKER = """
 import os, signal, sys
 from freezeframe.cli import main
-from freezeframe.training.loop import Loop
-real = Loop.train_on
-def train_on(self, batch):
-    if (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"], self.progress.step) == ("1", "0", 7):
+from freezeframe.training.trainer import Trainer
+real = Trainer._train_step
+def train_step(self, batch):
+    if (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"], self.step) == ("1", "0", 7):
         os.kill(os.getpid(), signal.SIGKILL)
-    real(self, batch)
-Loop.train_on = train_on
+    return real(self, batch)
+Trainer._train_step = train_step
 main(sys.argv[1:])
 """
 

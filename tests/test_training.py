@@ -13,7 +13,7 @@ import freezeframe
 from freezeframe.backends.torch_learner import TorchLearner
 from freezeframe.core.errors import ConfigError, DataError, TrainingError
 from freezeframe.models.objective import Objective
-from freezeframe.training.progress import Progress
+from freezeframe.training.checkpoints import TrainState
 from tests import pretrained, videos
 from tests.tiny import assert_same, history, last_weights, train
 
@@ -95,10 +95,10 @@ def test_a_finished_model_survives_mistakes(clips, trained):
 
 
 def test_a_validation_at_a_stop_has_no_bearing_on_patience():
-    progress = Progress()
+    state = TrainState()
     for score, scheduled in ((1, True), (9, False), (2, True)):
-        progress.judge({"t2v": {"R1": score}}, "t2v/R1", scheduled)
-    assert (progress.without_gain, progress.best_score) == (0, 9)
+        state.record_validation(score, "t2v/R1", scheduled)
+    assert (state.without_gain, state.best_score) == (0, 9)
 
 
 def test_early_stopping_stops(clips):
@@ -111,7 +111,7 @@ def test_the_best_model_is_kept_not_the_last(clips, monkeypatch):
     def forgetting(self, batch, seed, rate):
         calls.append(seed)
         if len(calls) > 30:
-            self._network.video.head.projection.weight.data.zero_()
+            self._objective.network.video.head.projection.weight.data.zero_()
             return 1.0
         return real(self, batch, seed, rate)
 
@@ -142,13 +142,13 @@ def test_more_frames_than_the_table_says_how_to_grow_it(clips):
 
 
 def test_a_non_finite_loss_stops_the_run_and_names_the_samples(clips, monkeypatch):
-    real, seen = Objective.loss, []
+    real, seen = Objective.forward, []
 
-    def overflowing(self, texts, videos, video_id, caption_id):
-        seen.append(video_id.tolist())
-        return real(self, texts, videos, video_id, caption_id) * (float("inf") if len(seen) == 3 else 1)
+    def overflowing(self, encoded, memory_bank):
+        seen.append(encoded.pairs.targets.video_id.tolist())
+        return {"t2v": real(self, encoded)["t2v"] * (float("inf") if len(seen) == 3 else 1)}
 
-    monkeypatch.setattr(Objective, "loss", overflowing)
+    monkeypatch.setattr(Objective, "forward", overflowing)
     with pytest.raises(TrainingError, match="not finite at step 3") as caught:
         train(clips, RUN, {"train.checkpoint_every": 1, "data.holdout": 0})
     assert all(f"clip{video:02d}.mp4" in str(caught.value) for video in seen[2])
@@ -174,14 +174,14 @@ def test_pictures_train_as_one_frame_clips(clips, tmp_path, monkeypatch):
         Image.fromarray(videos.numbered(number)).save(f"{number}.png")
     pictures = videos.write_table(tmp_path / "pictures.csv", [(f"{n}.png", f"picture {n}") for n in range(8)])
     real, frames = TorchLearner.train, []
-    monkeypatch.setattr(TorchLearner, "train", lambda s, b, *a: frames.append(b["video"].shape[1]) or real(s, b, *a))
+    monkeypatch.setattr(TorchLearner, "train", lambda s, b, *a: frames.append(b["frames"].shape[1]) or real(s, b, *a))
     train(clips, RUN, {"data.train": [str(clips), str(pictures)], "data.holdout": 0})
     assert sorted(frames) == [1] * 2 + [2] * 6
 
 
 def test_a_curriculum_changes_the_frames_and_resumes(clips, monkeypatch):
     real, frames = TorchLearner.train, []
-    monkeypatch.setattr(TorchLearner, "train", lambda s, b, *a: frames.append(b["video"].shape[1]) or real(s, b, *a))
+    monkeypatch.setattr(TorchLearner, "train", lambda s, b, *a: frames.append(b["frames"].shape[1]) or real(s, b, *a))
     changes = {"train.epochs": 2, "train.curriculum": [{"frames": 1, "share": 0.3}], "train.drop_patches": 0.5}
     train(clips, "whole", changes)
     assert frames == [1] * 3 + [2] * 7

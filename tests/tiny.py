@@ -10,7 +10,9 @@ import torch
 from safetensors.torch import load_file
 
 import freezeframe
+from freezeframe.batch import Batch, Targets
 from freezeframe.models.building import build_model
+from freezeframe.models.objective import Encoded, Pairs, total_loss
 from freezeframe.models.settings import ModelSettings
 
 MODEL = {
@@ -52,15 +54,29 @@ def shaken(built):
     return built
 
 
-def batch(built, rows=4, frames=2, seed=0):
-    """Distinct pairs, as `Objective` takes them."""
-    size, tokenizer = built.architecture.video.size, built.tokenizer
+def batch(built, size=4, frames=2, seed=0):
+    """Distinct pairs, as a loader gives them."""
+    side, tokenizer = built.architecture.video.size, built.tokenizer
     generator = torch.Generator().manual_seed(seed)
-    texts = [" ".join(CAPTIONS[(seed + row + n) % 4] for n in range(1 + row // 4)) for row in range(rows)]
-    tokens, mask = tokenizer.pad([tokenizer.encode(text) for text in texts])
-    ids = torch.arange(rows, dtype=torch.int32) + 100 * seed
-    video = torch.randint(256, (rows, frames, 3, size, size), generator=generator, dtype=torch.uint8)
-    return {"video": video, "tokens": tokens, "mask": mask, "video_id": ids, "caption_id": ids}
+    texts = [" ".join(CAPTIONS[(seed + row + n) % 4] for n in range(1 + row // 4)) for row in range(size)]
+    text = tokenizer.pad([tokenizer.encode(text) for text in texts])
+    ids = torch.arange(size, dtype=torch.int32) + 100 * seed
+    pixels = torch.randint(256, (size, frames, 3, side, side), generator=generator, dtype=torch.uint8)
+    return {"frames": pixels, **text._asdict(), "video_id": ids, "caption_id": ids}
+
+
+def unnormalised(network, pixels):
+    """The frames, from 0 to 255, that a network's own preprocessing turns into `pixels` (..., 3, S, S)."""
+    config = network.architecture.preprocess
+    return 255 * (pixels * torch.tensor(config.std).view(3, 1, 1) + torch.tensor(config.mean).view(3, 1, 1))
+
+
+def loss(objective, flat_batch):
+    return total_loss(objective(objective.encode(Batch.from_flat(flat_batch))))
+
+
+def loss_of_embeddings(objective, texts, videos, *targets, memory_bank=None):
+    return total_loss(objective(Encoded(Pairs(texts, videos, Targets(*targets)), {}), memory_bank))
 
 
 def last_weights(run):

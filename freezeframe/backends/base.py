@@ -1,91 +1,99 @@
-"""What a back end offers. PopTorch runs a whole update inside one call, so nothing here is finer."""
+"""What a back end offers. PopTorch runs a whole update inside one call, so nothing here is finer than that."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ContextManager, Iterator, Mapping, Sized
+from typing import Any, ContextManager, Iterator, Mapping, Sized
 
 import torch
 from torch import Tensor
 
+from freezeframe.backends.devices import Device
 from freezeframe.backends.distributed import DistributedContext
-from freezeframe.backends.ipu.settings import IpuSettings
-from freezeframe.backends.settings import EmbedPrecision, StepSettings
+from freezeframe.backends.settings import Capabilities, EmbedPrecision, IpuSettings, StepSettings
+from freezeframe.batch import Audio, Embeddings, Features, FlatBatch, Text
 from freezeframe.core.errors import ConfigError
-from freezeframe.datasets.clips import Batch, TrainingClips
-from freezeframe.datasets.views import Views
+from freezeframe.datasets.clips import EvalSamples, TrainingSamples
 from freezeframe.models.dual_encoder import DualEncoder
 from freezeframe.models.objective import Objective
 
-# The tensors of every batch that `Objective` takes.
-INPUTS = ("video", "tokens", "mask", "video_id", "caption_id")
-# A model that hears also takes the first two, and a reranker may take the others from a store. For torch only.
-STORED = ("sound", "heard", "patches", "words")
+LOSS_STATE = "loss/"  # The prefix of the loss's own weights in `Learner.state`.
 
 
 @dataclass(frozen=True)
 class BatchLayout:
-    """How rows add up to steps (weight updates) and calls."""
+    """How samples add up to steps (weight updates), and steps to calls of `Learner.train`.
+
+    A call's samples are in the order (steps, accumulation, replicas, micro-batch), which is PopTorch's.
+    """
 
     micro_batch: int
     accumulation: int = 1
     replicas: int = 1
     steps_per_call: int = 1
-    gathered: bool = False  # One loss over the replicas' micro-batches.
-    cached: bool = False  # One loss over the accumulated ones.
+    gathers_negatives: bool = False  # Whether one loss spans the replicas.
+    grad_cache: bool = False  # Whether one loss spans the accumulated micro-batches.
 
     @classmethod
-    def of(cls, settings: StepSettings, ipu: IpuSettings | None, processes: int = 1) -> BatchLayout:
-        """Rows are laid out as (steps, accumulation, replicas, micro-batch), which is PopTorch's order."""
+    def of(cls, settings: StepSettings, ipu: IpuSettings | None, world_size: int = 1) -> BatchLayout:
         if ipu is None:
-            return cls(settings.batch_size, settings.accumulation, processes, 1, True, settings.cache_embeddings)
-        if ipu.replicas % processes:
-            raise ConfigError(f"ipu.replicas={ipu.replicas} cannot be divided among {processes} processes.")
+            grad_cache = settings.cache_embeddings
+            return cls(
+                settings.batch_size, settings.accumulation, world_size, gathers_negatives=True, grad_cache=grad_cache
+            )
+        if ipu.replicas % world_size:
+            raise ConfigError(f"ipu.replicas={ipu.replicas} cannot be divided among {world_size} processes.")
         return cls(settings.batch_size, settings.accumulation, ipu.replicas, ipu.device_iterations)
 
     @property
-    def rows_per_loss(self) -> int:
-        return self.micro_batch * (self.replicas if self.gathered else 1) * (self.accumulation if self.cached else 1)
+    def samples_per_loss(self) -> int:
+        replicas = self.replicas if self.gathers_negatives else 1
+        micro_batches = self.accumulation if self.grad_cache else 1
+        return self.micro_batch * replicas * micro_batches
 
     @property
-    def rows_per_step(self) -> int:
+    def samples_per_step(self) -> int:
         return self.micro_batch * self.accumulation * self.replicas
 
     @property
-    def rows_per_call(self) -> int:
-        return self.rows_per_step * self.steps_per_call
+    def samples_per_call(self) -> int:
+        return self.samples_per_step * self.steps_per_call
 
 
 @dataclass(frozen=True)
-class Shape:
-    """The size of a sample, which a compiling back end must know before it sees one."""
+class SampleShape:
+    """The size of a sample, which a back end that compiles must know before it sees one."""
 
     frames: int
     side: int
     tokens: int
+    mixup: bool = False
 
-    def blank(self, rows: int) -> Batch:
-        """The `INPUTS` and `MIX` of a batch."""
-        return {
-            "video": torch.zeros(rows, self.frames, 3, self.side, self.side, dtype=torch.uint8),
-            **{name: torch.ones(rows, self.tokens, dtype=torch.int32) for name in ("tokens", "mask")},
-            **{name: torch.zeros(rows, dtype=torch.int32) for name in ("video_id", "caption_id", "partner")},
-            "weight": torch.ones(rows),
+    def example_batch(self, size: int) -> FlatBatch:
+        batch = {
+            "frames": torch.zeros(size, self.frames, 3, self.side, self.side, dtype=torch.uint8),
+            "input_ids": torch.ones(size, self.tokens, dtype=torch.int32),
+            "attention_mask": torch.ones(size, self.tokens, dtype=torch.int32),
+            "video_id": torch.zeros(size, dtype=torch.int32),
+            "caption_id": torch.zeros(size, dtype=torch.int32),
         }
+        if self.mixup:
+            batch.update(mix_partner=torch.zeros(size, dtype=torch.int32), mix_weight=torch.ones(size))
+        return batch
 
 
 class Learner(ABC):
     """An objective and its optimizer, on a device."""
 
     precision: str
-    products = "the device's"  # What multiplies.
+    matmul_library = "the device's"
 
     @abstractmethod
-    def train(self, batch: Batch, seed: int, rate: float) -> float:
-        """Trains on one call's rows at `rate` times the peak learning rates, and gives the mean loss.
+    def train(self, batch: FlatBatch, seed: int, lr_factor: float) -> dict[str, float]:
+        """Trains on one call's samples at `lr_factor` times the peak learning rates. `seed` fixes dropout.
 
-        `seed` fixes dropout. After a result that is not finite, the weights must not be used.
+        It returns the mean `loss`, and each term as `loss/NAME`. If the loss is not finite, the weights are spoilt.
         """
 
     def sync(self) -> None:  # noqa: B027
@@ -96,63 +104,67 @@ class Learner(ABC):
 
     @abstractmethod
     def state(self) -> dict[str, Tensor]:
-        """All but the weights that the next step depends on. Call `sync` first."""
+        """All that the next step depends on, except for the network's weights. Call `sync` first."""
 
     def close(self) -> None:  # noqa: B027
-        """Gives up the device for good."""
+        """Releases the device for good."""
 
 
 class Encoder(ABC):
-    """A network on a device, for embedding. Results are float32 unit rows on the host."""
+    """A network on a device, for inference. Its inputs and outputs are on the host, and may have any batch size."""
 
     precision: str
-    products = "the device's"
-    # How many to hand over at once. Any number works.
+    matmul_library = "the device's"
+    # The batch sizes at which it is efficient.
     clips_per_call: int
     texts_per_call: int
 
-    def prepare(self, tower: str, shape: Shape) -> None:  # noqa: B027
-        """Compiles now what the first call to `text` or `video` would have."""
+    def compile_text(self, tokens: int) -> None:  # noqa: B027
+        """Compiles now what the first call of `encode_text` would."""
+
+    def compile_video(self, frames: int) -> None:  # noqa: B027
+        """Compiles now what the first call of `encode_video` would."""
 
     @abstractmethod
-    def text(self, tokens: Tensor, mask: Tensor) -> Tensor:
-        """(B, L) twice -> (B, E), for any B."""
+    def encode_text(self, text: Text | Features, with_tokens: bool = False) -> Embeddings: ...
 
     @abstractmethod
-    def video(self, frames: Tensor, *sound: Tensor) -> Tensor:
-        """uint8 (B, T, 3, S, S), and for a model that hears, its `sound` and `heard` -> (B, E), for any B."""
+    def encode_video(
+        self, video: Tensor | Features, audio: Audio | None = None, with_tokens: bool = False
+    ) -> Embeddings: ...
 
     def pause(self) -> None:  # noqa: B027
         """Frees the device. The next call takes up whatever weights the network then has."""
 
     def close(self) -> None:  # noqa: B027
-        """Gives up the device for good."""
+        """Releases the device for good."""
 
 
 class Backend(ABC):
     name: str
     description: str
-    reason = ""  # Why `auto` chose it.
-    device = torch.device("cpu")  # Where torch's own work runs.
-    distributed = DistributedContext()
+    reason: str  # Why `backend=auto` chose it; empty if it was named.
+    capabilities: Capabilities
+    device: Device  # Where torch's own work runs.
+    distributed: DistributedContext
     optimizer_format = "torch"
-    compile_only = False
-    # If true, every batch must have one shape: text is padded to its limit, and pictures are repeated.
-    static_shapes = False
-    takes_vectors = True
 
     def summary(self) -> str:
         return f"{self.name} ({self.description})" + (f", because {self.reason}" if self.reason else "")
 
     @abstractmethod
     def session(self) -> ContextManager[None]:
-        """Applies process-wide settings, and puts them back afterwards."""
+        """Wraps all work. It applies `threads`, and afterwards restores that and torch's random state."""
 
     @abstractmethod
-    def arithmetic(self, settings: StepSettings) -> BatchLayout: ...
+    def batch_layout(self, settings: StepSettings) -> BatchLayout: ...
 
-    def require_room(self, network: DualEncoder, settings: StepSettings, shape: Shape) -> None:  # noqa: B027
-        """Refuses, before anything is compiled, a model that cannot train here."""
+    def require_fit(self, objective: Objective, settings: StepSettings, shape: SampleShape) -> None:  # noqa: B027
+        """Refuses a model that is too large to train here, before anything is compiled."""
+
+    def matmul_gflops(self, precision: str) -> float | None:
+        """The device's rate in one large matmul, if that can be measured."""
+        return self.device.matmul_gflops(precision)
 
     @abstractmethod
     def learner(
@@ -160,22 +172,50 @@ class Backend(ABC):
         objective: Objective,
         new: frozenset[str],
         settings: StepSettings,
-        shape: Shape,
+        shape: SampleShape,
         state: Mapping[str, Tensor] | None = None,
     ) -> Learner:
-        """`new` names the network's parameters that get `lr_new`; `state` comes from `Learner.state`."""
+        """`new` names the network's parameters that train at `lr_new`. `state` comes from `Learner.state`."""
 
     @abstractmethod
     def encoder(self, network: DualEncoder, batch_size: int, precision: EmbedPrecision) -> Encoder: ...
 
     @abstractmethod
     def training_batches(
-        self, clips: TrainingClips, draws: Sized, settings: StepSettings, workers: int
-    ) -> ContextManager[Iterator[Batch]]:
-        """Batches of this process's rows of one call. A batch's memory may be reused for the next."""
+        self, samples: TrainingSamples, keys: Sized, settings: StepSettings, workers: int
+    ) -> ContextManager[Iterator[FlatBatch]]:
+        """This process's samples for each call of `Learner.train`. A batch's memory may be reused for the next."""
 
     @abstractmethod
     def eval_batches(
-        self, clips: Views, videos: Sized, batch_size: int, workers: int
-    ) -> ContextManager[Iterator[Batch]]:
-        """Batches that hold each of `videos` once, for an encoder of this `batch_size`; the last may be short."""
+        self, samples: EvalSamples, videos: Sized, batch_size: int, workers: int
+    ) -> ContextManager[Iterator[FlatBatch]]:
+        """Batches that hold each of `videos` once, for an encoder of this `batch_size`. The last may be short."""
+
+
+def parameter_groups(objective: Objective, new: frozenset[str], settings: StepSettings) -> list[dict[str, Any]]:
+    """An optimizer's groups, by peak learning rate and weight decay."""
+    no_decay = objective.network.no_weight_decay()
+    groups: dict[tuple[float, float], list[Tensor]] = {}
+    for name, parameter in objective.trainable_parameters():
+        is_new = name in new or name.startswith(("logit_", "loss."))
+        lr = settings.lr_new if is_new and settings.lr_new is not None else settings.lr
+        decay = 0.0 if parameter.ndim < 2 or name in no_decay else settings.weight_decay
+        groups.setdefault((lr, decay), []).append(parameter)
+    if not groups:
+        raise ConfigError("Every weight is frozen, so there is nothing to train.")
+    return [{"params": group, "lr": lr, "weight_decay": decay} for (lr, decay), group in groups.items()]
+
+
+def with_prefix(prefix: str, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {prefix + name: value for name, value in state.items()}
+
+
+def under_prefix(prefix: str, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copies of the entries that `with_prefix` made, under their first names."""
+    return {name[len(prefix) :]: value.clone() for name, value in state.items() if name.startswith(prefix)}
+
+
+def named_losses(term_names: list[str], values: list[float]) -> dict[str, float]:
+    """What `Learner.train` returns, from the total followed by its terms."""
+    return dict(zip(["loss", *(f"loss/{name}" for name in term_names)], values))

@@ -2,74 +2,75 @@
 
 from __future__ import annotations
 
-import torch
+from typing import Sequence
 
 from freezeframe.backends.base import Backend
-from freezeframe.backends.ipu import sdk
-from freezeframe.backends.ipu.backend import IpuBackend
-from freezeframe.backends.ipu.options import Target
-from freezeframe.backends.ipu.settings import IpuSettings
-from freezeframe.backends.settings import MachineSettings
+from freezeframe.backends.devices import DEVICES
+from freezeframe.backends.distributed import torchrun_launch
+from freezeframe.backends.ipu import IpuBackend, sdk
+from freezeframe.backends.settings import IPU_CAPABILITIES, Feature, IpuSettings, MachineSettings
 from freezeframe.backends.torch_backend import TorchBackend
-from freezeframe.backends.torchrun import launch
 from freezeframe.core.errors import ConfigError, DeviceError
 
+# A job that needs one of these passes over IPUs under `backend=auto`. Other features have an IPU setting instead.
+_NEED_TORCH = {Feature.AUDIO, Feature.RERANKER, Feature.STORED_FEATURES}
 
-def choose_torch(settings: MachineSettings, use_torchrun: bool = False) -> TorchBackend:
+
+def choose_backend(settings: MachineSettings, features: Sequence[Feature] = (), use_torchrun: bool = False) -> Backend:
+    """A back end that has `features`. With `use_torchrun`, it joins torchrun's other processes if there are any."""
+    name: str = settings.backend
+    reason = ""
+    if name == "auto" and not _NEED_TORCH.intersection(features):
+        name, reason = _best_available(settings)
+    if not name.startswith("ipu"):
+        return choose_torch(settings, use_torchrun, reason)
+    IPU_CAPABILITIES.require(features)
+    return _ipu_backend(name, settings, reason)
+
+
+def choose_torch(settings: MachineSettings, use_torchrun: bool = False, reason: str = "") -> TorchBackend:
     """For work that is left to torch even where there are IPUs."""
-    has_gpu = torch.cuda.is_available()
-    return _torch(
-        settings.backend if settings.backend in ("cpu", "cuda") else "cuda" if has_gpu else "cpu",
-        settings,
-        use_torchrun,
-    )
+    name = settings.backend if settings.backend in DEVICES else _best_torch_device()
+    if not DEVICES[name].is_available():
+        raise ConfigError(f"backend={name}, but torch finds no GPU. Check the driver, or set backend=cpu.")
+    return TorchBackend(DEVICES[name](), settings, use_torchrun, reason)
 
 
-def choose_backend(settings: MachineSettings, needs_torch: str = "", use_torchrun: bool = False) -> Backend:
-    """`needs_torch` names what IPUs cannot do in this job, if anything. `use_torchrun` joins torchrun's processes."""
-    if needs_torch and settings.backend.startswith("ipu"):
-        raise ConfigError(f"{needs_torch} cannot run on IPUs. Set backend=cpu or cuda.")
-    if needs_torch:
-        return choose_torch(settings, use_torchrun)
-    name, reason = _best(settings) if settings.backend == "auto" else (settings.backend, "")
-    backend = _ipu(name, settings) if name.startswith("ipu") else _torch(name, settings, use_torchrun)
-    backend.reason = reason
-    return backend
+def _best_torch_device() -> str:
+    return next(name for name, device in DEVICES.items() if device.is_available())
 
 
-def _best(settings: MachineSettings) -> tuple[str, str]:
+def _best_available(settings: MachineSettings) -> tuple[str, str]:
+    """The name of a back end, and the reason for choosing it."""
     if settings.ipu and settings.ipu.compile_only:
         return "ipu", "ipu.compile_only is set"
     try:
         if sdk.poptorch().ipuHardwareIsAvailable() or sdk.instances():
             return "ipu", "PopTorch finds IPUs"
-        lack, can_emulate = "PopTorch finds no IPU", settings.ipu is not None
+        why_no_ipu = "PopTorch finds no IPU"
+        can_emulate = settings.ipu is not None
     except sdk.MissingSdkError as error:
-        if settings.ipu is None and not error.is_installed:  # Nothing suggests that IPUs were wanted.
-            return ("cuda", "torch finds a GPU") if torch.cuda.is_available() else ("cpu", "torch finds no GPU")
-        lack, can_emulate = f"PopTorch is needed for IPUs and {error.cause}", False
-    if torch.cuda.is_available():
-        return "cuda", f"torch finds a GPU, and {lack}"
-    if can_emulate:
-        return "ipu-model", f"the config has IPU settings, but {lack} and torch no GPU"
-    return "cpu", f"torch finds no GPU, and {lack}"
+        ipus_were_wanted = settings.ipu is not None or error.is_installed
+        why_no_ipu = f"PopTorch is needed for IPUs and {error.cause}" if ipus_were_wanted else ""
+        can_emulate = False
+    device = _best_torch_device()
+    if device == "cpu" and can_emulate:
+        return "ipu-model", f"the config has IPU settings, but {why_no_ipu} and torch no GPU"
+    reason = "torch finds no GPU" if device == "cpu" else "torch finds a GPU"
+    return device, f"{reason}, and {why_no_ipu}" if why_no_ipu else reason
 
 
-def _torch(name: str, settings: MachineSettings, use_torchrun: bool) -> TorchBackend:
-    if name == "cuda" and not torch.cuda.is_available():
-        raise ConfigError("backend=cuda, but torch finds no GPU. Check the driver, or set backend=cpu.")
-    return TorchBackend(name, settings, use_torchrun)
-
-
-def _ipu(name: str, settings: MachineSettings) -> Backend:
-    poptorch, ipu, instances = sdk.poptorch(), settings.ipu or IpuSettings(), sdk.instances()
-    if launch():
+def _ipu_backend(name: str, settings: MachineSettings, reason: str) -> Backend:
+    poptorch = sdk.poptorch()
+    ipu = settings.ipu or IpuSettings()
+    instances = sdk.instances()
+    if torchrun_launch():
         raise ConfigError("IPU processes are started by poprun, not torchrun. For torchrun, set backend=cpu or cuda.")
     if name == "ipu-model" and instances:
         raise ConfigError("The IPU Model runs in one process. Start it without poprun.")
-    backend = IpuBackend(Target(ipu, name == "ipu-model", instances))
+    backend = IpuBackend(sdk.Target(ipu, name == "ipu-model", instances), reason)
     count = ipu.ipus_per_replica * ipu.replicas
-    # poprun has set its IPUs aside already.
+    # poprun has reserved its IPUs already.
     if name == "ipu" and not (instances or ipu.compile_only or poptorch.ipuHardwareIsAvailable(count)):
         raise DeviceError(
             f"PopTorch finds no set of {count} IPU(s). Check `gc-monitor` and the V-IPU partition, and that "

@@ -1,4 +1,4 @@
-"""What each layer of a model costs, counted by running it on tensors that have shapes but no values."""
+"""The FLOPs and memory of each layer, counted by running the model on meta tensors, which have no values."""
 
 from __future__ import annotations
 
@@ -6,21 +6,24 @@ from dataclasses import dataclass
 from typing import Any, Callable
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_flatten
 
-from freezeframe.backends.base import Shape
+from freezeframe.backends.base import SampleShape
+from freezeframe.batch import Batch
+from freezeframe.models.backbones import Backbone
 from freezeframe.models.dual_encoder import DualEncoder
 from freezeframe.models.layers import Kernels
 
-# Attention written out: its products can be counted, and it is the form that PopTorch has handlers for.
-KERNELS = Kernels(fused_attention=False)
+# With attention written out, its matmuls can be counted. It is also the form that PopTorch has handlers for.
+UNFUSED_KERNELS = Kernels(fused_attention=False)
 _KEPT_FOR_BACKWARD = ("linear", "matmul", "conv2d", "layer_norm", "softmax", "gelu", "cat", "embedding")
 
 
 @dataclass
-class Layer:
-    """Counts for one micro-batch. Sizes are in elements."""
+class LayerCost:
+    """One of a backbone's stages, for one micro-batch. Sizes are in elements."""
 
     name: str
     weights: int
@@ -32,59 +35,78 @@ class Layer:
 
 
 class _Counter(TorchFunctionMode):
-    layer: Layer
+    """Adds each operator to the layer that was entered last."""
+
+    def __init__(self, first: LayerCost) -> None:
+        super().__init__()
+        self._layer = first
+
+    def watch(self, stage: nn.Module, layer: LayerCost) -> None:
+        def enter(module: nn.Module, arguments: tuple[Any, ...]) -> None:
+            self._layer = layer
+            layer.inputs = _elements(arguments[:1])
+
+        def leave(module: nn.Module, arguments: tuple[Any, ...], output: Any) -> None:
+            layer.outputs = _elements(output)
+
+        stage.register_forward_pre_hook(enter)
+        stage.register_forward_hook(leave)
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "").strip("_")
         if name in ("linear", "matmul", "conv2d"):
             depth = args[1].shape[1:].numel() if name == "conv2d" else args[0].shape[-1]
-            self.layer.flops += 2 * result.numel() * depth
+            self._layer.flops += 2 * result.numel() * depth
         if name in _KEPT_FOR_BACKWARD:
-            self.layer.activations += result.numel()
+            self._layer.activations += result.numel()
         return result
 
 
-def measure(network: DualEncoder, rows: int, shape: Shape, training: bool = True) -> dict[str, list[Layer]]:
+def _elements(value: Any) -> int:
+    return sum(leaf.numel() for leaf in tree_flatten(value)[0] if isinstance(leaf, torch.Tensor))
+
+
+def layer_costs(
+    network: DualEncoder, batch_size: int, shape: SampleShape, patch_dropout: float = 0.0
+) -> dict[str, list[LayerCost]]:
     """The layers of `text` and of `video`, in the order of their `stages()`."""
     with torch.device("meta"):
-        ghost = DualEncoder(network.architecture).eval().requires_grad_(False)
-        inputs = shape.blank(rows)
-    KERNELS.apply(ghost)
-    ghost.video.training, ghost.video.dropped_share = training, network.video.dropped_share
-    counter, towers = _Counter(), {}
-
-    def watch(stage: nn.Module, layer: Layer) -> None:
-        def enter(_: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-            counter.layer, layer.inputs = layer, arguments[0].numel()
-
-        stage.register_forward_pre_hook(enter)
-        stage.register_forward_hook(lambda _, __, output: setattr(layer, "outputs", output.numel()))
-
-    for name in ("text", "video"):
-        tower = getattr(network, name)
-        labels = ["embeddings", *(f"block {number}" for number in range(len(tower.blocks))), "head"]
-        groups = [list(stage.parameters()) for stage in tower.stages()]
-        # Whatever follows the head, such as a temporal transformer, runs on the head's IPU.
-        placed = {parameter for group in groups for parameter in group}
-        groups[-1] += [parameter for parameter in tower.parameters() if parameter not in placed]
-        towers[name] = [
-            Layer(f"{name} {label}", sum(p.numel() for p in group), sum(p.numel() for p in group if p.requires_grad))
-            for label, group in zip(labels, groups)
-        ]
-        for stage, layer in zip(getattr(ghost, name).stages(), towers[name]):
-            watch(stage, layer)
+        meta = DualEncoder(network.architecture).eval().requires_grad_(False)
+        batch = Batch.from_flat(shape.example_batch(batch_size))
+    UNFUSED_KERNELS.install(meta)
+    costs = {name: _parameter_counts(name, getattr(network, name)) for name in ("text", "video")}
+    counter = _Counter(costs["text"][0])
+    for name, layers in costs.items():
+        for stage, layer in zip(getattr(meta, name).stages(), layers):
+            counter.watch(stage, layer)
     with counter:
-        ghost.text(inputs["tokens"], inputs["mask"])
-        ghost.video(inputs["video"])
-    return towers
+        meta.encode_text(batch.text)
+        meta.video_heads(meta.video_features(batch.video, patch_dropout=patch_dropout))
+    return costs
 
 
-def training_flops(towers: dict[str, list[Layer]]) -> int:
-    """A backward pass has a product for each layer's weights, if they train, and one for its input, if any before
-    it do."""
+def _parameter_counts(modality: str, backbone: Backbone) -> list[LayerCost]:
+    groups = [list(stage.parameters()) for stage in backbone.stages()]
+    labels = ["embeddings", *(f"block {number}" for number in range(len(groups) - 2)), "head"]
+    # Whatever follows the last stage, such as a temporal transformer, runs on that stage's IPU.
+    in_stages = {parameter for group in groups for parameter in group}
+    groups[-1] += [parameter for parameter in backbone.parameters() if parameter not in in_stages]
+    layers = []
+    for label, group in zip(labels, groups):
+        trained = sum(parameter.numel() for parameter in group if parameter.requires_grad)
+        layers.append(LayerCost(f"{modality} {label}", sum(parameter.numel() for parameter in group), trained))
+    return layers
+
+
+def training_flops(costs: dict[str, list[LayerCost]]) -> int:
+    """Of the forward and the backward pass."""
     total = 0
-    for layers in towers.values():
+    for layers in costs.values():
         for number, layer in enumerate(layers):
-            total += layer.flops * (1 + bool(layer.trained) + any(before.trained for before in layers[:number]))
+            total += layer.flops
+            if layer.trained:  # It needs the gradient of its weights.
+                total += layer.flops
+            if any(earlier.trained for earlier in layers[:number]):  # It needs the gradient of its input.
+                total += layer.flops
     return total

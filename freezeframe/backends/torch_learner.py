@@ -1,23 +1,47 @@
-"""Weight updates in plain torch."""
+"""Training steps in plain torch: gradient accumulation, DDP, GradCache, mixed precision and AdamW."""
 
 from __future__ import annotations
 
-from typing import Any, Mapping
+from contextlib import nullcontext
+from typing import Any, ContextManager, Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
-from freezeframe.backends import tuning
-from freezeframe.backends.base import INPUTS, STORED, BatchLayout, Learner
-from freezeframe.backends.distributed import DistributedContext
-from freezeframe.backends.gradients import Gradients
-from freezeframe.backends.parameter_groups import parameter_groups
-from freezeframe.backends.precision import resolve
+from freezeframe.backends.base import (
+    LOSS_STATE,
+    Backend,
+    Learner,
+    named_losses,
+    parameter_groups,
+    under_prefix,
+    with_prefix,
+)
+from freezeframe.backends.devices import Device, matmul_library
+from freezeframe.backends.distributed import TorchDistributed
 from freezeframe.backends.settings import StepSettings
-from freezeframe.datasets.clips import Batch
-from freezeframe.models.objective import MIX, Objective
+from freezeframe.batch import Batch, FlatBatch, concatenate, map_tensors, split
+from freezeframe.models.layers import Kernels
+from freezeframe.models.losses import LossTerms
+from freezeframe.models.objective import Encoded, Objective, total_loss
 
-_MOMENTS = ("step", "exp_avg", "exp_avg_sq")
+_ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
+
+
+class _Encode(nn.Module):
+    """`Objective.encode` as a module's `forward`, which is what DDP and `torch.compile` wrap."""
+
+    def __init__(self, objective: Objective, device: Device, precision: str, frozen_batch_size: int) -> None:
+        super().__init__()
+        self.objective = objective
+        self._device = device
+        self._precision = precision
+        self._frozen_batch_size = frozen_batch_size
+
+    def forward(self, batch: Batch) -> Encoded:
+        with self._device.autocast(self._precision):
+            return self.objective.encode(batch, self._frozen_batch_size)
 
 
 class TorchLearner(Learner):
@@ -26,101 +50,166 @@ class TorchLearner(Learner):
         objective: Objective,
         new: frozenset[str],
         settings: StepSettings,
-        arithmetic: BatchLayout,
-        distributed: DistributedContext,
-        device: torch.device,
-        products: list[str] | None,
+        backend: Backend,
+        precision: str,
+        kernels: Kernels,
     ) -> None:
-        self._objective, self._network = objective.to(device), objective.network
-        self._settings, self._arithmetic, self._distributed = settings, arithmetic, distributed
-        objective.frozen_rows = settings.frozen_batch
-        width = self._network.architecture.video.width
-        self.precision = resolve(settings.precision, device, width)
-        self._kernels = tuning.for_training(tuning.kernels_for(device, self.precision, width, products), settings)
-        self.products = tuning.describe(self._kernels)
-        groups = parameter_groups(self._network, new, settings)
-        self._peak_rates = [group["lr"] for group in groups]
+        self.precision = precision
+        self.matmul_library = matmul_library(kernels)
+        self._device = backend.device
+        self._distributed = backend.distributed
+        self._layout = backend.batch_layout(settings)
+        self._objective = objective.to(self._device.torch_device)
+        self._kernels = kernels
+        self._clip_norm = settings.clip_norm
+
+        groups = parameter_groups(objective, new, settings)
+        self._peak_lrs = [group["lr"] for group in groups]
         self._parameters = [parameter for group in groups for parameter in group["params"]]
-        self._fused = device.type == "cuda" or torch.__version__ >= "2.4"
-        self._optimizer = torch.optim.AdamW(groups, betas=settings.betas, eps=settings.eps, fused=self._fused or None)
-        self._scaler = _grad_scaler(self.precision == "fp16")
-        self._gradients = Gradients(objective, arithmetic, distributed, device, self.precision, settings.compile)
+        fused = self._device.has_fused_adamw or None
+        self._optimizer = torch.optim.AdamW(groups, betas=settings.betas, eps=settings.eps, fused=fused)
+        self._scaler = _grad_scaler(enabled=precision == "fp16")
 
-    def train(self, batch: Batch, seed: int, rate: float) -> float:
+        self._module: Any = _Encode(objective, self._device, precision, settings.frozen_batch)
+        if isinstance(self._distributed, TorchDistributed):
+            self._module = DistributedDataParallel(self._module, gradient_as_bucket_view=True)
+        self._forward = torch.compile(self._module) if settings.compile else self._module
+        # When it rehearses a pod, one process stands for several replicas, and each has a memory bank.
+        replicas = self._layout.replicas // self._distributed.world_size
+        banks = (objective.new_memory_bank() for _ in range(replicas))
+        self._memory_banks = [bank.to(self._device.torch_device) for bank in banks if bank is not None]
+
+    def train(self, batch: FlatBatch, seed: int, lr_factor: float) -> dict[str, float]:
         self._objective.train()
-        self._kernels.apply(self._network)  # An encoder may have applied its own.
-        for group, peak in zip(self._optimizer.param_groups, self._peak_rates):
-            group["lr"] = peak * rate
-        names = [name for name in (*INPUTS, *MIX, *STORED) if name in batch]
-        inputs = (batch[name].split(self._arithmetic.micro_batch) for name in names)
-        micro_batches = [dict(zip(names, rows)) for rows in zip(*inputs)]
-        count = len(micro_batches) // self._arithmetic.steps_per_call
-        losses = [
-            self._step(micro_batches[start : start + count], seed + start * self._distributed.world_size)
-            for start in range(0, len(micro_batches), count)
-        ]
-        return float(torch.stack(losses).mean())  # The only wait for the device.
+        for group, peak in zip(self._optimizer.param_groups, self._peak_lrs):
+            group["lr"] = peak * lr_factor
+        micro_batches = split(Batch.from_flat(batch), self._layout.micro_batch)
+        # Every micro-batch of every rank gets a seed of its own.
+        world_size, rank = self._distributed.world_size, self._distributed.rank
+        seeds = [seed + number * world_size + rank for number in range(len(micro_batches))]
+        per_step = len(micro_batches) // self._layout.steps_per_call
+        losses = []
+        with self._kernels.applied_to(self._objective):
+            for start in range(0, len(micro_batches), per_step):
+                step = slice(start, start + per_step)
+                backward = self._backward_grad_cache if self._layout.grad_cache and per_step > 1 else self._backward
+                terms = backward(micro_batches[step], seeds[step])
+                # Adding zero times the norm makes a gradient that is not finite show in the loss.
+                loss = total_loss(terms) + 0 * self._update()
+                losses.append(torch.stack([loss, *terms.values()]))
+        return named_losses(list(terms), torch.stack(losses).mean(dim=0).tolist())  # The only wait for the device.
 
-    def _step(self, micro_batches: list[Batch], seed: int) -> Tensor:
-        loss = self._gradients.accumulate(micro_batches, seed, self._scaler.scale)
-        limit = self._settings.clip_norm
-        if self._scaler.is_enabled():  # An overflow is then routine: the scaler skips that step and lowers its scale.
+    def _backward(self, micro_batches: list[Batch], seeds: list[int]) -> LossTerms:
+        """Gradient accumulation: each micro-batch has a loss of its own. Returns the mean of each term."""
+        count = len(micro_batches)
+        all_terms = []
+        for number, (micro_batch, seed) in enumerate(zip(micro_batches, seeds)):
+            with self._gradient_sync(number == count - 1):
+                terms = self._loss_terms(self._encode(micro_batch, seed), number)
+                self._scaler.scale(total_loss(terms) / count).backward()
+            all_terms.append({name: term.detach() for name, term in terms.items()})
+        return _mean_terms(all_terms)
+
+    def _backward_grad_cache(self, micro_batches: list[Batch], seeds: list[int]) -> LossTerms:
+        """GradCache (Gao et al., 2021): one loss over all micro-batches, in the memory of one.
+
+        It encodes all without a graph, and takes the loss's gradient for each output. Then it encodes each again,
+        and passes that gradient on into the model.
+        """
+        with torch.no_grad():
+            cached = [self._encode(micro_batch, seed) for micro_batch, seed in zip(micro_batches, seeds)]
+        outputs = [output.requires_grad_() for encoded in cached for output in _outputs(encoded)]
+        pairs = concatenate([encoded.pairs for encoded in cached])
+        terms = self._loss_terms(Encoded(pairs, _mean_terms([encoded.local_terms for encoded in cached])), 0)
+        # The loss also uses some parameters directly, such as the temperature and any of its own.
+        targets = [*outputs, *self._parameters]
+        gradients = iter(torch.autograd.grad(self._scaler.scale(total_loss(terms)), targets, allow_unused=True))
+        for number, (micro_batch, seed) in enumerate(zip(micro_batches, seeds)):
+            is_last = number == len(micro_batches) - 1
+            with self._gradient_sync(is_last):
+                values = _outputs(self._encode(micro_batch, seed))
+                if is_last:  # Those parameters get their gradient once, in the pass in which DDP reduces it.
+                    values += self._parameters
+                products = [(value * grad).sum() for value, grad in zip(values, gradients) if grad is not None]
+                torch.stack(products).sum().backward()
+        return {name: term.detach() for name, term in terms.items()}
+
+    def _encode(self, micro_batch: Batch, seed: int) -> Encoded:
+        """The same seed gives the same dropout, and drops the same patches."""
+        self._device.manual_seed(seed)
+        device = self._device.torch_device
+        return self._forward(map_tensors(lambda tensor: tensor.to(device, non_blocking=True), micro_batch))
+
+    def _loss_terms(self, encoded: Encoded, micro_batch_number: int) -> LossTerms:
+        if self._layout.gathers_negatives and isinstance(self._distributed, TorchDistributed):
+            encoded = encoded._replace(pairs=map_tensors(self._distributed.all_gather_with_grad, encoded.pairs))
+        banks = self._memory_banks
+        return self._objective(encoded, banks[micro_batch_number % len(banks)] if banks else None)
+
+    def _gradient_sync(self, enabled: bool) -> ContextManager[object]:
+        """DDP reduces gradients only in a step's last backward pass."""
+        return nullcontext() if enabled or self._distributed.world_size == 1 else self._module.no_sync()
+
+    def _update(self) -> Tensor | float:
+        """Clips the gradients and steps the optimizer. Returns their norm, or 0 where that says nothing."""
+        norm: Tensor | float = 0.0
+        if self._scaler.is_enabled():  # An overflow is then routine: the scaler skips the step and lowers its scale.
             self._scaler.unscale_(self._optimizer)
-            if limit is not None:
-                torch.nn.utils.clip_grad_norm_(self._parameters, limit)
-        elif limit is not None:
-            loss = loss + 0 * self._clip(limit)  # So that a gradient that is not finite shows.
+            if self._clip_norm is not None:
+                torch.nn.utils.clip_grad_norm_(self._parameters, self._clip_norm)
+        elif self._clip_norm is not None:
+            norm = self._clip_gradients(self._clip_norm)
         self._scaler.step(self._optimizer)
         self._scaler.update()
         self._objective.clamp_logit_scale()
         self._optimizer.zero_grad(set_to_none=True)
-        return loss
+        return norm
 
-    def _clip(self, limit: float) -> Tensor:
-        if not self._fused:
-            return torch.nn.utils.clip_grad_norm_(self._parameters, limit)
+    def _clip_gradients(self, max_norm: float) -> Tensor:
+        if not self._device.has_fused_adamw:
+            return torch.nn.utils.clip_grad_norm_(self._parameters, max_norm)
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
         norm = torch.stack(torch._foreach_norm(gradients)).norm()
         # The fused update divides by this as it reads each gradient, which saves a pass over them all.
-        self._optimizer.grad_scale = ((norm + 1e-6) / limit).clamp(min=1)  # type: ignore[attr-defined]
+        self._optimizer.grad_scale = ((norm + 1e-6) / max_norm).clamp(min=1)  # type: ignore[attr-defined]
         return norm
 
     def state(self) -> dict[str, Tensor]:
-        state = {
-            f"{moment}/{name}": self._optimizer.state[parameter][moment]
-            for name, parameter in self._network.named_parameters()
-            if self._optimizer.state.get(parameter)
-            for moment in _MOMENTS
-        }
-        state.update(self._queue_buffers())
-        scaler = self._scaler.state_dict()
-        if scaler:
+        state = with_prefix(LOSS_STATE, self._objective.loss.state_dict())
+        for name, parameter in self._objective.trainable_parameters():
+            if moments := self._optimizer.state.get(parameter):
+                state.update({f"{key}/{name}": moments[key] for key in _ADAM_STATE})
+        for number, bank in enumerate(self._memory_banks):
+            state.update(with_prefix(f"queue/{number}/", bank.state_dict()))
+        if scaler := self._scaler.state_dict():
             state["loss_scale"] = torch.tensor([scaler["scale"], scaler["_growth_tracker"]], dtype=torch.float64)
         return state
 
     def load_state(self, state: Mapping[str, Tensor]) -> None:
-        names = {parameter: name for name, parameter in self._network.named_parameters()}
-        moments = {
-            number: {moment: state[f"{moment}/{names[parameter]}"].clone() for moment in _MOMENTS}
-            for number, parameter in enumerate(self._parameters)
-            if f"step/{names[parameter]}" in state
-        }
+        self._objective.loss.load_state_dict(under_prefix(LOSS_STATE, state))
+        names = {parameter: name for name, parameter in self._objective.trainable_parameters()}
+        moments = {}
+        for number, parameter in enumerate(self._parameters):
+            if f"step/{names[parameter]}" in state:
+                moments[number] = {key: state[f"{key}/{names[parameter]}"].clone() for key in _ADAM_STATE}
         self._optimizer.load_state_dict({**self._optimizer.state_dict(), "state": moments})
-        for name, buffer in self._queue_buffers().items():
-            buffer.copy_(state[name])
+        for number, bank in enumerate(self._memory_banks):
+            bank.load_state_dict(under_prefix(f"queue/{number}/", state))
         if "loss_scale" in state and self._scaler.is_enabled():
             scale, streak = state["loss_scale"].tolist()
             self._scaler.load_state_dict({**self._scaler.state_dict(), "scale": scale, "_growth_tracker": int(streak)})
 
-    def _queue_buffers(self) -> dict[str, Tensor]:
-        return {
-            f"queue/{n}/{name}": b
-            for n, queue in enumerate(self._gradients.queues)
-            for name, b in queue.named_buffers()
-        }
-
     def close(self) -> None:
         self._optimizer.state.clear()
+
+
+def _outputs(encoded: Encoded) -> list[Tensor]:
+    """The tensors through which a gradient reaches the model."""
+    return [encoded.pairs.text, encoded.pairs.video, *encoded.local_terms.values()]
+
+
+def _mean_terms(all_terms: list[LossTerms]) -> LossTerms:
+    return {name: torch.stack([terms[name] for terms in all_terms]).mean() for name in all_terms[0]}
 
 
 def _grad_scaler(enabled: bool) -> Any:

@@ -7,25 +7,25 @@ from typing import Any, Callable
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from freezeframe.backends.ipu import sdk
-from freezeframe.backends.ipu.options import Target
-from freezeframe.backends.ipu.settings import IpuSettings
+from freezeframe.backends.settings import IpuSettings
 from freezeframe.compat.configs import Foreign, ipu_settings, is_strict, reader_of, source_of
 from freezeframe.core.errors import ConfigError, MediaError
 from freezeframe.datasets.catalogue import Catalogue
-from freezeframe.datasets.clips import read_clip
 from freezeframe.datasets.errors import DEFAULT_MAX_SKIPPED, SkippedClips
+from freezeframe.datasets.inputs import read_clip
 from freezeframe.datasets.registry import open_first
 from freezeframe.datasets.settings import Source, Split
-from freezeframe.datasets.transforms import Normalised, init_transform_dict, mirror_changes_meaning
+from freezeframe.datasets.transforms import NormalizingTransform, init_transform_dict, mirror_changes_meaning
 from freezeframe.media.frames import random_positions, uniform_positions
 from freezeframe.media.pyav_reader import count_frames
 from freezeframe.media.reading import Reader
 
 _SPLITS: dict[str, list[Split]] = {"training": ["train"], "inference": ["test", "val"]}
+# The IPU settings that decide the size of a combined batch.
+_BATCH_SETTINGS = ("replicas", "device_iterations", "inference_iterations")
 
 
 @dataclass(eq=False)
@@ -33,7 +33,7 @@ class _Samples(Dataset):
     catalogue: Catalogue
     dataset_name: str
     files: Reader
-    transform: Normalised
+    transform: NormalizingTransform
     frames: int
     training: bool
     skipped: SkippedClips
@@ -57,7 +57,8 @@ class _Samples(Dataset):
             rng = np.random.default_rng(int(torch.randint(2**62, ())))
             rows, positions = rng.permutation(rows), random_positions(self.frames, rng)
         caption = self.catalogue.caption(rows[0])
-        clip: Tensor = read_clip(self.catalogue, self.files, video, positions, self.transform.view.decode_side)
+        source = self.catalogue.source(video) or self.files
+        clip = read_clip(source, self.catalogue.path(video), positions, self.transform.geometry.decode_side)
         return {
             "video": self.transform(clip, not mirror_changes_meaning(caption)),
             "text": caption,
@@ -131,11 +132,8 @@ def _loader_class(theirs: Foreign, training: bool) -> Callable[..., Any]:
     settings, accumulation = ipu_settings(theirs)
     # The caller's own executor takes these batches, and the port compiles that for 8 iterations.
     settings["inference_iterations"] = settings["inference_iterations"] or 8
-    target = Target(IpuSettings(**{key: settings[key] for key in _SHAPING}), instances=sdk.instances())
+    target = sdk.Target(IpuSettings(**{key: settings[key] for key in _BATCH_SETTINGS}), instances=sdk.instances())
     options = target.training_options(accumulation) if training else target.inference_options()
     with torch.random.fork_rng(devices=[]):  # This also seeds torch.
         options.randomSeed(theirs.get("random_seed", 0))
     return lambda *samples, **keywords: poptorch.DataLoader(options, *samples, **keywords)
-
-
-_SHAPING = ("replicas", "device_iterations", "inference_iterations")

@@ -11,7 +11,7 @@ from typing import Any, Iterable, Iterator, Mapping, Union
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from freezeframe.backends.ipu.settings import IpuSettings
+from freezeframe.backends.settings import IpuSettings
 from freezeframe.compat.configs import is_foreign, translate
 from freezeframe.config.run_config import RunConfig, warn_unread
 from freezeframe.core import limits

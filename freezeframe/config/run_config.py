@@ -6,13 +6,13 @@ from typing import Any, Iterable, Iterator, Mapping
 
 from pydantic import model_validator
 
-from freezeframe.backends.ipu.rules import require_full_pipeline
+from freezeframe.backends.settings import IPU_CAPABILITIES, require_full_pipeline
 from freezeframe.core.console import logger
 from freezeframe.core.errors import ConfigError
 from freezeframe.core.paths import expand
 from freezeframe.datasets.registry import kind_of
 from freezeframe.datasets.settings import Source, SourceOptions
-from freezeframe.models.formats.locating import find_model, require_model
+from freezeframe.models.settings import find_model, require_model
 from freezeframe.search.manifest import IndexSettings
 from freezeframe.training.settings import Job, TrainSettings
 
@@ -75,10 +75,9 @@ class RunConfig(Job):
         if self.ipu and train.cache_embeddings:
             raise ValueError("train.cache_embeddings (GradCache) is not for IPUs or their rehearsal; use loss.queue")
         if self.backend.startswith("ipu"):
-            if self.model.reranker:
-                raise ValueError("model.reranker cannot train on IPUs. Set backend=cpu or cuda")
-            if train.precision != "auto" or self.eval.precision not in ("auto", "fp32"):
-                raise ValueError("IPUs take their precision from ipu.weights, not train.precision or eval.precision")
+            IPU_CAPABILITIES.require(self.features(uses_store=False))
+            if self.eval.precision not in ("auto", "fp32"):
+                raise ValueError("IPUs take their precision from ipu.weights, not eval.precision")
             if self.ipu and "train" in self.model_fields_set:
                 require_full_pipeline(self.ipu, train.accumulation)
         if self.ipu and self.ipu.compile_only and self.backend not in ("auto", "ipu"):

@@ -5,9 +5,11 @@ from __future__ import annotations
 from importlib import import_module
 from importlib.metadata import entry_points
 from importlib.util import find_spec
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, Generic, Mapping, Sequence, TypeVar
 
-from freezeframe.core.errors import ConfigError
+from freezeframe.core.errors import ConfigError, did_you_mean
+
+Entry = TypeVar("Entry")
 
 
 def lazy_names(package: str, homes: Mapping[str, Sequence[str]]) -> Callable[[str], Any]:
@@ -33,3 +35,46 @@ def load_plugins(group: str) -> None:
     found: Any = entry_points()
     for plugin in found.select(group=group) if hasattr(found, "select") else found.get(group, []):
         plugin.load()
+
+
+class Registry(Generic[Entry]):
+    """Things that a config names: the built-in ones, those that a program registers, and those of installed plugins."""
+
+    def __init__(self, noun: str, entry_point_group: str, built_in_modules: Sequence[str] = ()) -> None:
+        self._noun = noun
+        self._group = entry_point_group
+        self._built_in_modules = built_in_modules
+        self._entries: dict[str, Entry] = {}
+
+    def register(self, name: str, entry: Entry) -> None:
+        self._entries[name] = entry
+
+    def entries(self, with_plugins: bool = False) -> dict[str, Entry]:
+        for module in self._built_in_modules:
+            import_module(module)
+        if with_plugins:
+            load_plugins(self._group)
+        return self._entries
+
+    def __getitem__(self, name: str) -> Entry:
+        entries = self.entries(with_plugins=name not in self.entries())
+        if name not in entries:
+            raise ConfigError(
+                f"There is no {self._noun} '{name}'. {did_you_mean(name, entries)} "
+                "If it is a plugin's, install that, or import the module that registers it."
+            )
+        return entries[name]
+
+
+def validate_options(config_type: Any, options: Mapping[str, Any] | None, owner: str) -> Any:
+    """A plugin's options as an instance of its `Settings` class. `owner` names the plugin in errors."""
+    from pydantic import ValidationError  # Importing the package itself must stay instant.
+
+    try:
+        return config_type.model_validate(dict(options or {}))
+    except ValidationError as error:
+        finding = error.errors()[0]
+    if finding["type"] == "unknown_key":
+        key, known = finding["ctx"]["key"], finding["ctx"]["known"]
+        raise ConfigError(f"{owner} has no setting '{key}'. {did_you_mean(key, known) if known else 'It has none.'}")
+    raise ConfigError(f"{'.'.join([owner, *map(str, finding['loc'])])}: {finding['msg']}")

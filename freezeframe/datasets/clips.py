@@ -1,164 +1,208 @@
-"""Samples and batches: flat dicts of tensors, with frames still in uint8."""
+"""The dataset of clips, and how training and evaluation sample it."""
 
 from __future__ import annotations
 
-import zlib
 from collections import Counter
-from dataclasses import dataclass, field
-from typing import Any, Dict, Protocol, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Iterator, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 
-from freezeframe.core.errors import DataError, MediaError, MediaErrorKind
+from freezeframe.batch import FlatBatch
+from freezeframe.core.errors import MediaError, MediaErrorKind
 from freezeframe.core.seeding import rng_for
-from freezeframe.datasets.catalogue import Catalogue, FrameSource
-from freezeframe.datasets.errors import pack_error
+from freezeframe.datasets.catalogue import Catalogue
+from freezeframe.datasets.inputs import (
+    AudioInput,
+    DecodedVideo,
+    Sample,
+    SharedDecode,
+    StoredText,
+    StoredVideo,
+    TokenizedText,
+)
+from freezeframe.datasets.loader import SampleKey
 from freezeframe.datasets.mixup import Mixup
-from freezeframe.datasets.sampler import SampleKey
-from freezeframe.datasets.transforms import EvalTransform, TrainTransform, mirror_changes_meaning
-from freezeframe.media.frames import random_positions, uniform_positions
+from freezeframe.datasets.transforms import mirror_changes_meaning
+from freezeframe.media.frames import random_positions
+from freezeframe.media.reading import Reader
 
-Batch = Dict[str, Tensor]
-_STAND_IN_TRIES = 50
+_SUBSTITUTE_TRIES = 50
 _MOST_FAILURES_IN_A_ROW = 3
+_REASON_BYTES = 160
+_ERROR_KINDS = tuple(MediaErrorKind)
 
 
-class TextEncoder(Protocol):
-    def encode(self, text: str) -> list[int]: ...
+@dataclass(frozen=True, eq=False)
+class ClipDataset:
+    """A catalogue, with the source of each modality. `InputPlanner.plan_inputs` chooses those for a model."""
 
-    def pad(self, rows: Sequence[Sequence[int]], fixed: bool = False) -> tuple[Tensor, Tensor]: ...
+    catalogue: Catalogue
+    video: DecodedVideo | StoredVideo
+    text: TokenizedText | StoredText | None = None
+    audio: AudioInput | None = None
 
+    def load(self, video: int, positions: Any, caption: str = "", rng: np.random.Generator | None = None) -> Sample:
+        """One sample, or a MediaError. `rng` draws its augmentation."""
+        sample = self.video.load(self.catalogue, video, positions, rng, not mirror_changes_meaning(caption))
+        if self.text is not None:
+            sample.update(self.text.load(self.catalogue, video, caption))
+        if self.audio is not None:
+            sample.update(self.audio.load(self.catalogue, video))
+        return sample
 
-def read_clip(catalogue: Catalogue, files: FrameSource, video: int, positions: Any, side: int) -> Tensor:
-    """uint8 (len(positions), 3, H, W), its short side `side` at most."""
-    frames = (catalogue.source(video) or files).read(catalogue.path(video), positions, side)
-    return torch.from_numpy(frames).permute(0, 3, 1, 2)
+    def blank(self, frames: int) -> Sample:
+        """Keeps a batch's shape in place of a clip that cannot be read. Its values must not be used."""
+        sample = self.video.blank(frames)
+        for source in filter(None, (self.text, self.audio)):
+            sample.update(source.blank())
+        return sample
+
+    def collate(self, samples: list[Sample]) -> FlatBatch:
+        batch: FlatBatch = {}
+        for source in filter(None, (self.text, self.audio)):
+            batch.update(source.pad(samples))
+        tokens = next((sample["video_tokens"] for sample in samples if "video_tokens" in sample), None)
+        if tokens is not None:
+            samples = [{"video_tokens": tokens, **sample} for sample in samples]
+        batch.update(default_collate(samples))
+        # Decoders put the channels innermost. PopTorch would otherwise reorder them in the main process.
+        return {key: tensor.contiguous() for key, tensor in batch.items()}
 
 
 @dataclass(eq=False)
-class TrainingClips(Dataset):
-    """A video with one of its captions, for each `SampleKey`.
+class TrainingSamples(Dataset):
+    """For each `SampleKey`, random frames of its video with one of its captions.
 
-    A batch has `video` uint8 (B, T, 3, S, S), `tokens` and `mask` (B, L), and `video_id` and `caption_id`
-    (B,) for the loss. A stand-in takes the place of a clip that cannot be read, so that shapes never
-    change: `row` is then the video that was drawn, and `fault` says what is wrong with it.
+    Another clip substitutes for one that cannot be read, so that shapes never change. `video_index` is then the video
+    that was drawn, `error` what is wrong with it, and `video_id` the substitute, or -1 if none could be read either.
     """
 
-    catalogue: Catalogue
-    files: FrameSource
-    view: TrainTransform
-    text: TextEncoder
-    fixed_length: bool = False
+    clips: ClipDataset
     mixup: Mixup | None = None
-    _unreadable: dict[int, MediaError] = field(default_factory=dict)
+    _errors: dict[int, MediaError] = field(default_factory=dict)
     _failures: Counter[int] = field(default_factory=Counter)
 
     def __post_init__(self) -> None:
-        self.catalogue.caption_rows(0)  # Groups the captions now, so that forked workers share the result.
+        self.clips.catalogue.caption_rows(0)  # This groups the captions, so that forked workers share the result.
 
     def __len__(self) -> int:
-        return len(self.catalogue)
+        return len(self.clips.catalogue)
 
-    def __getitem__(self, draw: SampleKey) -> dict[str, Any]:
-        stand_ins = None
-        video = draw.video
-        for _ in range(_STAND_IN_TRIES):
-            if self._is_worth_trying(video):
-                self._unreadable.pop(video, None)
-                try:
-                    sample = self._sample(draw, video)
-                except MediaError as error:
-                    self._unreadable[video] = error
-                    self._failures[video] += 1
-                else:
-                    del self._failures[video]
-                    return sample
-            stand_ins = stand_ins or rng_for("stand-in", *draw)
-            video = int(stand_ins.integers(len(self.catalogue)))
-        blank = torch.zeros(draw.frames, 3, self.view.size, self.view.size, dtype=torch.uint8)
-        return self._labelled(draw, -1, {"video": blank}, "")
+    def __getitem__(self, key: SampleKey) -> Sample:
+        for video in self._candidates(key):
+            if (sample := self._try_loading(key, video)) is not None:
+                break
+        else:
+            video, sample = -1, self.clips.blank(key.frames)
+        error = pack_error(self._errors.get(key.video))
+        return {**sample, "key": key, "video_id": np.int32(video), "video_index": np.int32(key.video), "error": error}
+
+    def _candidates(self, key: SampleKey) -> Iterator[int]:
+        yield key.video
+        rng = rng_for("stand-in", *key)
+        for _ in range(_SUBSTITUTE_TRIES - 1):
+            yield int(rng.integers(len(self)))
+
+    def _try_loading(self, key: SampleKey, video: int) -> Sample | None:
+        if not self._is_worth_trying(video):
+            return None
+        catalogue = self.clips.catalogue
+        rng = rng_for("sample", key.seed, key.epoch, key.video)
+        rows = catalogue.caption_rows(video)
+        caption = catalogue.caption(rows[rng.integers(len(rows))])
+        try:
+            sample = self.clips.load(video, random_positions(key.frames, rng), caption, rng)
+        except MediaError as error:
+            self._errors[video] = error
+            self._failures[video] += 1
+            return None
+        self._errors.pop(video, None)
+        self._failures.pop(video, None)
+        return sample
 
     def _is_worth_trying(self, video: int) -> bool:
-        error = self._unreadable.get(video)
+        error = self._errors.get(video)
         if error is None or error.kind is MediaErrorKind.MISSING:
             return True
         # One timeout may be a busy machine, but a file that always hangs would cost the deadline in every epoch.
         return error.kind.is_transient and self._failures[video] < _MOST_FAILURES_IN_A_ROW
 
-    def _sample(self, draw: SampleKey, video: int) -> dict[str, Any]:
-        rng = rng_for("sample", draw.seed, draw.epoch, draw.video)
-        rows = self.catalogue.caption_rows(video)
-        caption = self.catalogue.caption(rows[rng.integers(len(rows))])
-        positions = random_positions(draw.frames, rng)
-        return self._labelled(draw, video, self._clip(video, positions, rng, caption), caption)
-
-    def _clip(self, video: int, positions: Any, rng: np.random.Generator, caption: str) -> Batch:
-        clip = read_clip(self.catalogue, self.files, video, positions, self.view.decode_side)
-        return {"video": self.view(clip, rng, not mirror_changes_meaning(caption))}
-
-    def unreadable_error(self) -> DataError:
-        return DataError(f"Hardly any clip of {self.catalogue.name} can be read. See why with `freezeframe check`.")
-
-    def _labelled(self, draw: SampleKey, video: int, clip: Batch, caption: str) -> dict[str, Any]:
-        """A `video` of -1 says that no stand-in could be read either; the loop stops at that."""
-        tokens = self.text.encode(caption)
-        return {
-            **clip,
-            "draw": draw,
-            "tokens": tokens,
-            "video_id": np.int32(video),
-            # Captions that the model cannot tell apart count as the same.
-            "caption_id": np.int32(zlib.crc32(np.array(tokens, "<i4").tobytes()) >> 1),
-            "row": np.int32(draw.video),
-            "fault": pack_error(self._unreadable.get(draw.video)),
-        }
-
-    def collate(self, samples: list[dict[str, Any]]) -> Batch:
-        draws = [sample.pop("draw") for sample in samples]
-        return self._stacked(self.mixup(samples, draws) if self.mixup else samples)
-
-    def _stacked(self, samples: list[dict[str, Any]]) -> Batch:
-        tokens, mask = self.text.pad([sample.pop("tokens") for sample in samples], self.fixed_length)
-        batch = default_collate(samples)
-        # Decoders put the channels innermost. PopTorch would reorder them itself, in the main process.
-        return {**batch, "video": batch["video"].contiguous(), "tokens": tokens, "mask": mask}
+    def collate(self, samples: list[Sample]) -> FlatBatch:
+        keys = [sample.pop("key") for sample in samples]
+        return self.clips.collate(self.mixup(samples, keys) if self.mixup else samples)
 
 
-@dataclass(eq=False)
-class EvalClips:
-    """A video as it is scored: `video` uint8 (offsets, T, 3, S, S), and `fault`.
+class EvalView(NamedTuple):
+    """One way of sampling clips for evaluation."""
 
-    With a `fault`, the frames only keep the batch's shape and must not be used.
+    clips: ClipDataset
+    positions: np.ndarray  # Of the frames, as fractions of a clip's length.
+
+
+class EvalSamples(Dataset):
+    """Each video under one view, or under all of a sweep's from a single decode. `view_of` unpacks a batch.
+
+    A clip that any view cannot read is blank in all, and has an `error`.
     """
 
-    catalogue: Catalogue
-    files: FrameSource
-    view: EvalTransform
-    frames: int
-    offsets: int = 1
+    def __init__(self, views: list[EvalView], files: Reader) -> None:
+        decoded = [(view.positions, view.clips.video) for view in views if isinstance(view.clips.video, DecodedVideo)]
+        if len(decoded) > 1:
+            sides = [video.transform.decode_side for _, video in decoded]
+            shared = SharedDecode(files, np.concatenate([positions for positions, _ in decoded]), sides)
+            views = [view._replace(clips=_reading_from(view.clips, shared)) for view in views]
+        self._views = views
 
     def __len__(self) -> int:
-        return len(self.catalogue)
+        return len(self._views[0].clips.catalogue)
 
-    @property
-    def positions(self) -> np.ndarray:
-        return uniform_positions(self.frames, self.offsets).ravel()
-
-    def __getitem__(self, video: int) -> dict[str, Any]:
+    def __getitem__(self, video: int) -> Sample:
+        error = None
         try:
-            clip = self._clip(video, self.positions)
-            fault = pack_error()
-        except MediaError as error:
-            clip = self._blank(video, self.offsets * self.frames)
-            fault = pack_error(error)
-        views = {name: frames.unflatten(0, (self.offsets, self.frames)) for name, frames in clip.items()}
-        return {**views, "fault": fault}
+            views = [view.clips.load(video, view.positions) for view in self._views]
+        except MediaError as raised:
+            error = raised
+            views = [view.clips.blank(len(view.positions)) for view in self._views]
+        return {"views": views, "video_index": np.int32(video), "error": pack_error(error)}
 
-    def _clip(self, video: int, positions: Any) -> Batch:
-        return {"video": self.view(read_clip(self.catalogue, self.files, video, positions, self.view.decode_side))}
+    def collate(self, samples: list[Sample]) -> FlatBatch:
+        samples_by_view = zip(*(sample.pop("views") for sample in samples))
+        batch: FlatBatch = {}
+        for number, (view, own) in enumerate(zip(self._views, samples_by_view)):
+            batch.update({f"{number}/{key}": value for key, value in view.clips.collate(list(own)).items()})
+        return {**batch, **default_collate(samples)}
 
-    def _blank(self, video: int, frames: int) -> Batch:
-        return {"video": torch.zeros(frames, 3, self.view.size, self.view.size, dtype=torch.uint8)}
+    @staticmethod
+    def view_of(batch: FlatBatch, number: int) -> FlatBatch:
+        prefix = f"{number}/"
+        return {key[len(prefix) :]: value for key, value in batch.items() if key.startswith(prefix)}
+
+
+def _reading_from(clips: ClipDataset, files: SharedDecode) -> ClipDataset:
+    return replace(clips, video=replace(clips.video, files=files)) if isinstance(clips.video, DecodedVideo) else clips
+
+
+def pack_error(error: MediaError | None) -> Tensor:
+    """uint8 (161,): the number of its kind, from 1, and then its reason; zeros for no error.
+
+    PopTorch's asynchronous loader carries tensors only, so an error travels as one.
+    """
+    data = b""
+    if error is not None:
+        data = bytes([1 + _ERROR_KINDS.index(error.kind)]) + error.reason.encode(errors="replace")[:_REASON_BYTES]
+    return torch.frombuffer(bytearray(data.ljust(1 + _REASON_BYTES, b"\0")), dtype=torch.uint8)
+
+
+def errors_in(batch: FlatBatch, catalogue: Catalogue) -> dict[int, MediaError]:
+    """Those of a batch's videos that could not be read."""
+    errors = {}
+    for sample in batch["error"][:, 0].nonzero().flatten().tolist():
+        data = batch["error"][sample].numpy().tobytes()
+        video = int(batch["video_index"][sample])
+        reason = data[1:].rstrip(b"\0").decode(errors="ignore")
+        errors[video] = MediaError(catalogue.path(video), reason, _ERROR_KINDS[data[0] - 1])
+    return errors

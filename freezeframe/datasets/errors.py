@@ -1,12 +1,12 @@
-"""Unreadable clips: passing their errors out of loader workers, skipping them, and `freezeframe check`."""
+"""Unreadable clips: skipping them, and `freezeframe check`."""
 
 from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, Iterator, Mapping, get_args
+from typing import Any, get_args
 
 from freezeframe.core.console import ProgressBar, logger
-from freezeframe.core.errors import DataError, MediaError, MediaErrorKind
+from freezeframe.core.errors import DataError, MediaError
 from freezeframe.core.host import cores, map_ahead
 from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.registry import kind_of, kinds, open_split
@@ -15,38 +15,11 @@ from freezeframe.datasets.splits import open_for_scoring
 from freezeframe.datasets.store import Store
 from freezeframe.media.reading import Reader
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-_REASON_BYTES = 160
-_KINDS = tuple(MediaErrorKind)
 _MAX_WARNINGS = 20
 DEFAULT_MAX_SKIPPED = 0.5  # The fraction of its clips that a training run may skip.
 # `check` decodes near both ends, because damage in a file tends to start somewhere and last to its end.
 _CHECK_POSITIONS = (0.0, 0.5, 0.99)
 _CHECKS_IN_FLIGHT = 256
-
-
-def pack_error(error: MediaError | None = None) -> Tensor:
-    """uint8 (161,): the error's kind, counted from 1, and then its reason in UTF-8; zeros for no error.
-
-    PopTorch's asynchronous loader carries tensors only, so the error travels as one.
-    """
-    import torch  # Imported late, because `freezeframe check` does not need it.
-
-    data = b""
-    if error is not None:
-        data = bytes([1 + _KINDS.index(error.kind)]) + error.reason.encode(errors="replace")[:_REASON_BYTES]
-    return torch.frombuffer(bytearray(data.ljust(1 + _REASON_BYTES, b"\0")), dtype=torch.uint8)
-
-
-def errors_in(batch: Mapping[str, Tensor], catalogue: Catalogue) -> Iterator[tuple[int, MediaError]]:
-    """(video, error) from a batch's `row` (B,) and `fault` (B, 161)."""
-    for sample in batch["fault"][:, 0].nonzero().flatten().tolist():
-        data = batch["fault"][sample].numpy().tobytes()
-        video = int(batch["row"][sample])
-        reason = data[1:].rstrip(b"\0").decode(errors="ignore")
-        yield video, MediaError(catalogue.path(video), reason, _KINDS[data[0] - 1])
 
 
 def require_few(fault: str, count: int, total: int, strict: bool, max_share: float | None) -> None:

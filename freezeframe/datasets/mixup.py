@@ -1,16 +1,17 @@
-"""Mixup: the step that prepares a loaded batch for the loss. It runs in the loader's workers."""
+"""Mixup of frames and audio. It runs in the loader's workers."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Sequence
+from typing import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from freezeframe.core.seeding import rng_for
-from freezeframe.datasets.sampler import SampleKey
+from freezeframe.datasets.inputs import Sample
+from freezeframe.datasets.loader import SampleKey
 from freezeframe.datasets.settings import MixupSettings
 from freezeframe.datasets.transforms import resize
 
@@ -19,50 +20,61 @@ from freezeframe.datasets.transforms import resize
 class Mixup:
     """Pairs each sample with another of its micro-batch, and mixes the inputs that the settings name.
 
-    Each sample gains `weight`, its own share, and `partner`, how many rows on the other lies. Being relative, that
-    stays true when micro-batches are joined. Video features are mixed later, by the objective.
+    Each sample gains the fields of `Mix`. Video features are mixed later, by the objective.
     """
 
     settings: MixupSettings
     micro_batch: int
 
-    def __call__(self, samples: list[dict[str, Any]], draws: Sequence[SampleKey]) -> list[dict[str, Any]]:
+    def __call__(self, samples: list[Sample], keys: Sequence[SampleKey]) -> list[Sample]:
         mixed = []
         for start in range(0, len(samples), self.micro_batch):
-            # By what the micro-batch holds, so that neither workers nor ranks nor resuming change the draw.
-            rng, rows = rng_for("mixup", *draws[start]), samples[start : start + self.micro_batch]
-            order = rng.permutation(len(rows))
-            partners = np.roll(order, 1)[np.argsort(order)]  # One cycle: nobody is left with itself.
-            for row, partner in enumerate(partners.tolist()):
-                mixed.append({**self._mixed(rows[row], rows[partner], rng), "partner": np.int32(partner - row)})
+            micro_batch = samples[start : start + self.micro_batch]
+            # It is seeded by the first sample, so that neither workers nor ranks nor resuming change what it draws.
+            rng = rng_for("mixup", *keys[start])
+            order = rng.permutation(len(micro_batch))
+            partners = np.roll(order, 1)[np.argsort(order)]  # They form one cycle, so no sample is its own partner.
+            for own, partner in enumerate(partners.tolist()):
+                sample = self._mix(micro_batch[own], micro_batch[partner], rng)
+                mixed.append({**sample, "mix_partner": np.int32(partner - own)})
         return mixed
 
-    def _mixed(self, own: dict[str, Any], other: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
-        settings, sample = self.settings, dict(own)
+    def _mix(self, own: Sample, other: Sample, rng: np.random.Generator) -> Sample:
+        settings = self.settings
         weight = settings.weight or rng.beta(settings.alpha, settings.alpha)
-        # Without both sounds nothing of the partner would be in the clip, so its caption must not be a target.
-        lacking = settings.modality == "audio" and not (own["heard"] and other["heard"])
-        # Both captions would be wholly true of such a pair, and shared targets would say half true.
-        kin = any(own[name] == other[name] for name in ("video_id", "caption_id"))
-        if rng.random() >= settings.probability or lacking or kin:
+        # Unless both have audio, nothing of the partner would be in the clip, so its caption must not be a target.
+        lacks_audio = settings.modality == "audio" and not (own["has_audio"] and other["has_audio"])
+        # Both captions would be wholly true of such a pair, and soft targets would say half true.
+        related = own["video_id"] == other["video_id"] or own["caption_id"] == other["caption_id"]
+        if rng.random() >= settings.probability or lacks_audio or related:
             weight = 1.0
+        sample = dict(own)
         if settings.mixes_pixels and settings.video == "split":
-            sample["video"], weight = split_screen(own["video"], other["video"], weight, rng.random() < 0.5)
+            sample["frames"], weight = split_screen(own["frames"], other["frames"], weight, rng.random() < 0.5)
         elif settings.mixes_pixels and weight < 1:
-            sample["video"] = torch.lerp(other["video"].float(), own["video"].float(), weight).round_().byte()
+            sample["frames"] = torch.lerp(other["frames"].float(), own["frames"].float(), weight).round_().byte()
         if settings.modality != "video":
-            shares = np.array([weight * own["heard"], (1 - weight) * other["heard"]], np.float32)
-            sample["heard"] = bool(shares.any())
-            shares /= shares.sum() or 1  # The one sound that there is keeps its strength.
-            sample["sound"] = shares[0] * own["sound"] + shares[1] * other["sound"]
-            if settings.mixes_waveforms:
-                sample["waveform"] = overlaid([own["waveform"], other["waveform"]] if shares.all() else [], shares)
-        return {**sample, "weight": np.float32(weight)}
+            sample.update(self._mix_audio(own, other, weight))
+        return {**sample, "mix_weight": np.float32(weight)}
+
+    def _mix_audio(self, own: Sample, other: Sample, weight: float) -> Sample:
+        shares = np.array([weight if own["has_audio"] else 0, 1 - weight if other["has_audio"] else 0], np.float32)
+        has_audio = bool(shares.any())
+        if has_audio:  # If only one clip has audio, that keeps its full strength.
+            shares /= shares.sum()
+        features = shares[0] * own["audio_features"] + shares[1] * other["audio_features"]
+        mixed = {"audio_features": features, "has_audio": has_audio}
+        if self.settings.mixes_waveforms:
+            # With an empty waveform, the features above are used as they are.
+            mixed["waveform"] = overlaid([own["waveform"], other["waveform"]] if shares.all() else [], shares)
+        return mixed
 
 
 def split_screen(own: Tensor, other: Tensor, weight: float, own_left: bool) -> tuple[Tensor, float]:
-    """Two clips (T, 3, S, S) side by side, and the first's exact share. Squeezed, not cut, both keep all that their
-    captions describe."""
+    """Two clips (T, 3, S, S) side by side, and the first one's exact share.
+
+    They are squeezed and not cropped, so that both keep all that their captions describe.
+    """
     height, width = own.shape[-2:]
     columns = round(weight * width)
     panes = [resize(clip, height, count) for clip, count in ((own, columns), (other, width - columns)) if count]

@@ -1,4 +1,4 @@
-"""A store as a data set: its frames in place of a decoder's, and its vectors in place of a tower's."""
+"""A store as a dataset: its frames replace a decoder's, and its precomputed features a backbone's."""
 
 from __future__ import annotations
 
@@ -11,17 +11,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from freezeframe.core.errors import MediaError, StorageError, first_line
-from freezeframe.core.paths import escape_name
+from freezeframe.core.paths import escape_name, expand
 from freezeframe.datasets.catalogue import Catalogue
+from freezeframe.datasets.registry import register_dataset
+from freezeframe.datasets.settings import Source, Split
 from freezeframe.media.frames import decode_jpegs, segments_of
 from freezeframe.media.reading import Reader
-from freezeframe.store.manifest import Manifest
+from freezeframe.store.manifest import SPLITS, Manifest, is_store, read_splits
 from freezeframe.store.parquet import Row, read_parquet, row_bytes
 from freezeframe.store.shards import ShardReader
 
 CAPTIONS = "captions.parquet"
-# Vectors are so small that finding one takes longer than training on it.
-_KEPT_BYTES = 128 << 20
+# Features are so small that finding one takes longer than training on it, so they are cached.
+_CACHE_BYTES = 128 << 20
 
 
 def read_captions(folder: Path) -> pa.Table:
@@ -35,14 +37,15 @@ def read_captions(folder: Path) -> pa.Table:
 
 class Store:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.manifest = folder, Manifest.read(folder)
+        self.folder = folder
+        self.manifest = Manifest.read(folder)
         if not self.manifest.complete:
             raise StorageError(f"The store {folder} was not finished. Run `freezeframe preprocess` again.")
         self.signatures = self.manifest.signatures
         self._tables = {name: ShardReader(folder / name) for name in self.signatures}
         self._animations = set(self.manifest.animations)
-        self._kept: dict[tuple[str, str, str], Row] = {}
-        self._kept_bytes = 0
+        self._cache: dict[tuple[str, str, str], Row] = {}
+        self._cached_bytes = 0
 
     def catalogue(self) -> Catalogue:
         """The videos and captions of the data that last filled the store."""
@@ -68,34 +71,34 @@ class Store:
             raise StorageError(f"{self.folder / table} has no row for {key!r}. Run `freezeframe preprocess` again.")
         return row
 
-    def _vectors(self, table: str, key: str, column: str) -> Any:
-        row = self._kept.get((table, key, column))
+    def _cached(self, table: str, key: str, column: str) -> Any:
+        row = self._cache.get((table, key, column))
         if row is None:
             row = {column: np.array(self.row(table, key, [column])[column])}
-            if self._kept_bytes < _KEPT_BYTES:
-                self._kept[table, key, column] = row
-                self._kept_bytes += row_bytes(row)
+            if self._cached_bytes < _CACHE_BYTES:
+                self._cache[table, key, column] = row
+                self._cached_bytes += row_bytes(row)
         return row[column]
 
     def read(self, path: str, positions: Sequence[float], short_side: int | None = None) -> np.ndarray:
-        """The stored frames nearest to `positions`. A store of vectors has none, and reads the file itself."""
+        """The stored frames nearest to `positions`. A store of features has none, and reads the file itself."""
         if "frames" not in self._tables:
             return self._files.read(path, positions, short_side)
         jpegs = self.row("frames", path, ["jpeg"])["jpeg"]
         return decode_jpegs([jpegs[number] for number in segments_of(positions, len(jpegs))], short_side)
 
-    def of_frames(self, column: str, path: str, positions: Sequence[float]) -> np.ndarray:
+    def video_features(self, column: str, path: str, positions: Sequence[float]) -> np.ndarray:
         """`vectors` (len(positions), E), or `patches` (len(positions), N, D)."""
-        vectors = self._vectors("vision", path, column)
+        vectors = self._cached("vision", path, column)
         return vectors[segments_of(positions, len(vectors))]
 
-    def of_caption(self, column: str, caption: str) -> np.ndarray:
+    def text_features(self, column: str, caption: str) -> np.ndarray:
         """`vector` (E,), or `tokens` (L, D)."""
-        return self._vectors("text", caption, column)
+        return self._cached("text", caption, column)
 
-    def sound(self, path: str) -> tuple[np.ndarray, bool]:
+    def audio_features(self, path: str) -> tuple[np.ndarray, bool]:
         """The mean of a clip's audio features (A,), and whether it has any."""
-        return self._vectors("audio", path, "mean"), bool(self._vectors("audio", path, "present"))
+        return self._cached("audio", path, "mean"), bool(self._cached("audio", path, "present"))
 
     def is_animation(self, path: str) -> bool:
         return escape_name(path) in self._animations
@@ -113,3 +116,17 @@ def store_of(catalogue: Catalogue, video: int) -> Store:
     store = catalogue.source(video)
     assert isinstance(store, Store), "callers check what a catalogue's stores hold first"
     return store
+
+
+def _holds_stores(folder: Path) -> bool:
+    return is_store(folder) or (folder / SPLITS).is_file()
+
+
+@register_dataset("store", detect=_holds_stores, options=[])
+def open_store(source: Source, split: Split) -> Catalogue | None:
+    """What `freezeframe preprocess` wrote: one store, or a folder of `train`, `val` and `test` stores."""
+    root = expand(source.path)
+    folder = root if is_store(root) and split == "train" else root / split
+    if folder != root and split not in read_splits(root):
+        return None
+    return Store(folder).catalogue()

@@ -14,12 +14,12 @@ from torch import Tensor
 
 from freezeframe.datasets.settings import Augment
 
-_ASPECTS = (3 / 4, 4 / 3)
-_SIDED = re.compile(r"\b(left|right)(wards?|most|hand(ed)?)?\b|clockwise|\b(east|west)(wards?)?\b", re.I)
+_ASPECT_RATIOS = (3 / 4, 4 / 3)
+_NAMES_A_SIDE = re.compile(r"\b(left|right)(wards?|most|hand(ed)?)?\b|clockwise|\b(east|west)(wards?)?\b", re.I)
 
 
 def mirror_changes_meaning(caption: str) -> bool:
-    return _SIDED.search(caption) is not None
+    return _NAMES_A_SIDE.search(caption) is not None
 
 
 def resize(clip: Tensor, height: int, width: int, mode: str = "bilinear") -> Tensor:
@@ -70,31 +70,35 @@ class TrainTransform:
     mode: str = "bilinear"
 
     def __call__(self, clip: Tensor, rng: np.random.Generator, may_flip: bool = True) -> Tensor:
-        top, left, height, width = self._box(clip.shape[-2], clip.shape[-1], rng)
+        top, left, height, width = self._crop_box(clip.shape[-2], clip.shape[-1], rng)
         clip = resize(clip[..., top : top + height, left : left + width], self.size, self.size, self.mode)
         if rng.random() < 0.5 and self.augment.flip and may_flip:
             clip = clip.flip(-1)
-        return _jitter(clip, self.augment.color_jitter, rng)
+        return _color_jitter(clip, self.augment.color_jitter, rng)
 
     @property
     def decode_side(self) -> int:
         """The short side at which the smallest crop still has a pixel for each one it yields."""
         return math.ceil(self.size / math.sqrt(self.augment.crop_scale[0]))
 
-    def _box(self, height: int, width: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
+    def _crop_box(self, height: int, width: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
+        """Top, left, height and width: a random box if ten tries find one that fits, or else a central one."""
         base = width / height if self.squash else 1.0
         for _ in range(10):
             area = height * width * rng.uniform(*self.augment.crop_scale)
-            aspect = base * math.exp(rng.uniform(*np.log(_ASPECTS)))
-            tall, wide = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
-            if 0 < tall <= height and 0 < wide <= width:
-                return int(rng.integers(height - tall + 1)), int(rng.integers(width - wide + 1)), tall, wide
-        tall = min(height, round(width / (base * _ASPECTS[0])))
-        wide = min(width, round(height * base * _ASPECTS[1]))
-        return (height - tall) // 2, (width - wide) // 2, tall, wide
+            aspect = base * math.exp(rng.uniform(*np.log(_ASPECT_RATIOS)))
+            crop_height = round(math.sqrt(area / aspect))
+            crop_width = round(math.sqrt(area * aspect))
+            if 0 < crop_height <= height and 0 < crop_width <= width:
+                top = int(rng.integers(height - crop_height + 1))
+                left = int(rng.integers(width - crop_width + 1))
+                return top, left, crop_height, crop_width
+        crop_height = min(height, round(width / (base * _ASPECT_RATIOS[0])))
+        crop_width = min(width, round(height * base * _ASPECT_RATIOS[1]))
+        return (height - crop_height) // 2, (width - crop_width) // 2, crop_height, crop_width
 
 
-def _jitter(clip: Tensor, strengths: Sequence[float], rng: np.random.Generator) -> Tensor:
+def _color_jitter(clip: Tensor, strengths: Sequence[float], rng: np.random.Generator) -> Tensor:
     if not any(strengths):
         return clip
     # torchvision takes seconds to import.
@@ -109,22 +113,24 @@ def _jitter(clip: Tensor, strengths: Sequence[float], rng: np.random.Generator) 
 
 
 @dataclass(frozen=True)
-class Normalised:
-    view: TrainTransform | EvalTransform
+class NormalizingTransform:
+    """A transform for code that loads its own frames. Our models normalise on the device instead."""
+
+    geometry: TrainTransform | EvalTransform
     mean: Sequence[float]
     std: Sequence[float]
 
     def __call__(self, clip: Tensor, may_flip: bool = True) -> Tensor:
         if clip.ndim == 3:
             return self(clip[None], may_flip)[0]
-        if isinstance(self.view, TrainTransform):
+        if isinstance(self.geometry, TrainTransform):
             # Drawn from torch's generator, which `manual_seed` and a DataLoader's workers seed.
-            clip = self.view(clip, np.random.default_rng(int(torch.randint(2**62, ()))), may_flip)
+            clip = self.geometry(clip, np.random.default_rng(int(torch.randint(2**62, ()))), may_flip)
         else:
-            clip = self.view(clip)
-        unit = clip / 255 if clip.dtype == torch.uint8 else clip
-        mean, std = (unit.new_tensor(values).view(3, 1, 1) for values in (self.mean, self.std))
-        return ((unit - mean) / std).contiguous()
+            clip = self.geometry(clip)
+        scaled = clip / 255 if clip.dtype == torch.uint8 else clip
+        mean, std = (scaled.new_tensor(values).view(3, 1, 1) for values in (self.mean, self.std))
+        return ((scaled - mean) / std).contiguous()
 
 
 def init_transform_dict(
@@ -134,13 +140,13 @@ def init_transform_dict(
     color_jitter: tuple[float, float, float] = (0, 0, 0),
     norm_mean: Sequence[float] = (0.485, 0.456, 0.406),
     norm_std: Sequence[float] = (0.229, 0.224, 0.225),
-) -> dict[str, Normalised]:
+) -> dict[str, NormalizingTransform]:
     """The `training` and `inference` transforms, for code that loads its own frames.
 
     Each takes (T, 3, H, W) or (3, H, W), uint8 or float in [0, 1], to normalised floats of side `input_res`.
     """
     augment = Augment(crop_scale=randcrop_scale, color_jitter=color_jitter)
     return {
-        "training": Normalised(TrainTransform(input_res, augment), norm_mean, norm_std),
-        "inference": Normalised(EvalTransform(input_res, center_crop, center_crop), norm_mean, norm_std),
+        "training": NormalizingTransform(TrainTransform(input_res, augment), norm_mean, norm_std),
+        "inference": NormalizingTransform(EvalTransform(input_res, center_crop, center_crop), norm_mean, norm_std),
     }

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from freezeframe.core.errors import StorageError
 from freezeframe.core.files import require_writable
-from freezeframe.evaluation.scoring import FORMAT_VERSION, Evaluation
+from freezeframe.evaluation.evaluator import FORMAT_VERSION, Evaluation
 from freezeframe.store.parquet import open_parquet, write_parquet
 
 

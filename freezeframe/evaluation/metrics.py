@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, Callable
+from typing import Any
 
 import numpy as np
 
 from freezeframe.core.errors import DataError
+from freezeframe.inference.rescoring import Scorer
 
 RECALLS = (1, 5, 10, 50)
 _BLOCK_SCORES = 1 << 22  # The similarity matrix is computed in blocks of this size, to bound memory.
 _Z95 = 1.959964
-
-# (captions, videos), as slices -> their scores.
-Scorer = Callable[[slice, slice], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -38,13 +36,6 @@ class Ranks:
             negatives = np.maximum(self.tied - place, 0)
             missed *= np.where(self.better + place < k, negatives / (negatives + self.true_tied), 1.0)
         return 1 - missed
-
-
-def cosine_scorer(texts: np.ndarray, videos: np.ndarray) -> Scorer:
-    """Cosine similarity, from L2-normalised embeddings (C, E) and (V, E)."""
-    # In float32, a matmul's last bit depends on where its rows lie in the block, which would break ties.
-    texts, videos = texts.astype(np.float64), videos.astype(np.float64)
-    return lambda captions, clips: (texts[captions] @ videos[clips].T).astype(np.float32)
 
 
 def rank_both_ways(

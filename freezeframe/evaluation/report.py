@@ -5,19 +5,20 @@ from __future__ import annotations
 import base64
 import math
 from pathlib import Path
-from typing import Any, Mapping, Sequence, Tuple
+from typing import TYPE_CHECKING, Any, Mapping, Sequence, Tuple
 
 import jinja2
 import numpy as np
 from PIL import Image, ImageOps
 
-from freezeframe.core.errors import MediaError
-from freezeframe.core.files import write_text
+from freezeframe.core.errors import ConfigError, MediaError
+from freezeframe.core.files import require_writable, write_text
 from freezeframe.core.paths import unescape_name
 from freezeframe.datasets.catalogue import Catalogue, FrameSource
-from freezeframe.evaluation.report_file import POLICY
-from freezeframe.evaluation.scoring import Evaluation
 from freezeframe.media.frames import encode_jpeg, uniform_positions
+
+if TYPE_CHECKING:  # A wrong path for a report is refused before torch is imported.
+    from freezeframe.evaluation.evaluator import Evaluation
 
 DIRECTIONS = {"t2v": "Text to video", "v2t": "Video to text"}
 COLUMNS = {"R1": "R@1", "R5": "R@5", "R10": "R@10", "R50": "R@50", "MedR": "MedR", "MeanR": "MeanR"}
@@ -28,6 +29,9 @@ _EXAMPLE_QUERIES = 6
 _VIDEOS_PER_QUERY = 3
 _THUMBNAIL_SIDE = 96
 _MAX_POINTS = 400
+# The report's Content-Security-Policy. It also identifies reports of earlier releases, so it must not change.
+POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_OTHER_FORMATS = ".md .txt .rst .tex .csv .tsv .json .yaml .xlsx .docx .pdf .png .svg".split()  # noqa: SIM905
 
 
 def write_report(
@@ -176,3 +180,15 @@ def _ticks(top: float) -> list[float]:
     unit = 10 ** math.floor(math.log10(top / 5))
     step = next(unit * factor for factor in (1, 2, 5, 10) if top / (unit * factor) <= 5 + 1e-9)
     return [step * count for count in range(math.ceil(top / step - 1e-9) + 1)]
+
+
+def require_report_target(path: Path) -> None:
+    if path.suffix.lower() in _OTHER_FORMATS:
+        raise ConfigError(f"A report is an HTML page, so it cannot be called {path.name}. Name it {path.stem}.html.")
+    require_writable(path, _is_report)
+
+
+def _is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        head = file.read(512)
+    return head.startswith(b"<!doctype html>") and POLICY.encode() in head

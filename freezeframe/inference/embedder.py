@@ -1,43 +1,57 @@
-"""The one way from files and sentences to vectors. Validation, evaluation and `load()` all use it."""
+"""From captions and clips to embeddings. Validation, evaluation, search and `freezeframe.load` all use this."""
 
 from __future__ import annotations
 
-import math
+import copy
 import os
-from typing import Iterable
+from dataclasses import replace
+from typing import Callable, Iterable, NamedTuple, Sequence, Union
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import default_collate
 
-from freezeframe.backends.base import Backend, Encoder, Shape
-from freezeframe.backends.distributed import DistributedContext
+from freezeframe.backends.base import Backend
+from freezeframe.backends.settings import Feature
 from freezeframe.backends.torch_backend import TorchEncoder
+from freezeframe.batch import (
+    Audio,
+    Embeddings,
+    Features,
+    audio_of,
+    batch_size_of,
+    concatenate,
+    map_tensors,
+    select,
+    text_of,
+    video_of,
+)
 from freezeframe.core.console import ProgressBar
-from freezeframe.core.errors import ConfigError, DataError, MediaError
+from freezeframe.core.errors import ConfigError, DataError, MediaError, ModelError
 from freezeframe.core.paths import escape_name, expand
 from freezeframe.core.seeding import rng_for
 from freezeframe.datasets.catalogue import Catalogue, require_caption
+from freezeframe.datasets.clips import ClipDataset, EvalSamples, EvalView, errors_in
+from freezeframe.datasets.inputs import StoredText, StoredVideo
 from freezeframe.datasets.loader import worker_count
 from freezeframe.datasets.settings import DataSettings
-from freezeframe.datasets.store import store_of
-from freezeframe.datasets.stored_clips import padded
-from freezeframe.inference.passes import VideoPass
-from freezeframe.inference.reranking import USUAL_SHORTLIST
-from freezeframe.inference.rows import pooled, require_finite
+from freezeframe.inference.inputs import InputPlanner, eval_transform
+from freezeframe.inference.rescoring import DEFAULT_SHORTLIST, hubness
 from freezeframe.inference.settings import EmbedSettings
-from freezeframe.inference.signatures import Signatures
-from freezeframe.inference.sweep import Sweep
-from freezeframe.inference.viewer import Viewer
+from freezeframe.media.frames import uniform_positions
 from freezeframe.media.reading import Reader
 from freezeframe.models.dual_encoder import Model
+from freezeframe.models.layers import l2_normalize
 from freezeframe.models.speech import SpeechModel
 
-_STORED_ROWS, _PAIRS = 1024, 256
+Paths = Union[str, "os.PathLike[str]", Iterable[Union[str, "os.PathLike[str]"]]]
+_STORED_CAPTIONS_AT_ONCE = 1024
+_PAIRS_AT_ONCE = 256
 
 
 class Embedder:
-    """Embeds text and video in one space, where the dot product of two rows is their score."""
+    """A model on a back end, at one number of frames and one image size."""
 
     def __init__(
         self,
@@ -45,53 +59,120 @@ class Embedder:
         backend: Backend,
         settings: EmbedSettings,
         data: DataSettings,
-        growth: str = "linear",
-        training: bool = False,
+        planner: InputPlanner | None = None,
     ) -> None:
-        """`growth` is `model.grow_frames`. `training` says that trainable weights will change between calls."""
-        sound = model.architecture.sound
-        if sound and not backend.takes_vectors:
-            raise ConfigError("A model that hears cannot run on IPUs. Set backend=cpu or cuda.")
-        self.model, self.backend, self.data, self.bank = model, backend, data, model.bank
+        """A model that is training comes with its `planner`, which knows that its weights will change."""
+        audio = model.architecture.audio
+        backend.capabilities.require([Feature.AUDIO] if audio else [])
+        self.model = model
+        self.backend = backend
+        self.settings = settings
+        self.data = data
+        self.frames = model.frames_for(settings.unswept_frames, "eval.frames")
         self.files = Reader(data.reader, data.deadline)
+        self.planner = planner or InputPlanner(model, backend.capabilities)
+        self.encoder = backend.encoder(model.network, settings.batch_size, settings.precision)
+        self.speech = SpeechModel(audio, list(model.speech_files)).to(backend.device.torch_device) if audio else None
 
-        def encoder_for(model: Model) -> Encoder:
-            return backend.encoder(model.network, settings.batch_size, settings.precision)
-
-        frames = model.frames_for(settings.unswept_frames, "eval.frames")
-        self.encoder, self.signatures = encoder_for(model), Signatures(model, training, backend.takes_vectors)
-        self.viewer = Viewer(model, self.encoder, self.signatures, frames, settings.offsets)
-        # A sweep must not change which model a run keeps.
-        self.sweep = Sweep(self.viewer, settings, growth, encoder_for, with_own=training)
-        speech = SpeechModel(sound, list(model.speech_files)).to(backend.device) if sound else None
-        self.videos = VideoPass(backend, self.files, speech, settings.batch_size, worker_count(data.workers))
+    def at(self, frames: int, model: Model | None = None) -> Embedder:
+        """The same at another number of frames, and if one is given for a resized `model`."""
+        other = copy.copy(self)
+        other.frames = frames
+        if model is not None:
+            other.model = model
+            other.planner = InputPlanner(model, self.backend.capabilities, self.planner.training)
+            other.encoder = self.backend.encoder(model.network, self.settings.batch_size, self.settings.precision)
+        return other
 
     @property
     def dim(self) -> int:
         return self.model.architecture.embed_dim
 
-    @property
-    def temperature(self) -> float:
-        return math.exp(-self.model.network.logit_scale.item())
-
-    def prepare(self) -> None:
-        """Compiles now what the first calls would have."""
-        self.encoder.prepare("text", Shape(1, self.viewer.view.size, self.model.tokenizer.max_tokens))
-        for viewer in self.sweep.viewers:
-            viewer.encoder.prepare("video", Shape(viewer.frames, viewer.view.size, 1))
-
-    def pause(self) -> None:
-        """Frees the device. The next call takes up whatever weights the network then has."""
-        for encoder in self.sweep.encoders:
-            encoder.pause()
-
     def close(self) -> None:
-        """Frees the device for good."""
-        for encoder in self.sweep.encoders:
-            encoder.close()
+        """Releases the device for good."""
+        self.encoder.close()
 
-    def encode_video(self, paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> Tensor:
-        """float32 unit rows (N, dim), on the CPU. An unreadable file raises."""
+    def encode_text(self, texts: str | Iterable[str], with_tokens: bool = False) -> Embeddings:
+        texts = [texts] if isinstance(texts, str) else list(texts)
+        for number, text in enumerate(texts):
+            if not isinstance(text, str):
+                raise DataError(f"Text {number} is {text!r}, not a string.")
+            require_caption(text, f"Text {number}")
+        tokenizer, size = self.model.tokenizer, self.encoder.texts_per_call
+        captions = [tuple(tokenizer.encode(text)) for text in texts]
+        # Equal captions are embedded once, so that they tie exactly. Sorting them by length saves padding.
+        distinct = sorted(set(captions), key=lambda ids: (len(ids), ids))
+        own = self.backend.distributed.shard(list(range(len(distinct))))
+        parts = []
+        with self.backend.session(), ProgressBar("embedding text", len(own)) as bar:
+            for start in range(0, len(own), size):
+                indices = own[start : start + size]
+                batch = tokenizer.pad([distinct[index] for index in indices], self.backend.capabilities.static_shapes)
+                parts.append(_Part(indices, _without_padding(self.encoder.encode_text(batch, with_tokens))))
+                bar.advance(len(indices))
+        index_of = {ids: index for index, ids in enumerate(distinct)}
+        embeddings = select(self._gather(parts, len(distinct)), [index_of[ids] for ids in captions])
+        return require_finite(embeddings, lambda index: f"the caption {texts[index]!r}")
+
+    def encode_captions(self, catalogue: Catalogue, rows: np.ndarray, with_tokens: bool = False) -> Embeddings:
+        """Those captions of a catalogue, from a store's features if the model can use them."""
+        captions = catalogue.captions.take(rows).to_pylist()
+        source = self.planner.plan_text(catalogue)
+        if not isinstance(source, StoredText):
+            return self.encode_text(captions, with_tokens)
+        if not with_tokens:
+            source = replace(source, token_width=None)
+        # Equal captions are embedded once, so that they tie exactly.
+        distinct = list(dict(zip(captions, catalogue.video_of_caption[rows])).items())
+        parts = []
+        with self.backend.session():
+            for start in range(0, len(distinct), _STORED_CAPTIONS_AT_ONCE):
+                chosen = distinct[start : start + _STORED_CAPTIONS_AT_ONCE]
+                samples = [source.load(catalogue, video, caption) for caption, video in chosen]
+                features = text_of({**source.pad(samples), **default_collate(samples)})
+                indices = list(range(start, start + len(chosen)))
+                parts.append(_Part(indices, self.encoder.encode_text(features, with_tokens)))
+        index_of = {caption: index for index, (caption, _) in enumerate(distinct)}
+        embeddings = select(_assemble(parts, len(distinct), self.dim), [index_of[caption] for caption in captions])
+        return require_finite(embeddings, lambda index: f"the caption {captions[index]!r}")
+
+    def encode_query_bank(self, catalogue: Catalogue, count: int) -> Tensor:
+        """(count at most, E): a fixed choice of a catalogue's captions."""
+        rows = np.sort(rng_for("bank").permutation(len(catalogue.captions))[:count])
+        return self.encode_captions(catalogue, rows).vector
+
+    def encode_clips(
+        self, video: Tensor | Features, audio: Audio | None = None, with_tokens: bool = False, views: int = 1
+    ) -> Embeddings:
+        """The one way in which a video is embedded. `video` has the leading axes (B, views * T).
+
+        A clip's vector is the mean over its views, and its tokens are those of all views.
+        """
+        count = batch_size_of(video)
+        video = map_tensors(lambda tensor: tensor.unflatten(1, (views, -1)).flatten(0, 1), video)
+        audio = map_tensors(lambda tensor: tensor.repeat_interleave(views, dim=0), audio)
+        each_view = self.encoder.encode_video(video, audio, with_tokens)
+        vector = l2_normalize(each_view.vector.unflatten(0, (count, views)).mean(dim=1))
+        if each_view.tokens is None:
+            return Embeddings(vector)
+        tokens = each_view.tokens.unflatten(0, (count, views)).flatten(1, 2)
+        # A picture's tokens are repeated until it has as many as a clip. The reranker scores that the same.
+        frames = views * (video.pooled if isinstance(video, Features) else video).shape[1]
+        return Embeddings(vector, tokens.repeat(1, self.frames * self.settings.offsets // frames, 1))
+
+    def encode_windows(self, frames: Tensor, layout: Tensor, with_tokens: bool = False) -> Embeddings:
+        """Clips that may share frames: `layout` (B, T) indexes `frames` (F, 3, S, S)."""
+        network = self.model.network
+        if not (network.video.per_frame and isinstance(self.encoder, TorchEncoder)):
+            return self.encode_clips(frames[layout], with_tokens=with_tokens)
+        # A per-frame backbone needs to see a shared frame only once.
+        with_patches = with_tokens and network.needs_video_tokens
+        batches = frames.split(self.encoder.clips_per_call * self.frames)
+        features = [select(self.encoder.run(network.video.features, batch[None], with_patches), 0) for batch in batches]
+        return self.encode_clips(select(concatenate(features), layout), with_tokens=with_tokens)
+
+    def encode_files(self, paths: Paths) -> Tensor:
+        """(N, E). An unreadable file raises."""
         listed = [paths] if isinstance(paths, (str, os.PathLike)) else list(paths)
         for number, path in enumerate(listed):
             if not isinstance(path, (str, os.PathLike)):
@@ -102,73 +183,182 @@ class Embedder:
         def refuse(video: int, error: MediaError) -> None:
             raise error
 
-        return self.videos([self.viewer], catalogue, refuse)[0].rows[torch.from_numpy(catalogue.video_of_caption), 0]
+        (embedded,) = encode_videos([self], catalogue, refuse)
+        return embedded.embeddings.vector[torch.from_numpy(catalogue.video_of_caption)]
 
-    def text_rows(self, texts: str | Iterable[str], with_parts: bool = False) -> Tensor:
-        """(N, 1 + L, dim): each vector, and `with_parts` what else the reranker takes."""
-        texts = [texts] if isinstance(texts, str) else list(texts)
-        for number, text in enumerate(texts):
-            if not isinstance(text, str):
-                raise DataError(f"Text {number} is {text!r}, not a string.")
-            require_caption(text, f"Text {number}")
-        tokenizer, distributed = self.model.tokenizer, self.backend.distributed
-        rows = [tuple(tokenizer.encode(text)) for text in texts]
-        # Equal captions are embedded once, so that they tie exactly; sorted, so that little is padding.
-        distinct = sorted(set(rows), key=lambda row: (len(row), row))
-        size, mine, batches = self.encoder.texts_per_call, distributed.shard(list(range(len(distinct)))), []
-        with self.backend.session(), ProgressBar("embedding text", len(mine)) as bar:
-            for start in range(0, len(mine), size):
-                part = [distinct[number] for number in mine[start : start + size]]
-                batch = self._captions(with_parts, *tokenizer.pad(part, self.backend.static_shapes))
-                batches.append(batch[:, : 1 + max(map(len, part))].clone())
-                bar.advance(len(part))
-        place = {row: number for number, row in enumerate(distinct)}
-        found = pooled(distributed, len(distinct), self.dim, mine, batches)[[place[row] for row in rows]]
-        return require_finite(found, lambda row: f"the caption {texts[row]!r}")
+    def dataset(self, catalogue: Catalogue) -> ClipDataset:
+        """Where its clips come from. It raises for a store that this model cannot use."""
+        frames = self.frames * self.settings.offsets
+        clips = self.planner.plan_inputs(catalogue, frames, eval_transform(self.model), self.files, self.files)
+        return replace(clips, text=None)
 
-    def caption_rows(self, catalogue: Catalogue, rows: np.ndarray, with_parts: bool = False) -> Tensor:
-        """Likewise for those captions of a catalogue, from a store's vectors where there are any."""
-        captions, stored = catalogue.captions.take(rows).to_pylist(), self.signatures.text_is_stored(catalogue)
-        if not stored:
-            return self.text_rows(captions, with_parts)
-        owners = list(dict(zip(captions, catalogue.video_of_caption[rows])).items())  # Equal captions must tie exactly.
-        columns, batches = ["vector", *["tokens"] * (with_parts and self.model.architecture.reranks_tokens)], []
-        with self.backend.session():
-            for start in range(0, len(owners), _STORED_ROWS):
-                part = owners[start : start + _STORED_ROWS]
-                vectors, *words = (padded([store_of(catalogue, v).of_caption(c, t) for t, v in part]) for c in columns)
-                batches.append(self._captions(with_parts, vectors, words[0].any(dim=2) if words else vectors, *words))
-        place = {text: number for number, (text, _) in enumerate(owners)}
-        found = pooled(DistributedContext(), len(owners), self.dim, list(range(len(owners))), batches)[
-            [place[t] for t in captions]
-        ]
-        return require_finite(found, lambda row: f"the caption {captions[row]!r}")
-
-    def _captions(self, with_parts: bool, *inputs: Tensor) -> Tensor:
-        if not with_parts:
-            return self.encoder.text(*inputs)[:, None]
-        assert isinstance(self.encoder, TorchEncoder), "`shortlist` refuses to rerank on IPUs"
-        return self.encoder.captions(*inputs)
-
-    def encode_bank(self, catalogue: Catalogue, count: int) -> Tensor:
-        """(count at most, dim): a fixed choice of its captions."""
-        return self.caption_rows(catalogue, np.sort(rng_for("bank").permutation(len(catalogue.captions))[:count]))[:, 0]
-
-    def shortlist(self, asked: int | None, setting: str) -> int:
-        """How many of the first stage's best to rerank; by default, some if the model has a reranker."""
-        has_one = self.model.network.reranker is not None
-        count = USUAL_SHORTLIST * has_one if asked is None else asked
-        if count and not has_one:
+    def shortlist_length(self, asked: int | None, setting: str) -> int:
+        """How many of the first stage's best to rerank. `setting` names `asked` in errors."""
+        has_reranker = self.model.network.reranker is not None
+        if asked is None:
+            asked = DEFAULT_SHORTLIST if has_reranker else 0
+        if asked and not has_reranker:
             raise ConfigError(f"{setting} needs a model that was trained with model.reranker, and this one was not.")
-        if count and not self.backend.takes_vectors:
-            raise ConfigError(f"The reranker cannot run on IPUs. Set backend=cpu or cuda, or turn {setting} off.")
-        return count
+        self.backend.capabilities.require([Feature.RERANKER] if asked else [])
+        return asked
 
-    def gains(self, captions: Tensor, clips: Tensor, pairs: np.ndarray) -> np.ndarray:
-        """(P,): what the reranker adds to the cosine of each of `pairs` (P, 2), rows of `captions` and `clips`."""
-        found, device = [torch.empty(0)], self.backend.device
+    def rerank(self, text: Embeddings, video: Embeddings, pairs: np.ndarray) -> np.ndarray:
+        """(P,): what the reranker adds to the cosine of each of `pairs` (P, 2), indices into `text` and `video`."""
+        device = self.backend.device.torch_device
+        gains = [torch.empty(0)]
         with self.backend.session(), torch.no_grad():
-            for part in torch.from_numpy(pairs).split(_PAIRS) if len(pairs) else []:
-                sides = (rows[part[:, side], None].to(device) for side, rows in enumerate((captions, clips)))
-                found.append(self.model.network.gains(*sides).flatten().cpu())
-        return torch.cat(found).numpy()
+            for start in range(0, len(pairs), _PAIRS_AT_ONCE):
+                captions, clips = torch.from_numpy(pairs[start : start + _PAIRS_AT_ONCE]).T
+                own_text = map_tensors(lambda tensor: tensor.to(device), select(text, captions))
+                own_video = map_tensors(lambda tensor: tensor.to(device), select(video, clips))
+                gains.append(self.model.network.rerank_pairs(own_text, own_video).cpu())
+        return torch.cat(gains).numpy()
+
+    def _gather(self, parts: list[_Part], count: int) -> Embeddings:
+        """Joins the parts of all processes."""
+        shards = self.backend.distributed.all_gather_object(parts)
+        return _assemble([part for shard in shards for part in shard], count, self.dim)
+
+
+class EmbeddedVideos(NamedTuple):
+    embeddings: Embeddings  # Zeros for videos that cannot be read.
+    first_batch: Tensor | Features | None  # Inputs with which the encoder can be timed.
+
+
+def encode_videos(
+    embedders: Sequence[Embedder],
+    catalogue: Catalogue,
+    on_error: Callable[[int, MediaError], None],
+    with_tokens: bool = False,
+    reverse: bool = False,
+) -> list[EmbeddedVideos]:
+    """One pass over a catalogue's videos, for one embedder or for all of a sweep's. `reverse` plays clips backwards."""
+    first, backend = embedders[0], embedders[0].backend
+    datasets = [embedder.dataset(catalogue) for embedder in embedders]
+    datasets[1:] = [replace(dataset, audio=None) for dataset in datasets[1:]]  # All share the first one's audio.
+    only_stored = all(isinstance(dataset.video, StoredVideo) for dataset in datasets)
+    workers = 0 if only_stored else worker_count(first.data.workers)
+    own = np.array(backend.distributed.shard(list(range(len(catalogue)))), np.int64)
+    # Pictures are batched apart as single frames, unless every batch must have one shape.
+    is_picture = catalogue.is_picture[own] & (not backend.capabilities.static_shapes)
+
+    parts: list[list[_Part]] = [[] for _ in embedders]
+    first_batches: dict[int, Tensor | Features] = {}
+    errors: dict[int, MediaError] = {}
+    with backend.session(), ProgressBar("embedding video", len(own)) as bar:
+        for pictures in np.unique(is_picture):
+            offsets = 1 if pictures else first.settings.offsets
+            positions = [uniform_positions(1 if pictures else one.frames, offsets).ravel() for one in embedders]
+            samples = EvalSamples([EvalView(*pair) for pair in zip(datasets, positions)], first.files)
+            videos = own[is_picture == pictures].tolist()
+            with backend.eval_batches(samples, videos, first.settings.batch_size, workers) as batches:
+                for batch in batches:
+                    for index, error in errors_in(batch, catalogue).items():
+                        errors[index] = error
+                        on_error(index, error)
+                    readable = batch["error"][:, 0] == 0
+                    bar.advance(len(readable))
+                    if not readable.any():
+                        continue
+                    indices = batch["video_index"][readable].tolist()
+                    views = [EvalSamples.view_of(batch, number) for number in range(len(embedders))]
+                    audio = audio_of(first.speech.encode_waveforms(views[0])) if first.speech else None
+                    for number, (embedder, view) in enumerate(zip(embedders, views)):
+                        video = select(video_of(view), readable)
+                        if reverse:
+                            video = _reversed(video, offsets)
+                        first_batches.setdefault(number, video)
+                        free_device_for(embedder, embedders)
+                        embeddings = embedder.encode_clips(video, select(audio, readable), with_tokens, offsets)
+                        parts[number].append(_Part(indices, embeddings))
+    for shard_errors in backend.distributed.all_gather_object(errors):
+        for index in shard_errors.keys() - errors.keys():
+            on_error(index, shard_errors[index])
+    gathered = [require_finite(first._gather(own_parts, len(catalogue)), catalogue.path) for own_parts in parts]
+    return [EmbeddedVideos(embeddings, first_batches.get(number)) for number, embeddings in enumerate(gathered)]
+
+
+def _reversed(video: Tensor | Features, views: int) -> Tensor | Features:
+    return map_tensors(lambda tensor: tensor.unflatten(1, (views, -1)).flip(2).flatten(1, 2), video)
+
+
+def free_device_for(embedder: Embedder, embedders: Sequence[Embedder]) -> None:
+    """Compiled programs cannot share IPUs."""
+    if embedder.backend.capabilities.static_shapes:
+        for other in embedders:
+            if other.encoder is not embedder.encoder:
+                other.encoder.pause()
+
+
+class _Part(NamedTuple):
+    indices: list[int]  # Where its embeddings belong in the whole.
+    embeddings: Embeddings
+
+
+def _assemble(parts: list[_Part], count: int, dim: int) -> Embeddings:
+    """`count` embeddings, with zeros where no part has any. Shorter sequences of tokens are padded."""
+    vector = torch.zeros(count, dim)
+    length = max((part.tokens.shape[1] for _, part in parts if part.tokens is not None), default=0)
+    tokens = torch.zeros(count, length, dim) if length else None
+    mask = torch.zeros(count, length, dtype=torch.bool) if any(part.mask is not None for _, part in parts) else None
+    for indices, part in parts:
+        vector[indices] = part.vector
+        for whole, own in ((tokens, part.tokens), (mask, part.mask)):
+            if whole is not None and own is not None:
+                whole[indices, : own.shape[1]] = own
+    return Embeddings(vector, tokens, mask)
+
+
+def _without_padding(text: Embeddings) -> Embeddings:
+    """SigLIP pads to its full length, and most of that need not be kept."""
+    if text.tokens is None or text.mask is None:
+        return text
+    length = int(text.mask.sum(dim=1).max())
+    return Embeddings(text.vector, text.tokens[:, :length].clone(), text.mask[:, :length].clone())
+
+
+def require_finite(embeddings: Embeddings, name_of: Callable[[int], str]) -> Embeddings:
+    totals = embeddings.vector.sum(dim=1)
+    if embeddings.tokens is not None:
+        totals = totals + embeddings.tokens.sum(dim=(1, 2))
+    if broken := (~totals.isfinite()).nonzero().flatten().tolist():
+        raise ModelError(
+            f"The model gives a non-finite embedding for {name_of(broken[0])} ({len(broken)} in all). "
+            "Its weights are damaged, or it overflows in 16 bits: try eval.precision=fp32."
+        )
+    return embeddings
+
+
+class LoadedModel:
+    """What `freezeframe.load` returns. It embeds text and video in one space, where a dot product is a score."""
+
+    def __init__(self, embedder: Embedder) -> None:
+        self._embedder = embedder
+
+    @property
+    def dim(self) -> int:
+        return self._embedder.dim
+
+    def encode_text(self, texts: str | Iterable[str]) -> Tensor:
+        """L2-normalised float32 embeddings (N, dim), on the CPU."""
+        return self._embedder.encode_text(texts).vector
+
+    def encode_video(self, paths: Paths) -> Tensor:
+        """L2-normalised float32 embeddings (N, dim), on the CPU. Pictures work too. An unreadable file raises."""
+        return self._embedder.encode_files(paths)
+
+    def scores(self, texts: Tensor, videos: Tensor, rescore: str = "none") -> Tensor:
+        """(N, M) from the results of `encode_text` and `encode_video`: cosines, or with `rescore="bank"` QB-Norm."""
+        if not all(isinstance(rows, Tensor) and rows.shape[1:] == (self.dim,) for rows in (texts, videos)):
+            raise DataError(f"scores takes what encode_text and encode_video give: tensors (N, {self.dim}).")
+        model = self._embedder.model
+        if rescore == "none":
+            return texts @ videos.T
+        if rescore != "bank" or model.bank is None:
+            raise ConfigError("rescore must be 'none', or 'bank' for a model that was saved with a query bank.")
+        offsets = hubness(videos.numpy(), model.bank.numpy(), model.temperature)
+        return texts @ videos.T - torch.from_numpy(offsets).float()
+
+    def close(self) -> None:
+        """Frees the IPUs, if it holds any."""
+        self._embedder.close()

@@ -1,28 +1,29 @@
-"""How clips are embedded."""
+"""The `eval` section of a config: how clips are embedded, and how scores are computed."""
 
 from __future__ import annotations
 
-from typing import Any, List
+from typing import Any, List, Literal
 
 from pydantic import Field, PositiveInt, TypeAdapter, field_validator
 
 from freezeframe.backends.settings import EmbedPrecision
 from freezeframe.core.settings import Settings
 
-_MOST_SWEPT, _LARGEST = 16, 4096
+_MOST_SWEPT = 16
+_LARGEST = 4096
 
 
 class EmbedSettings(Settings):
     frames: PositiveInt | list[PositiveInt] | None = None
     """Frames of each clip; a list is a [sweep](research.md#sweeps). Default: `model.num_frames`."""
     sizes: list[PositiveInt] = []
-    """Picture sizes to sweep, in pixels."""
+    """Input resolutions to sweep, in pixels."""
     offsets: int = Field(1, gt=0, le=64)
-    """Embed each clip this many times, from evenly shifted frames, and take the mean."""
+    """Multi-view testing: embed each clip this many times, from evenly shifted frames, and take the mean."""
     batch_size: PositiveInt = 8
     """Clips embedded at once. It does not change the score."""
     precision: EmbedPrecision = "fp32"
-    """Fewer bits are faster, but move scores slightly. `int8` is for CPUs."""
+    """Mixed precision or quantization. Fewer bits are faster, but move scores slightly. `int8` is for CPUs."""
 
     @field_validator("frames", "sizes", mode="plain")
     @classmethod
@@ -49,3 +50,17 @@ class EmbedSettings(Settings):
     @property
     def unswept_frames(self) -> int | None:
         return None if isinstance(self.frames, list) else self.frames
+
+
+class EvalSettings(EmbedSettings):
+    rescore: Literal["none", "bank", "dual-softmax"] = "none"
+    """[Rescoring](evaluation.md#rescoring) against hubness: QB-Norm (`bank`) or dual softmax. Not in validation."""
+    rescore_temperature: float | None = Field(None, ge=1e-3)
+    """Default: the model's own."""
+    bank: str | None = None
+    """A caption table to embed as the query bank, in place of the model's own."""
+    rerank: int | None = Field(None, ge=0, le=1000)
+    """How many of each query's best the [reranker](research.md#the-reranker) reorders. Default: 20 if the model has
+    one."""
+    time_order: bool = False
+    """Also report how often a caption scores its clip above the same clip played backwards."""

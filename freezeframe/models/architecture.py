@@ -1,38 +1,40 @@
-"""All that must travel with a model's weights. It is stored in `model.json`, so fields are only added."""
+"""A model's configuration, which travels with its weights in `model.json`. Fields are only ever added."""
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field, PositiveInt
 
 from freezeframe.core.settings import Settings
 
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "relu"]
+DEFAULT_FRAMES = 4
 
 
-class Stack(Settings):
-    """A stack of transformer blocks."""
-
+class TransformerConfig(Settings):
     width: PositiveInt
     depth: PositiveInt
     heads: PositiveInt
-    hidden: PositiveInt
+    hidden: PositiveInt  # The width inside each MLP.
     activation: Activation = "gelu"
     eps: float = 1e-6
     dropout: float = 0.0
     attention_dropout: float = 0.0
 
 
-class TextSpec(Stack):
-    family: Literal["bert", "clip", "siglip"]
+class BackboneConfig(TransformerConfig):
+    family: str  # The name under which the backbone is registered.
+    options: dict[str, Any] = {}  # The values of its `config_type`.
+
+
+class TextConfig(BackboneConfig):
     vocabulary: PositiveInt
     positions: PositiveInt
-    pooler: bool = False  # BERT's dense layer and tanh, which original checkpoints were trained through.
+    pooler: bool = False  # Whether it has BERT's dense layer and tanh, as some original checkpoints do.
 
 
-class VideoSpec(Stack):
-    family: Literal["space-time", "clip", "siglip"]
+class VideoConfig(BackboneConfig):
     patch: PositiveInt
     size: PositiveInt
     frames: PositiveInt
@@ -40,15 +42,12 @@ class VideoSpec(Stack):
 
     @property
     def grid(self) -> int:
+        """The number of patches along a frame's side."""
         return self.size // self.patch
 
-    @property
-    def has_temporal_table(self) -> bool:
-        return self.family == "space-time" or self.temporal_layers > 0
 
-
-class Pixels(Settings):
-    """How a frame is prepared: see `EvalTransform` for the geometry."""
+class PreprocessConfig(Settings):
+    """How a frame is resized, cropped and normalised. `EvalTransform` defines the geometry."""
 
     short_side: PositiveInt
     crop: PositiveInt | None
@@ -57,13 +56,13 @@ class Pixels(Settings):
     std: tuple[float, float, float] = (0.229, 0.224, 0.225)
 
     @classmethod
-    def frozen_in_time(cls, size: int) -> Pixels:
-        """Resize to 256, crop the centre square, resize to 224; in proportion at other sizes."""
+    def frozen_in_time(cls, size: int) -> PreprocessConfig:
+        """Resize to 256, crop the centre square, and resize to 224; in proportion at other sizes."""
         side = round(size * 256 / 224)
         return cls(short_side=side, crop=side)
 
 
-class SoundSpec(Settings):
+class AudioConfig(Settings):
     """The audio features that a model fuses."""
 
     width: PositiveInt
@@ -73,32 +72,23 @@ class SoundSpec(Settings):
     weights: str  # A fingerprint of the speech model's file.
 
 
-class RerankerSpec(Settings):
+class RerankerConfig(Settings):
     video: Literal["frames", "patches"] = "frames"
-    """The parts of a clip that it chooses among."""
+    """The video tokens that the reranker pools."""
     grid: PositiveInt = 4
-    """A frame's patches are first averaged down to this many a side at most."""
+    """A frame's patches are first average-pooled to at most this many a side."""
     text: Literal["sentence", "tokens"] = "sentence"
-    """What those parts attend to: the caption's vector, or also each of its tokens."""
+    """What the video tokens attend to: the caption's embedding, or also each of its tokens."""
     nothing: int = Field(4, gt=0, le=256)
-    """The number of learned "nothing relevant" tokens."""
+    """The number of learned null tokens, which stand for "nothing relevant"."""
 
 
 class Architecture(Settings):
-    text: TextSpec
-    video: VideoSpec
-    pixels: Pixels
+    text: TextConfig
+    video: VideoConfig
+    preprocess: PreprocessConfig
     embed_dim: PositiveInt
-    projected: bool = True  # Some original checkpoints compare the towers' outputs directly.
-    heads: bool = False
-    sound: SoundSpec | None = None
-    reranker: RerankerSpec | None = None
-
-    @property
-    def reranks_patches(self) -> bool:
-        """A space-time tower has no vector for a frame, so the mean of its patches stands in."""
-        return self.reranker is not None and (self.reranker.video == "patches" or self.video.family == "space-time")
-
-    @property
-    def reranks_tokens(self) -> bool:
-        return self.reranker is not None and self.reranker.text == "tokens"
+    projected: bool = True  # Some original checkpoints have no projections, and compare the backbones' outputs.
+    heads: bool = False  # Whether each backbone has an adapter.
+    audio: AudioConfig | None = None
+    reranker: RerankerConfig | None = None

@@ -2,138 +2,200 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable
-
-from torch import Tensor
+from typing import Any, Iterable, Mapping
 
 from freezeframe.core.errors import ConfigError, ModelError
 from freezeframe.core.paths import expand
-from freezeframe.models import resizing
-from freezeframe.models.architecture import Architecture, Pixels, TextSpec, VideoSpec
-from freezeframe.models.assembly import Draft, assemble
+from freezeframe.core.plugins import Registry
+from freezeframe.models.architecture import DEFAULT_FRAMES, Architecture, PreprocessConfig, TextConfig, VideoConfig
+from freezeframe.models.backbones import Pretrained, text_backbones, video_backbones
+from freezeframe.models.backbones.frozen_in_time import import_checkpoint
 from freezeframe.models.dual_encoder import Model
-from freezeframe.models.formats.folder import read_model
-from freezeframe.models.formats.locating import find_model
-from freezeframe.models.formats.original import import_checkpoint
-from freezeframe.models.formats.pretrained import DEFAULT_FRAMES, import_image_text, import_text, import_vit
-from freezeframe.models.formats.repository import Repository
-from freezeframe.models.settings import ModelSettings, Scratch
+from freezeframe.models.folder import read_model
+from freezeframe.models.hub import Repository
+from freezeframe.models.settings import ModelSettings, Scratch, ScratchText, ScratchVideo, find_model
 from freezeframe.models.speech import find_speech_model
 from freezeframe.models.tokenizer import Tokenizer, word_tokenizer
+from freezeframe.models.weights import LoadedWeights
 
 _DEFAULT_TOKENS = 64
-_DEFAULT_SIZE = 224
+_DEFAULT_IMAGE_SIZE = 224
 
 
 def build_model(settings: ModelSettings, seed: int = 0, captions: Iterable[str] = ()) -> Model:
-    """`captions` are read only for the vocabulary of a new text tower."""
-    draft, tokenizer = _whole(settings.init, settings) if settings.init else _from_towers(settings, captions)
+    """`captions` are read only for the vocabulary of a text backbone that trains from scratch."""
+    if settings.init:
+        weights, tokenizer = _load_whole_model(settings.init, settings)
+    else:
+        weights, tokenizer = _combine_backbones(settings, captions)
     if settings.num_frames is not None:
-        resizing.set_frames(draft, settings.num_frames, settings.grow_frames)
+        weights.set_frames(settings.num_frames, settings.grow_frames)
     if settings.image_size is not None:
-        resizing.set_size(draft, settings.image_size)
-    if settings.temporal_layers is not None:
-        resizing.set_temporal_layers(draft, settings.temporal_layers)
-    _add_heads(draft, settings)
-    tokenizer = _fitted(tokenizer, draft, settings.max_tokens)
-    network, new = assemble(draft, seed)
-    return Model(network, tokenizer, new, tuple(draft.speech_files), draft.bank)
+        weights.set_image_size(settings.image_size)
+    _add_heads(weights, settings)
+    tokenizer = _fit_tokenizer(tokenizer, weights, settings.max_tokens)
+    network, new = weights.build_network(seed)
+    return Model(network, tokenizer, new, tuple(weights.speech_files), weights.bank)
 
 
-def _add_heads(draft: Draft, settings: ModelSettings) -> None:
-    if (settings.heads or settings.audio) and draft.architecture.video.family == "space-time":
-        raise ConfigError("model.heads and model.audio are for SigLIP and CLIP. Set model.init to one of those.")
-    if settings.heads and not draft.architecture.heads:
-        draft.may_be_new.append(".adapter.")
-        draft.architecture = draft.architecture.model_copy(update={"heads": True})
-    if settings.audio is not None:
-        sound, draft.speech_files = find_speech_model(settings.audio)
-        if draft.architecture.sound is None:
-            draft.may_be_new.append(".fusion.")
-        elif draft.architecture.sound != sound:
-            raise ConfigError(f"{draft.origin} was trained on other audio features. Remove model.audio.")
-        draft.architecture = draft.architecture.model_copy(update={"sound": sound})
-    if settings.reranker is not None:
-        if draft.architecture.reranker is None:
-            draft.may_be_new.append("reranker.")
-        elif draft.architecture.reranker != settings.reranker:
-            raise ConfigError(f"{draft.origin} was trained with another reranker. Remove model.reranker.")
-        draft.architecture = draft.architecture.model_copy(update={"reranker": settings.reranker})
-
-
-def _whole(name: str, settings: ModelSettings) -> tuple[Draft, Tokenizer]:
+def _load_whole_model(name: str, settings: ModelSettings) -> tuple[LoadedWeights, Tokenizer]:
     path = expand(name)
     folder = find_model(path)
     if folder is not None:
         return read_model(folder)
     if path.is_file():
-        draft = import_checkpoint(path)
-        usual = "google-bert/bert-base-uncased" if draft.architecture.text.pooler else ModelSettings().text
-        return draft, _tokenizer(Repository(settings.tokenizer or str(usual)), draft.architecture.text)
+        weights = import_checkpoint(path)
+        text = weights.architecture.text
+        usual = "google-bert/bert-base-uncased" if text.pooler else str(ModelSettings().text)
+        return weights, _pretrained_tokenizer(Repository(settings.tokenizer or usual), text)
     if (path / "config.yaml").is_file():
-        other = "".join(f", or name {newest}" for newest in sorted(path.glob("checkpoints/step-*"))[-1:])
-        raise ModelError(f"The run in {name} has saved no model yet. Resume it{other}.")
-    source = Repository(name)
-    draft = import_image_text(source)
-    return draft, _tokenizer(Repository(settings.tokenizer) if settings.tokenizer else source, draft.architecture.text)
+        newest = max(path.glob("checkpoints/step-*"), default=None)
+        alternative = f", or name {newest}" if newest else ""
+        raise ModelError(f"The run in {name} has saved no model yet. Resume it{alternative}.")
 
-
-def _tokenizer(source: Repository, spec: TextSpec) -> Tokenizer:
-    length = min(spec.positions, _DEFAULT_TOKENS) if spec.family == "bert" else spec.positions
-    return Tokenizer(*source.tokenizer(), length, always_pad=spec.family == "siglip")
-
-
-def _fitted(tokenizer: Tokenizer, draft: Draft, max_tokens: int | None) -> Tokenizer:
-    spec = draft.architecture.text
-    if tokenizer.vocabulary > spec.vocabulary:
+    repository = Repository(name)
+    video_importers, text_importers = _importers(repository)
+    if not (repository.model_type in video_importers and repository.model_type in text_importers):
+        known = " and ".join(map(repr, sorted(video_importers.keys() & text_importers.keys(), reverse=True)))
         raise ModelError(
-            f"{draft.origin} knows {spec.vocabulary} tokens, but the tokenizer has {tokenizer.vocabulary}. "
+            f"{name} is a '{repository.model_type}' model, and freezeframe loads only {known} as a whole model. "
+            "A ViT goes in model.video and a BERT in model.text."
+        )
+    video = video_importers[repository.model_type].from_pretrained(repository)
+    text_half = text_importers[repository.model_type].from_pretrained(repository)
+    weights = _joined(name, video, text_half, text_half.embed_dim or settings.embed_dim)
+    tokenizer_source = Repository(settings.tokenizer) if settings.tokenizer else repository
+    return weights, _pretrained_tokenizer(tokenizer_source, text_half.config)
+
+
+def _importers(repository: Repository) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The video and the text backbones, by the model types that they import. Plugins load only if they are needed."""
+
+    def by_model_type(registry: Registry[Any], with_plugins: bool) -> dict[str, Any]:
+        return {name: kind for kind in registry.entries(with_plugins).values() for name in kind.model_types}
+
+    video, text = by_model_type(video_backbones, False), by_model_type(text_backbones, False)
+    if repository.model_type in video or repository.model_type in text:
+        return video, text
+    return by_model_type(video_backbones, True), by_model_type(text_backbones, True)
+
+
+def _combine_backbones(settings: ModelSettings, captions: Iterable[str]) -> tuple[LoadedWeights, Tokenizer]:
+    if isinstance(settings.video, str):
+        video = _import_backbone("video", Repository(settings.video))
+    else:
+        video = _new_video_backbone(settings.video, settings.image_size or _DEFAULT_IMAGE_SIZE)
+    if isinstance(settings.text, str):
+        repository = Repository(settings.text)
+        text = _import_backbone("text", repository)
+        tokenizer_source = Repository(settings.tokenizer) if settings.tokenizer else repository
+        tokenizer = _pretrained_tokenizer(tokenizer_source, text.config)
+    else:
+        text, tokenizer = _new_text_backbone(settings.text, settings, captions)
+    weights = _joined("the model", video, text, settings.embed_dim)
+    weights.may_be_new.append("logit_")
+    for modality, section in (("video", settings.video), ("text", settings.text)):
+        if isinstance(section, Scratch):
+            weights.from_scratch[modality] = section
+    return weights, tokenizer
+
+
+def _import_backbone(modality: str, repository: Repository) -> Pretrained:
+    video_importers, text_importers = _importers(repository)
+    own, other = (video_importers, text_importers) if modality == "video" else (text_importers, video_importers)
+    usable = [model_type for model_type in own if model_type not in other]
+    if repository.model_type not in usable:
+        raise ModelError(
+            f"model.{modality}: {repository.name} is a '{repository.model_type}' model. Use one of these: "
+            f"{', '.join(usable)}. A SigLIP or CLIP model goes in model.init."
+        )
+    return own[repository.model_type].from_pretrained(repository)
+
+
+def _scratch_sizes(settings: Scratch) -> Mapping[str, Any]:
+    return {
+        "width": settings.width,
+        "depth": settings.depth,
+        "heads": settings.head_count,
+        "hidden": 4 * settings.width,
+        "options": settings.options,
+    }
+
+
+def _new_video_backbone(settings: ScratchVideo, size: int) -> Pretrained:
+    sizes = _scratch_sizes(settings)
+    config = VideoConfig(family=settings.backbone, patch=settings.patch, size=size, frames=DEFAULT_FRAMES, **sizes)
+    video_backbones[settings.backbone].resize({}, config, size)  # This refuses a size that the backbone cannot take.
+    return Pretrained(config, {}, new=("video.",), preprocess=PreprocessConfig.frozen_in_time(size))
+
+
+def _new_text_backbone(
+    settings: ScratchText, model: ModelSettings, captions: Iterable[str]
+) -> tuple[Pretrained, Tokenizer]:
+    if model.tokenizer:
+        definition, pad_id = Repository(model.tokenizer).tokenizer()
+    else:
+        definition, pad_id = word_tokenizer(captions), 0
+    length = model.max_tokens or _DEFAULT_TOKENS
+    tokenizer = Tokenizer(definition, pad_id, length, text_backbones[settings.backbone].always_pad)
+    sizes = _scratch_sizes(settings)
+    config = TextConfig(family=settings.backbone, vocabulary=tokenizer.vocabulary, positions=length, **sizes)
+    return Pretrained(config, {}, new=("text.",)), tokenizer
+
+
+def _joined(origin: str, video: Pretrained, text: Pretrained, embed_dim: int) -> LoadedWeights:
+    assert video.preprocess is not None
+    architecture = Architecture(text=text.config, video=video.config, preprocess=video.preprocess, embed_dim=embed_dim)
+    return LoadedWeights(origin, architecture, {**video.weights, **text.weights}, [*video.new, *text.new])
+
+
+def _add_heads(weights: LoadedWeights, settings: ModelSettings) -> None:
+    """Adds the heads that the settings ask for and the model lacks. One that it has must be the same."""
+    before = weights.architecture
+    layers = before.video.temporal_layers
+    if settings.temporal_layers not in (None, layers):
+        if layers:
+            raise ConfigError(
+                f"model.temporal_layers={settings.temporal_layers}, but {weights.origin} was trained with {layers}."
+            )
+        weights.update_video(temporal_layers=settings.temporal_layers)
+        weights.may_be_new.append("video.temporal.")
+    if settings.heads and not before.heads:
+        weights.update(heads=True)
+        weights.may_be_new.append(".adapter.")
+    if settings.audio is not None:
+        audio, weights.speech_files = find_speech_model(settings.audio)
+        if before.audio is None:
+            weights.update(audio=audio)
+            weights.may_be_new.append(".fusion.")
+        elif before.audio != audio:
+            raise ConfigError(f"{weights.origin} was trained on other audio features. Remove model.audio.")
+    if settings.reranker is not None:
+        if before.reranker is None:
+            weights.update(reranker=settings.reranker)
+            weights.may_be_new.append("reranker.")
+        elif before.reranker != settings.reranker:
+            raise ConfigError(f"{weights.origin} was trained with another reranker. Remove model.reranker.")
+
+
+def _pretrained_tokenizer(repository: Repository, config: TextConfig) -> Tokenizer:
+    backbone = text_backbones[config.family]
+    length = min(config.positions, backbone.default_max_tokens or config.positions)
+    definition, pad_id = repository.tokenizer()
+    return Tokenizer(definition, pad_id, length, backbone.always_pad)
+
+
+def _fit_tokenizer(tokenizer: Tokenizer, weights: LoadedWeights, max_tokens: int | None) -> Tokenizer:
+    config = weights.architecture.text
+    if tokenizer.vocabulary > config.vocabulary:
+        raise ModelError(
+            f"{weights.origin} knows {config.vocabulary} tokens, but the tokenizer has {tokenizer.vocabulary}. "
             "Set model.tokenizer to the one that it was trained with."
         )
     if max_tokens is None or max_tokens == tokenizer.max_tokens:
         return tokenizer
     if tokenizer.always_pad:
-        raise ConfigError(f"SigLIP needs its text padded to {spec.positions} tokens. Remove model.max_tokens.")
-    if max_tokens > spec.positions:
-        raise ConfigError(f"model.max_tokens={max_tokens}, but the text tower has {spec.positions} positions.")
+        raise ConfigError(f"This model needs its text padded to {config.positions} tokens. Remove model.max_tokens.")
+    if max_tokens > config.positions:
+        raise ConfigError(f"model.max_tokens={max_tokens}, but the text backbone has {config.positions} positions.")
     return Tokenizer(tokenizer.definition, tokenizer.pad_id, max_tokens)
-
-
-def _stack(sizes: Scratch) -> dict[str, Any]:
-    return {"width": sizes.width, "depth": sizes.depth, "heads": sizes.head_count, "hidden": 4 * sizes.width}
-
-
-def _from_towers(settings: ModelSettings, captions: Iterable[str]) -> tuple[Draft, Tokenizer]:
-    weights: dict[str, Tensor] = {}
-    may_be_new = ["logit_", "head.projection", ".time_", "temporal_table"]
-    # With a zero temporal table, a new tower sees a picture exactly as its ViT did.
-    table_std = {"video.embed.temporal_table": 0.0}
-    if isinstance(settings.video, str):
-        video, pixels, weights = import_vit(Repository(settings.video))
-    else:
-        size, patch = settings.image_size or _DEFAULT_SIZE, settings.video.patch
-        if size % patch:
-            raise ConfigError(f"model.image_size={size} is not a multiple of the patch size, {patch}.")
-        video = VideoSpec(family="space-time", patch=patch, size=size, frames=DEFAULT_FRAMES, **_stack(settings.video))
-        pixels = Pixels.frozen_in_time(size)
-        may_be_new.append("video.")
-        table_std = {"video": settings.video.position_std}
-    if isinstance(settings.text, str):
-        source = Repository(settings.text)
-        text, text_weights = import_text(source)
-        tokenizer = _tokenizer(Repository(settings.tokenizer) if settings.tokenizer else source, text)
-        weights.update(text_weights)
-    else:
-        words = Repository(settings.tokenizer).tokenizer() if settings.tokenizer else (word_tokenizer(captions), 0)
-        tokenizer = Tokenizer(*words, settings.max_tokens or _DEFAULT_TOKENS)
-        text = TextSpec(
-            family="bert",
-            vocabulary=tokenizer.vocabulary,
-            positions=tokenizer.max_tokens,
-            **_stack(settings.text),
-        )
-        may_be_new.append("text.")
-        table_std.update({"text": settings.text.position_std, "text.embed.words": settings.text.word_std})
-    architecture = Architecture(text=text, video=video, pixels=pixels, embed_dim=settings.embed_dim)
-    gain = 1.0 if isinstance(settings.video, str) else settings.video.attention_gain
-    return Draft("the model", architecture, weights, may_be_new, table_std, gain), tokenizer

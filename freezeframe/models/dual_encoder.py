@@ -1,88 +1,174 @@
-"""Two towers whose outputs are compared by their cosine."""
+"""The dual encoder: a text and a video backbone with their heads, whose embeddings are compared by cosine."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from freezeframe.batch import Audio, Embeddings, Features, Text, select
 from freezeframe.core.errors import ConfigError
 from freezeframe.models.architecture import Architecture
-from freezeframe.models.framewise import FrameWiseTower
-from freezeframe.models.layers import table, unit
-from freezeframe.models.reranker import Reranker
-from freezeframe.models.spacetime import SpaceTimeTower
-from freezeframe.models.text import TextTower
+from freezeframe.models.backbones import HEAD_NAMES, Backbone, text_backbones, video_backbones
+from freezeframe.models.heads import Adapter, AudioFusion, Reranker, TemporalTransformer
+from freezeframe.models.layers import l2_normalize
+from freezeframe.models.tensors import fingerprint_tensors
 from freezeframe.models.tokenizer import Tokenizer
 
 
 class DualEncoder(nn.Module):
-    """`text(tokens, mask)` and `video(frames)` give (B, E), not yet of unit length. See `assemble`."""
+    """Build one with `build_model`, which also gives its weights their values."""
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.architecture = architecture
-        self.text = TextTower(architecture)
-        spacetime = architecture.video.family == "space-time"
-        self.video = SpaceTimeTower(architecture) if spacetime else FrameWiseTower(architecture)
-        # The loss's own weights live here so that fine-tuning carries on from them.
-        self.logit_scale = table()
-        self.logit_bias = table()
-        self.reranker = Reranker(architecture) if architecture.reranker else None
+        self.text = text_backbones[architecture.text.family](architecture)
+        self.video = video_backbones[architecture.video.family](architecture)
+        self._attach_heads()
+        # The temperature and the bias are saved with the model, so that fine-tuning carries on from them.
+        self.logit_scale = nn.Parameter(torch.tensor(math.log(1 / 0.05)))
+        self.logit_bias = nn.Parameter(torch.tensor(-10.0))
+        self.reranker: Reranker | None = None
+        if architecture.reranker is not None:
+            # A backbone that is not per-frame has no vector for a frame, so the mean of its patches stands in.
+            self.reranker = Reranker(architecture, architecture.reranker.video == "patches" or not self.video.per_frame)
+        for backbone, needed in ((self.video, self.needs_video_tokens), (self.text, self.needs_text_tokens)):
+            if needed and not backbone.has_tokens:
+                raise ConfigError(f"This model.reranker needs tokens, and the backbone '{backbone.family}' has none.")
 
-    def read(self, tokens: Tensor, mask: Tensor, *words: Tensor) -> list[Tensor]:
-        """The text tower's features, and its tokens' if the reranker takes them. Stored ones pass through."""
-        if tokens.is_floating_point():
-            return [tokens, *words]
-        wanted = self.architecture.reranks_tokens
-        return [*self.text.features(tokens, mask, wanted)][: 1 + wanted]
+    def _attach_heads(self) -> None:
+        architecture, width = self.architecture, self.architecture.embed_dim
+        for backbone in (self.text, self.video):
+            if taken := [name for name in HEAD_NAMES if hasattr(backbone, name)]:
+                raise ConfigError(f"The backbone '{backbone.family}' must leave the name '{taken[0]}' free for a head.")
+        layers = architecture.video.temporal_layers
+        if (layers or architecture.heads or architecture.audio) and not self.video.per_frame:
+            raise ConfigError(
+                "model.temporal_layers, model.heads and model.audio are for per-frame backbones such as SigLIP and "
+                f"CLIP, and '{self.video.family}' is not one. Set model.init to one of those."
+            )
+        if layers:
+            self.video.temporal = TemporalTransformer(width, layers, architecture.video.frames)
+        if architecture.heads:
+            self.text.adapter = Adapter(width)
+            self.video.adapter = Adapter(width)
+        if architecture.audio:
+            self.video.fusion = AudioFusion(architecture.audio, width)
 
-    def watch(self, video: Tensor, *patches: Tensor) -> list[Tensor]:
-        """The video tower's features, and its patches' if the reranker takes them. Stored ones pass through."""
-        wanted = self.architecture.reranks_patches
-        vectors, *tokens = (video, *patches) if video.ndim < 5 else self.video.features(video, wanted)
-        return [vectors, self.reranker.coarsened(tokens[0])] if wanted and self.reranker is not None else [vectors]
+    @property
+    def needs_video_tokens(self) -> bool:
+        """Whether a reranker takes the video backbone's tokens."""
+        return self.reranker is not None and self.reranker.uses_patches
 
-    def captions(self, features: list[Tensor], mask: Tensor) -> Tensor:
-        """From what `read` gave, unit rows (B, 1 + L, E): each caption's vector, then any parts for the reranker."""
-        vectors = self.text(features[0], mask)
-        return unit(vectors)[:, None] if self.reranker is None else self.reranker.captions(vectors, features[-1], mask)
+    @property
+    def needs_text_tokens(self) -> bool:
+        return self.reranker is not None and self.reranker.uses_text_tokens
 
-    def clips(self, features: list[Tensor], *sound: Tensor) -> Tensor:
-        """Likewise from what `watch` gave, (B, 1 + N, E)."""
-        vectors = self.video(features[0], *sound)
-        return unit(vectors)[:, None] if self.reranker is None else self.reranker.clips(vectors, features[-1])
+    @property
+    def has_temporal_embedding(self) -> bool:
+        """If so, it takes no more than `architecture.video.frames` frames."""
+        return any(name.endswith("temporal_table") for name, _ in self.named_parameters())
 
-    def gains(self, captions: Tensor, clips: Tensor) -> Tensor:
-        """What the reranker adds to cosines; see `Reranker.forward`."""
+    def no_weight_decay(self) -> set[str]:
+        names = {"video.temporal.temporal_table", "reranker.nothing_token"}
+        names.update(f"text.{name}" for name in self.text.no_weight_decay())
+        names.update(f"video.{name}" for name in self.video.no_weight_decay())
+        return names
+
+    def encode_text(self, text: Text | Features, with_tokens: bool = False) -> Embeddings:
+        """`with_tokens` adds what a reranker needs, if the model has one."""
+        return self.text_heads(self.text_features(text, with_tokens), with_tokens)
+
+    def encode_video(
+        self, video: Tensor | Features, audio: Audio | None = None, with_tokens: bool = False
+    ) -> Embeddings:
+        return self.video_heads(self.video_features(video, with_tokens), audio, with_tokens)
+
+    def text_features(self, text: Text | Features, with_tokens: bool = False) -> Features:
+        """The input of `text_heads`. Precomputed features skip the backbone."""
+        if isinstance(text, Features):
+            return text
+        return self.text.features(text, with_tokens and self.needs_text_tokens)
+
+    def video_features(
+        self, video: Tensor | Features, with_tokens: bool = False, patch_dropout: float = 0.0
+    ) -> Features:
+        """The input of `video_heads`. Precomputed features skip the backbone."""
+        with_patches = with_tokens and self.needs_video_tokens
+        features = video if isinstance(video, Features) else self.video.features(video, with_patches, patch_dropout)
+        if not with_patches:
+            return Features(features.pooled)
+        assert self.reranker is not None and features.tokens is not None
+        return Features(features.pooled, self.reranker.pool_patches(features.tokens))
+
+    def text_heads(self, features: Features, with_tokens: bool = False) -> Embeddings:
+        text = Embeddings(l2_normalize(_head(self.text, "adapter")(features.pooled)))
+        if with_tokens and self.reranker is not None:
+            return self.reranker.with_text_tokens(text, features)
+        return text
+
+    def video_heads(self, features: Features, audio: Audio | None = None, with_tokens: bool = False) -> Embeddings:
+        vector = features.pooled
+        if self.video.per_frame:
+            vector = _head(self.video, "temporal")(vector).mean(dim=1)
+        vector = _head(self.video, "adapter")(vector)
+        if audio is not None:
+            vector = _head(self.video, "fusion")(vector, audio)
+        video = Embeddings(l2_normalize(vector))
+        if with_tokens and self.reranker is not None:
+            return self.reranker.with_video_tokens(video, features)
+        return video
+
+    def rerank_all_pairs(self, text: Embeddings, video: Embeddings) -> Tensor:
+        """(Q, V): what the reranker adds to the cosine of each of Q captions with each of V clips."""
+        return self._rerank(select(text, None), select(video, None))[0]
+
+    def rerank_pairs(self, text: Embeddings, video: Embeddings) -> Tensor:
+        """(P,): likewise for caption i with clip i."""
+        each_alone = (slice(None), None)
+        return self._rerank(select(text, each_alone), select(video, each_alone)).flatten()
+
+    def _rerank(self, text: Embeddings, video: Embeddings) -> Tensor:
         assert self.reranker is not None
-        return self.reranker(captions, clips, self.logit_scale.detach().exp())
+        return self.reranker(text, video, self.logit_scale.detach().exp())
+
+
+def _head(backbone: Backbone, name: str) -> Any:
+    """The head of that name, or the identity if the model has none."""
+    return getattr(backbone, name, lambda vectors: vectors)
 
 
 @dataclass(frozen=True)
 class Model:
-    """A network and its tokenizer: all that a model folder holds."""
+    """All that a model folder holds."""
 
     network: DualEncoder
     tokenizer: Tokenizer
-    # The parameters that no training has shaped yet, which get the higher learning rate.
-    new: frozenset[str] = frozenset()
-    # The speech model that a model with `architecture.sound` hears through.
-    speech_files: tuple[Path, ...] = ()
-    # Unit vectors (N, E) of training captions, for rescoring.
-    bank: Tensor | None = None
+    new: frozenset[str] = frozenset()  # The parameters that are not pretrained, and so train at `train.lr_new`.
+    speech_files: tuple[Path, ...] = ()  # The speech model that gives its audio features, if it uses any.
+    bank: Tensor | None = None  # The query bank for QB-Norm: embeddings (N, E) of training captions.
 
     @property
     def architecture(self) -> Architecture:
         return self.network.architecture
 
+    @property
+    def temperature(self) -> float:
+        return math.exp(-self.network.logit_scale.item())
+
+    def fingerprint(self) -> str:
+        return fingerprint_tensors(self.network.state_dict())
+
     def frames_for(self, wanted: int | None, setting: str) -> int:
-        """`wanted`, or the model's own count, if the temporal table is long enough."""
-        spec = self.architecture.video
-        if wanted is not None and wanted > spec.frames and spec.has_temporal_table:
+        """`wanted`, or by default the model's own number. `setting` names it if the model cannot take so many."""
+        own = self.architecture.video.frames
+        if wanted is not None and wanted > own and self.network.has_temporal_embedding:
             raise ConfigError(
-                f"{setting}={wanted}, but the model's temporal table has {spec.frames} frames. "
+                f"{setting}={wanted}, but the model's temporal embedding has {own} frames. "
                 f"Set model.num_frames={wanted} to extend it."
             )
-        return wanted or spec.frames
+        return wanted or own

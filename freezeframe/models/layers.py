@@ -1,24 +1,25 @@
-"""The parts that all towers are made of.
+"""The layers that backbones and heads are made of.
 
-They keep to operators that an IPU has, and to shapes that depend on the input's shape alone.
-Weights start undefined: `assembly.assemble` gives each its value.
+They use only operators that an IPU has, and their shapes depend on nothing but the input's shape.
 """
 
 from __future__ import annotations
 
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from freezeframe.models.architecture import Stack
+from freezeframe.core.seeding import seed_for
+from freezeframe.models.architecture import TransformerConfig
 
-# Finite, with room to add to it in float16: an infinity would trip an IPU's floating-point traps.
+# The logit of a masked position. It is finite even in float16, because an infinity trips an IPU's exceptions.
 MASKED = -1e4
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
@@ -26,28 +27,72 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def _call(block: nn.Module, *inputs: Any) -> Tensor:
-    return block(*inputs)
+def _call(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    return function(x)
 
 
 @dataclass(frozen=True)
 class Kernels:
-    """Ways to compute the same function. The back end chooses; the defaults are the fast ones."""
+    """Interchangeable implementations, among which a back end chooses. The defaults are the fast ones."""
 
     fused_attention: bool = True
-    # In a last block, compute only the token that the tower's output is read from.
-    trim_last_block: bool = True
+    trim_last_block: bool = True  # The last block then computes only the token that is pooled.
     linear: Callable[[Tensor, Tensor, Any], Tensor] = F.linear
-    run_block: Callable[..., Tensor] = _call
+    run_block: Callable[..., Tensor] = _call  # Activation checkpointing replaces this.
 
-    def apply(self, model: nn.Module) -> None:
+    def install(self, model: nn.Module) -> None:
+        """Sets them for good, on a copy that the caller owns."""
         for module in model.modules():
-            if isinstance(module, UsesKernels) and module.kernels is not self:
+            if isinstance(module, UsesKernels):
                 module.kernels = self
+
+    @contextmanager
+    def applied_to(self, model: nn.Module) -> Iterator[None]:
+        self.install(model)
+        try:
+            yield
+        finally:
+            UsesKernels.kernels.install(model)
 
 
 class UsesKernels(nn.Module):
     kernels = Kernels()
+
+
+def lazy_normal_(parameter: nn.Parameter, std: float) -> nn.Parameter:
+    """Marks a parameter for `Initializer`. Drawing values that a checkpoint then replaces would take seconds."""
+    vars(parameter)["init_std"] = std
+    return parameter
+
+
+def learned_embedding(rows: int, width: int, std: float = 0.02) -> nn.Parameter:
+    return lazy_normal_(nn.Parameter(torch.empty(rows, width)), std)
+
+
+def reset_linear(layer: nn.Linear | nn.Conv2d) -> None:
+    """A normal distribution with the variance of torch's default, and a zero bias."""
+    assert isinstance(layer.weight, nn.Parameter)
+    lazy_normal_(layer.weight, (3 * layer.weight.shape[1:].numel()) ** -0.5)
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
+
+
+class Initializer:
+    """Draws each parameter from a generator of its own, so changing one layer leaves the others' values alone."""
+
+    def __init__(self, network: nn.Module, seed: int) -> None:
+        self._names = {parameter: name for name, parameter in network.named_parameters()}
+        self._seed = seed
+
+    def normal_(self, parameter: nn.Parameter, std: float) -> None:
+        generator = torch.Generator().manual_seed(seed_for(self._names[parameter], self._seed))
+        parameter.data.copy_(std * torch.randn(parameter.shape, generator=generator))
+
+    def fill_marked(self, names: frozenset[str]) -> None:
+        """Draws those of the named parameters that `lazy_normal_` has marked."""
+        for parameter, name in self._names.items():
+            if name in names and "init_std" in vars(parameter):
+                self.normal_(parameter, vars(parameter)["init_std"])
 
 
 class Linear(nn.Linear, UsesKernels):
@@ -55,109 +100,97 @@ class Linear(nn.Linear, UsesKernels):
         return self.kernels.linear(x, self.weight, self.bias)
 
     def reset_parameters(self) -> None:
-        """Drawing 180 million numbers that a checkpoint then replaces would take seconds."""
+        reset_linear(self)
 
 
-def table(*shape: int) -> nn.Parameter:
-    return nn.Parameter(torch.empty(shape))
+def zero_linear(width: int) -> Linear:
+    """The last layer of a new residual branch. Zeros leave a pretrained model as it was, and still get a gradient."""
+    layer = Linear(width, width)
+    layer.weight = nn.Parameter(torch.zeros(width, width))
+    return layer
 
 
-def unit(vectors: Tensor) -> Tensor:
-    """float32 rows of length one."""
+def l2_normalize(vectors: Tensor) -> Tensor:
+    """Along the last axis, in float32."""
     return F.normalize(vectors.float(), dim=-1)
 
 
+def layer_norm(config: TransformerConfig) -> nn.LayerNorm:
+    return nn.LayerNorm(config.width, eps=config.eps)
+
+
+def dropout(x: Tensor, rate: float, training: bool) -> Tensor:
+    """Unlike torch's, it leaves no operator in a traced graph when it is off."""
+    return F.dropout(x, rate) if training and rate else x
+
+
 class Attention(UsesKernels):
-    def __init__(self, stack: Stack) -> None:
+    """Multi-head attention, with one projection for queries, keys and values."""
+
+    def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
-        self.heads, self.dropout = stack.heads, stack.attention_dropout
-        self.qkv = Linear(stack.width, 3 * stack.width)
-        self.out = Linear(stack.width, stack.width)
+        self.heads = config.heads
+        self.dropout = config.attention_dropout
+        self.qkv = Linear(config.width, 3 * config.width)
+        self.out = Linear(config.width, config.width)
 
     def forward(self, x: Tensor, bias: Tensor | None = None, query: Tensor | None = None) -> Tensor:
-        """x (B, L, D) -> (B, L, D); or, for `query` (B, Q, D) attending to x, (B, Q, D)."""
-        if query is None:
-            q, k, v = self.qkv(x).chunk(3, dim=-1)
-        else:
-            sizes = [x.shape[-1], 2 * x.shape[-1]]
-            weights, biases = self.qkv.weight.split(sizes), self.qkv.bias.split(sizes)
-            q = self.kernels.linear(query, weights[0], biases[0])
-            k, v = self.kernels.linear(x, weights[1], biases[1]).chunk(2, dim=-1)
+        """Self-attention over x (B, L, D); or, if `query` (B, Q, D) is given, its attention to x."""
+        q, k, v = self.qkv(x).chunk(3, dim=-1)
+        if query is not None:
+            # Slicing the weight would save a little work, but would bypass hooks and wrappers such as LoRA.
+            q = self.qkv(query).chunk(3, dim=-1)[0]
         return self.out(self.attend(q, k, v, bias))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
-        """q (B, Q, D) over k and v (B, L, D), with an added `bias` (B or 1, 1, Q or 1, L) -> (B, Q, D)."""
+        """q (B, Q, D) over k and v (B, L, D), with an additive mask `bias` (B or 1, 1, Q or 1, L) -> (B, Q, D)."""
         shape = q.shape
         q, k, v = (x.reshape(*x.shape[:2], self.heads, -1).transpose(1, 2) for x in (q, k, v))
-        dropout = self.dropout if self.training else 0.0
-        bias = None if bias is None else bias.to(q.dtype)
+        if bias is not None:
+            bias = bias.to(q.dtype)
         if self.kernels.fused_attention:
-            mixed = F.scaled_dot_product_attention(q, k, v, bias, dropout)
+            attended = F.scaled_dot_product_attention(q, k, v, bias, self.dropout if self.training else 0.0)
         else:
-            scores = (q * q.shape[-1] ** -0.5) @ k.transpose(-1, -2)
-            weights = (scores if bias is None else scores + bias).softmax(dim=-1)
-            mixed = drop(weights, dropout) @ v
-        return mixed.transpose(1, 2).reshape(shape)
-
-
-def drop(x: Tensor, rate: float) -> Tensor:
-    return F.dropout(x, rate) if rate else x
+            logits = (q * q.shape[-1] ** -0.5) @ k.transpose(-1, -2)
+            if bias is not None:
+                logits = logits + bias
+            attended = dropout(logits.softmax(dim=-1), self.dropout, self.training) @ v
+        return attended.transpose(1, 2).reshape(shape)
 
 
 class Mlp(nn.Module):
-    def __init__(self, stack: Stack) -> None:
+    def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
-        self.activation = stack.activation
-        self.up = Linear(stack.width, stack.hidden)
-        self.down = Linear(stack.hidden, stack.width)
+        self.activation = config.activation
+        self.up = Linear(config.width, config.hidden)
+        self.down = Linear(config.hidden, config.width)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(_ACTIVATIONS[self.activation](self.up(x)))
-
-
-def layer_norm(stack: Stack) -> nn.LayerNorm:
-    return nn.LayerNorm(stack.width, eps=stack.eps)
+        return self.down(ACTIVATIONS[self.activation](self.up(x)))
 
 
 class Block(nn.Module):
-    """A transformer block that normalises before each part (ViT, CLIP) or after it (BERT)."""
+    """A transformer block: pre-norm as in ViT and CLIP, or post-norm as in BERT."""
 
-    def __init__(self, stack: Stack, norm_first: bool = True) -> None:
+    def __init__(self, config: TransformerConfig, pre_norm: bool = True) -> None:
         super().__init__()
-        self.norm_first, self.dropout = norm_first, stack.dropout
-        self.attention_norm, self.attention = layer_norm(stack), Attention(stack)
-        self.mlp_norm, self.mlp = layer_norm(stack), Mlp(stack)
+        self.pre_norm = pre_norm
+        self.dropout = config.dropout
+        self.attention_norm = layer_norm(config)
+        self.attention = Attention(config)
+        self.mlp_norm = layer_norm(config)
+        self.mlp = Mlp(config)
 
-    def forward(self, x: Tensor, bias: Tensor | None = None, only: Tensor | None = None) -> Tensor:
-        """x (B, L, D) -> (B, L, D); or the outputs of `only` (B, Q, D), some of x's tokens."""
-        rate = self.dropout if self.training else 0.0
-        kept = x if only is None else only
-        if self.norm_first:
-            query = None if only is None else self.attention_norm(only)
-            kept = kept + drop(self.attention(self.attention_norm(x), bias, query), rate)
-            return kept + drop(self.mlp(self.mlp_norm(kept)), rate)
-        kept = self.attention_norm(kept + drop(self.attention(x, bias, only), rate))
-        return self.mlp_norm(kept + drop(self.mlp(kept), rate))
+    def forward(self, x: Tensor, bias: Tensor | None = None, query: Tensor | None = None) -> Tensor:
+        """x (B, L, D) -> (B, L, D). Given `query` (B, Q, D), some of x's tokens, it computes only their outputs."""
+        residual = x if query is None else query
+        if self.pre_norm:
+            if query is not None:
+                query = self.attention_norm(query)
+            x = residual + self._dropout(self.attention(self.attention_norm(x), bias, query))
+            return x + self._dropout(self.mlp(self.mlp_norm(x)))
+        x = self.attention_norm(residual + self._dropout(self.attention(x, bias, query)))
+        return self.mlp_norm(x + self._dropout(self.mlp(x)))
 
-
-class Tower(UsesKernels):
-    """Embeddings, blocks and a head, each called as a module so that a back end can hook or place it."""
-
-    embed: nn.Module
-    blocks: nn.ModuleList
-    head: nn.Module
-    dropped_share = 0.0  # Of a video tower's patch positions, in training.
-
-    def kept_places(self, clips: Tensor, places: int) -> Tensor | None:
-        """(len(clips), K): a random choice of places for each clip, or None to keep all. K is fixed."""
-        if not (self.training and self.dropped_share):
-            return None
-        count = max(1, round(places * (1 - self.dropped_share)))
-        return torch.rand(len(clips), places, device=clips.device).topk(count, dim=1).indices
-
-    def stages(self) -> list[nn.Module]:
-        return [self.embed, *self.blocks, self.head]
-
-    def learns(self) -> bool:
-        """Whether its `features` change in training."""
-        return any(parameter.requires_grad for stage in self.stages() for parameter in stage.parameters())
+    def _dropout(self, x: Tensor) -> Tensor:
+        return dropout(x, self.dropout, self.training)

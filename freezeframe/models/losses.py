@@ -1,39 +1,102 @@
-"""Contrastive losses over scores (B, K) of queries by candidates, in which each query's own is on the diagonal."""
+"""The base class of losses, their registry, and the two contrastive losses that ship."""
 
 from __future__ import annotations
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
+from typing import Any, Callable, ClassVar, Dict, NamedTuple, Type, TypeVar
 
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from freezeframe.core.errors import ConfigError
+from freezeframe.core.plugins import Registry
+from freezeframe.core.settings import Settings
 from freezeframe.models.layers import MASKED
 
+LossTerms = Dict[str, Tensor]  # Named scalars. Training minimises their sum, and logs each.
 
-def own_pairs(rows: int, columns: int, device: torch.device) -> Tensor:
-    """(rows, columns) bool, true on the diagonal. An IPU has no `eye`."""
-    return torch.arange(rows, device=device)[:, None] == torch.arange(columns, device=device)[None, :]
-
-
-def related(video_id: Tensor, caption_id: Tensor, rows: int) -> Tensor:
-    """(rows, K) bool, from the ids (K,) of a batch and what follows it: empty slots, and whatever shares a row's video
-    or caption. None of those is a negative."""
-    same = (video_id[:rows, None] == video_id[None, :]) | (caption_id[:rows, None] == caption_id[None, :])
-    return same | (video_id[None, :] < 0)
+losses: Registry[type[Loss]] = Registry("loss", "freezeframe.losses")
 
 
-def mixed_targets(partner: Tensor, weight: Tensor) -> Tensor:
-    """(B, B) clips by captions, for clips that are `weight` of their own row and the rest of that `partner` rows on."""
-    rows = torch.arange(len(weight), device=weight.device)
-    own, other = ((rows[None, :] == source[:, None]).float() for source in (rows, rows + partner))
-    return weight[:, None] * own + (1 - weight[:, None]) * other
+class Direction(NamedTuple):
+    """B queries against K candidates. The first B candidates are the batch's own, and any others the memory bank's."""
+
+    similarity: Tensor  # (B, K) cosines
+    targets: Tensor  # (B, K): 1 on the diagonal and 0 elsewhere, or soft labels under mixup
+    false_negative_mask: Tensor  # (B, K) bool: true for pairs that are neither positives nor to be used as negatives
 
 
-def softmax_loss(logits: Tensor, targets: Tensor, ignored: Tensor) -> Tensor:
-    """Cross-entropy of one direction."""
-    return -(targets * logits.masked_fill(ignored, MASKED).log_softmax(dim=1)).sum() / len(logits)
+class LossInputs(NamedTuple):
+    """All in float32. Under GradCache and DDP, B spans all micro-batches and ranks."""
+
+    t2v: Direction  # Captions are the queries.
+    v2t: Direction
+    text: Tensor  # (B, E), L2-normalised
+    video: Tensor  # (B, E), L2-normalised
+    logit_scale: Tensor  # The inverse temperature.
+    logit_bias: Tensor
 
 
-def sigmoid_loss(logits: Tensor, targets: Tensor, ignored: Tensor) -> Tensor:
-    """SigLIP's loss (Zhai et al., 2023): each pair is a question of yes or no."""
-    each = targets * F.softplus(-logits) + (1 - targets) * F.softplus(logits)
-    return each.masked_fill(ignored, 0.0).sum() / len(logits)
+class Loss(nn.Module):
+    """Its `forward` takes `LossInputs` and returns a dict of scalars, with the same keys at every step.
+
+    Its own parameters train at `train.lr_new`, and are kept in checkpoints but not in the model.
+    """
+
+    config_type: ClassVar[type[Settings]] = Settings  # The class of `self.options`, which come from `loss.options`.
+    uses_logit_bias: ClassVar[bool] = False  # The model's `logit_bias` trains only if so.
+
+    def __init__(self, options: Any, embed_dim: int) -> None:
+        super().__init__()
+        self.options = options
+        self.embed_dim = embed_dim
+
+
+LossClass = TypeVar("LossClass", bound=Type[Loss])
+
+
+def register_loss(name: str) -> Callable[[LossClass], LossClass]:
+    """Registers a subclass of `Loss` for `loss.kind`."""
+
+    def register(kind: LossClass) -> LossClass:
+        if not (isinstance(kind, type) and issubclass(kind, Loss)):
+            raise ConfigError(f"The loss '{name}' must be a subclass of Loss.")
+        losses.register(name, kind)
+        return kind
+
+    return register
+
+
+@register_loss("softmax")
+class InfoNCELoss(Loss):
+    """The symmetric InfoNCE loss of CLIP. Its two directions are summed, as in Frozen in Time, and not averaged."""
+
+    def forward(self, inputs: LossInputs) -> LossTerms:
+        return {
+            "t2v": self._cross_entropy(inputs.t2v, inputs.logit_scale),
+            "v2t": self._cross_entropy(inputs.v2t, inputs.logit_scale),
+        }
+
+    @staticmethod
+    def _cross_entropy(direction: Direction, logit_scale: Tensor) -> Tensor:
+        logits = (direction.similarity * logit_scale).masked_fill(direction.false_negative_mask, MASKED)
+        return -(direction.targets * logits.log_softmax(dim=1)).sum() / len(logits)
+
+
+@register_loss("sigmoid")
+class SigmoidLoss(Loss):
+    """SigLIP's loss (Zhai et al., 2023): a binary cross-entropy for every pair."""
+
+    uses_logit_bias = True
+
+    def forward(self, inputs: LossInputs) -> LossTerms:
+        # Each direction holds every pair of the batch, so each counts for half.
+        return {
+            "t2v": self._binary_cross_entropy(inputs.t2v, inputs) / 2,
+            "v2t": self._binary_cross_entropy(inputs.v2t, inputs) / 2,
+        }
+
+    @staticmethod
+    def _binary_cross_entropy(direction: Direction, inputs: LossInputs) -> Tensor:
+        logits = direction.similarity * inputs.logit_scale + inputs.logit_bias
+        each_pair = direction.targets * F.softplus(-logits) + (1 - direction.targets) * F.softplus(logits)
+        return each_pair.masked_fill(direction.false_negative_mask, 0.0).sum() / len(logits)

@@ -1,35 +1,66 @@
-"""The module that a back end trains."""
+"""The module that every back end trains: a dual encoder together with its loss."""
 
 from __future__ import annotations
 
+import copy
 import math
-from typing import Callable, Literal, Mapping
+from functools import partial
+from typing import Any, Callable, Iterator, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from freezeframe.batch import Batch, Features, Mix, Targets, concatenate, map_tensors, split
+from freezeframe.core.errors import ModelError
+from freezeframe.core.plugins import validate_options
+from freezeframe.core.seeding import seed_for
+from freezeframe.models.backbones import Backbone
 from freezeframe.models.dual_encoder import DualEncoder
-from freezeframe.models.layers import Tower, unit
-from freezeframe.models.losses import mixed_targets, own_pairs, related, sigmoid_loss, softmax_loss
-from freezeframe.models.queue import NegativeQueue
+from freezeframe.models.layers import l2_normalize
+from freezeframe.models.losses import Direction, Loss, LossInputs, LossTerms, losses
 from freezeframe.models.settings import LossSettings
 
-# What mixup adds to a batch: how many rows on each row's partner lies, and the weight of its own clip.
-MIX = ("partner", "weight")
+
+class Pairs(NamedTuple):
+    """The embeddings of a batch. Those of several micro-batches or ranks can be concatenated."""
+
+    text: Tensor  # (B, E)
+    video: Tensor  # (B, E)
+    targets: Targets
 
 
-def labels_of(batch: Mapping[str, Tensor]) -> list[Tensor]:
-    """What `Objective.loss` takes after the vectors. The labels of several micro-batches may be joined."""
-    return [batch[name] for name in ("video_id", "caption_id", *MIX) if name in batch]
+class Encoded(NamedTuple):
+    pairs: Pairs
+    local_terms: LossTerms  # The loss terms that compare samples only within their own micro-batch.
 
 
-def _in_parts(encode: Callable[..., list[Tensor]], tower: Tower, rows: int | None, *inputs: Tensor) -> list[Tensor]:
-    """A frozen tower needs no graph, and so no more than `rows` of a batch in memory."""
-    if rows is None or tower.learns() or inputs[0].is_floating_point():
-        return encode(*inputs)
-    with torch.no_grad():
-        parts = [encode(*part) for part in zip(*(tensor.split(rows) for tensor in inputs))]
-    return [torch.cat(column) for column in zip(*parts)]
+class MemoryBank(nn.Module):
+    """A queue of the latest embeddings, which serve as further negatives and get no gradient."""
+
+    texts: Tensor
+    videos: Tensor
+    video_id: Tensor
+    caption_id: Tensor
+
+    def __init__(self, size: int, embed_dim: int) -> None:
+        super().__init__()
+        for name in ("texts", "videos"):
+            self.register_buffer(name, torch.zeros(size, embed_dim))
+        for name in ("video_id", "caption_id"):
+            self.register_buffer(name, torch.full((size,), -1, dtype=torch.int32))  # -1 marks an empty slot.
+
+    def forward(self, pairs: Pairs) -> Pairs:
+        """Returns the batch followed by the bank, and pushes the batch into the bank."""
+        targets = pairs.targets
+        ids = Targets(self._push(self.video_id, targets.video_id), self._push(self.caption_id, targets.caption_id))
+        return Pairs(self._push(self.texts, pairs.text), self._push(self.videos, pairs.video), ids)
+
+    @staticmethod
+    def _push(queue: Tensor, new: Tensor) -> Tensor:
+        # A ring buffer would need an index that changes, and an IPU's buffers can only be copied whole.
+        joined = torch.cat([new.to(queue.dtype), queue])
+        queue.copy_(joined[: len(queue)].detach())
+        return joined
 
 
 class LogitScaleCap(nn.Module):
@@ -37,7 +68,7 @@ class LogitScaleCap(nn.Module):
 
     PopTorch makes many updates in one call, and nothing can clamp a parameter between them. So a buffer adds up what
     those clamps would have taken off. AdamW's steps do not depend on the parameter's value, which makes the two the
-    same. Where the parameter is clamped, the buffer stays at zero.
+    same. On back ends that do clamp the parameter, the buffer stays at zero.
     """
 
     excess: Tensor
@@ -54,86 +85,151 @@ class LogitScaleCap(nn.Module):
 
 
 class Objective(nn.Module):
-    """The network and its loss in one call, which is the form that PopTorch compiles."""
+    """`objective(objective.encode(batch))` gives the loss terms.
 
-    frozen_rows: int | None = None  # A back end sets it, unless its pipeline forbids entering a tower twice.
+    It has two steps so that a back end can gather embeddings from other ranks and micro-batches in between.
+    """
 
     def __init__(
-        self, network: DualEncoder, settings: LossSettings, mixup: Literal["inputs", "features"] | None = None
+        self,
+        network: DualEncoder,
+        settings: LossSettings,
+        patch_dropout: float = 0.0,
+        mixes_features: bool = False,
+        seed: int = 0,
     ) -> None:
-        """With `mixup`, batches have `MIX`. Their inputs come mixed, or else their video features are mixed here."""
+        """`mixes_features` applies mixup to the video features. Otherwise the loader has mixed the inputs."""
         super().__init__()
-        self.network, self.kind, self.mixup = network, settings.kind, mixup
+        self.network = network
+        self.patch_dropout = patch_dropout
+        self.mixes_features = mixes_features
+        self.memory_bank_size = settings.queue
         self.cap = LogitScaleCap(-math.log(settings.min_temperature)) if settings.learn_temperature else None
-        self.queue = NegativeQueue(settings.queue, network.architecture.embed_dim) if settings.queue else None
+        kind = losses[settings.kind]
+        options = validate_options(kind.config_type, settings.options, settings.kind)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed_for("loss", seed))
+            self.loss = kind(options, network.architecture.embed_dim)
         network.logit_scale.requires_grad_(settings.learn_temperature)
-        network.logit_bias.requires_grad_(settings.kind == "sigmoid")
+        network.logit_bias.requires_grad_(kind.uses_logit_bias)
         self.clamp_logit_scale()
+
+    def trainable_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """By their names in checkpoints."""
+        named = [*self.network.named_parameters(), *self.loss.named_parameters(prefix="loss")]
+        return ((name, parameter) for name, parameter in named if parameter.requires_grad)
+
+    def term_names(self) -> list[str]:
+        """The keys of `forward`'s result without a reranker, found by running a copy of the loss on a dummy batch."""
+        ones, embeddings = torch.ones(2, 2), torch.ones(2, self.network.architecture.embed_dim)
+        direction = Direction(ones, torch.eye(2), ones < 0)
+        inputs = LossInputs(direction, direction, embeddings, embeddings, torch.ones(()), torch.zeros(()))
+        return list(_checked_terms(copy.deepcopy(self.loss), inputs))
+
+    def new_memory_bank(self) -> MemoryBank | None:
+        """One replica's, if the settings ask for any."""
+        size = self.memory_bank_size
+        return MemoryBank(size, self.network.architecture.embed_dim) if size else None
 
     def clamp_logit_scale(self) -> None:
         """Puts a learned temperature back within its bound, so that all who read it see what the loss does."""
         if self.cap is not None:
             self.network.logit_scale.data.clamp_(max=self.cap.maximum)
 
-    def forward(self, batch: Mapping[str, Tensor]) -> Tensor:
-        """The loss of one micro-batch."""
-        captions, clips = self.embed(batch)
-        labels = labels_of(batch)
-        loss = self.loss(captions[:, 0], clips[:, 0], *labels)
-        return loss if self.network.reranker is None else loss + self.reranking_loss(captions, clips, *labels)
-
-    def embed(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-        """Captions and clips, as `DualEncoder` gives them."""
+    def encode(self, batch: Batch, frozen_batch_size: int | None = None) -> Encoded:
+        """A frozen backbone runs on `frozen_batch_size` samples at a time, if that is given."""
         network = self.network
-        text, video, sound = (
-            [batch[name] for name in names if name in batch]
-            for names in (("tokens", "mask", "words"), ("video", "patches"), ("sound", "heard"))
-        )
-        captions = network.captions(_in_parts(network.read, network.text, self.frozen_rows, *text), batch["mask"])
-        features = _in_parts(network.watch, network.video, self.frozen_rows, *video)
-        if self.mixup == "features":
-            partners = torch.arange(len(captions), device=captions.device) + batch["partner"]
-            for number, own in enumerate(features):
-                weight = batch["weight"].reshape(-1, *[1] * (own.ndim - 1)).to(own.dtype)
-                features[number] = weight * own + (1 - weight) * own.index_select(0, partners)
-        return captions, network.clips(features, *sound)
+        text_features = partial(network.text_features, with_tokens=True)
+        features = _extract(text_features, network.text, batch.text, frozen_batch_size)
+        text = network.text_heads(features, with_tokens=True)
 
-    def loss(self, texts: Tensor, videos: Tensor, video_id: Tensor, caption_id: Tensor, *mix: Tensor) -> Tensor:
-        """From the towers' outputs (B, E), in float32 whatever they were computed in."""
-        texts, videos = unit(texts), unit(videos)
-        batch = (texts, videos, video_id, caption_id)
-        all_texts, all_videos, video_id, caption_id = batch if self.queue is None else self.queue(*batch)
-        return self._both_ways(texts @ all_videos.t(), videos @ all_texts.t(), video_id, caption_id, *mix)
+        patch_dropout = self.patch_dropout if network.training else 0.0
+        video_features = partial(network.video_features, with_tokens=True, patch_dropout=patch_dropout)
+        features = _extract(video_features, network.video, batch.video, frozen_batch_size)
+        if self.mixes_features and batch.targets.mix is not None:
+            features = map_tensors(partial(_mixed, batch.targets.mix), features)
+        video = network.video_heads(features, batch.audio, with_tokens=True)
 
-    def reranking_loss(self, captions: Tensor, clips: Tensor, *labels: Tensor) -> Tensor:
-        """Every clip is conditioned on every caption, so the reranker meets far more wrong pairs than right ones."""
-        cosines = captions[:, 0] @ clips[:, 0].t() + self.network.gains(captions[None], clips[None])[0]
-        return self._both_ways(cosines, cosines.t(), *labels)
+        pairs = Pairs(text.vector, video.vector, batch.targets)
+        if network.reranker is None:
+            return Encoded(pairs, {})
+        # Every clip is conditioned on every caption, so the reranker meets far more wrong pairs than right ones.
+        with torch.autocast(text.vector.device.type, enabled=False):
+            similarity = text.vector @ video.vector.t() + network.rerank_all_pairs(text, video)
+            terms = self._loss_terms(pairs, pairs.targets, similarity, similarity.t())
+        return Encoded(pairs, {f"reranker/{name}": term for name, term in terms.items()})
 
-    def _both_ways(self, t2v: Tensor, v2t: Tensor, video_id: Tensor, caption_id: Tensor, *mix: Tensor) -> Tensor:
-        kin, scale = related(video_id, caption_id, len(t2v)), self._scale()
-        if mix:
-            targets = mixed_targets(*mix)
-            # A mixed clip is no negative for the kin of either source.
-            ignored = (targets @ kin.float() > 0) & (targets == 0)
-            directions = [(t2v * scale, targets.t(), ignored.t()), (v2t * scale, targets, ignored)]
+    def forward(self, encoded: Encoded, memory_bank: MemoryBank | None = None) -> LossTerms:
+        # They are unit vectors already. Normalising here as well keeps the rounding that released runs resume with.
+        pairs = Pairs(l2_normalize(encoded.pairs.text), l2_normalize(encoded.pairs.video), encoded.pairs.targets)
+        candidates = pairs if memory_bank is None else memory_bank(pairs)
+        t2v = pairs.text @ candidates.video.t()
+        v2t = pairs.video @ candidates.text.t()
+        return {**self._loss_terms(pairs, candidates.targets, t2v, v2t), **encoded.local_terms}
+
+    def _loss_terms(self, pairs: Pairs, candidates: Targets, t2v: Tensor, v2t: Tensor) -> LossTerms:
+        """`t2v` and `v2t` are the cosines (B, K) of the pairs with the candidates."""
+        related = _related(pairs.targets, candidates)
+        if pairs.targets.mix is None:
+            # An IPU has no `eye`.
+            own = _indices(t2v)[:, None] == _indices(candidates.video_id)[None, :]
+            by_text = Direction(t2v, own.float(), related & ~own)
+            by_video = by_text._replace(similarity=v2t)
         else:
-            own = own_pairs(len(t2v), t2v.shape[1], t2v.device)
-            directions = [(cosines * scale, own.float(), kin & ~own) for cosines in (t2v, v2t)]
-        if self.kind == "sigmoid":
-            # The mean, because both directions hold each pair of the batch.
-            bias = self.network.logit_bias.float()
-            there, back = (sigmoid_loss(logits + bias, *rest) for logits, *rest in directions)
-            return (there + back) / 2
-        there, back = (softmax_loss(*direction) for direction in directions)
-        return there + back  # The sum, as in Frozen in Time.
-
-    def _scale(self) -> Tensor:
-        scale = self.network.logit_scale.float()
-        return (scale if self.cap is None else self.cap(scale)).exp()
+            targets = _soft_targets(pairs.targets.mix)
+            # A mixed clip is no negative for anything that is related to either of its sources.
+            false_negatives = (targets @ related.float() > 0) & (targets == 0)
+            by_text = Direction(t2v, targets.t(), false_negatives.t())
+            by_video = Direction(v2t, targets, false_negatives)
+        logit_scale = self.network.logit_scale.float()
+        if self.cap is not None:
+            logit_scale = self.cap(logit_scale)
+        logit_bias = self.network.logit_bias.float()
+        inputs = LossInputs(by_text, by_video, pairs.text, pairs.video, logit_scale.exp(), logit_bias)
+        return _checked_terms(self.loss, inputs)
 
 
-def start_temperature(network: DualEncoder, settings: LossSettings) -> None:
-    """Sets the temperature of a run that is starting; a resumed one keeps what it had."""
-    if settings.temperature is not None:
-        network.logit_scale.data.fill_(-math.log(settings.temperature))
+def _checked_terms(loss: Loss, inputs: LossInputs) -> LossTerms:
+    terms = loss(inputs)
+    shapes = {getattr(term, "shape", None) for term in terms.values()} if isinstance(terms, dict) else None
+    if shapes != {()}:
+        raise ModelError(f"{type(loss).__name__} must return a dict of scalar tensors, such as {{'t2v': loss}}.")
+    return terms
+
+
+def total_loss(terms: LossTerms) -> Tensor:
+    first, *others = terms.values()
+    return sum(others, first)
+
+
+def _extract(extract: Callable[[Any], Features], backbone: Backbone, inputs: Any, size: int | None) -> Features:
+    """A frozen backbone needs no graph, and so no more than `size` samples in memory at a time."""
+    if size is None or isinstance(inputs, Features) or not backbone.is_frozen():
+        return extract(inputs)
+    with torch.no_grad():
+        return concatenate([extract(part) for part in split(inputs, size)])
+
+
+def _indices(rows: Tensor) -> Tensor:
+    return torch.arange(len(rows), device=rows.device)
+
+
+def _related(queries: Targets, candidates: Targets) -> Tensor:
+    """(B, K) bool: true for candidates with a query's video or caption, and for a memory bank's empty slots."""
+    same_video = queries.video_id[:, None] == candidates.video_id[None, :]
+    same_caption = queries.caption_id[:, None] == candidates.caption_id[None, :]
+    return same_video | same_caption | (candidates.video_id[None, :] < 0)
+
+
+def _mixed(mix: Mix, features: Tensor) -> Tensor:
+    """Blends each sample's features (B, ...) with its partner's."""
+    weight = mix.weight.reshape(-1, *(1 for _ in features.shape[1:])).to(features.dtype)
+    return weight * features + (1 - weight) * features.index_select(0, _indices(features) + mix.partner)
+
+
+def _soft_targets(mix: Mix) -> Tensor:
+    """(B, B): how much of clip i caption j describes."""
+    samples = _indices(mix.weight)
+    own = (samples[None, :] == samples[:, None]).float()
+    partner = (samples[None, :] == (samples + mix.partner)[:, None]).float()
+    return mix.weight[:, None] * own + (1 - mix.weight[:, None]) * partner

@@ -1,49 +1,73 @@
-"""The `model` and `loss` sections of a config."""
+"""The `model` and `loss` sections of a config, and what a model's name refers to.
+
+It imports no torch, so that a mistyped setting or path is refused at once.
+"""
 
 from __future__ import annotations
 
+import re
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
+from freezeframe.core.errors import ModelError
+from freezeframe.core.files import settled
+from freezeframe.core.paths import expand
+from freezeframe.core.plugins import validate_options
 from freezeframe.core.settings import Settings
-from freezeframe.models.architecture import RerankerSpec
+from freezeframe.models.architecture import RerankerConfig
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_CHECKPOINT_SUFFIXES = (".pt", ".pth", ".tar", ".ckpt", ".bin", ".safetensors")
 
 
 class Scratch(Settings):
-    """A tower with random weights."""
+    """A backbone that trains from scratch."""
 
+    backbone: str
+    options: dict[str, Any] = {}
+    """The settings of [your own backbone](extending.md#a-backbone)."""
     width: PositiveInt = 768
-    """The width of its tokens."""
+    """The hidden size."""
     depth: PositiveInt = 12
-    """Its number of blocks."""
+    """The number of transformer blocks."""
     heads: PositiveInt | None = None
-    """Default: one for every 64 of the width."""
+    """Attention heads. Default: one for every 64 of the width."""
     position_std: float = Field(0.02, ge=0)
-    """The deviation at which position tables start. A small video tower learns sooner from about 1."""
+    """The standard deviation at which position embeddings start. A small video backbone learns sooner from about 1."""
 
     @property
     def head_count(self) -> int:
         return self.heads or max(1, self.width // 64)
 
     @model_validator(mode="after")
-    def _heads_divide(self) -> Scratch:
+    def _is_consistent(self) -> Scratch:
         if self.width % self.head_count:
             raise ValueError(f"{self.head_count} heads do not divide a width of {self.width}")
+        if self.options or self.backbone != type(self).model_fields["backbone"].default:
+            from freezeframe.models.backbones import text_backbones, video_backbones
+
+            registry = video_backbones if isinstance(self, ScratchVideo) else text_backbones
+            validate_options(registry[self.backbone].config_type, self.options, self.backbone)
         return self
 
 
 class ScratchVideo(Scratch):
+    backbone: str = "space-time"
+    """The video backbone: `space-time`, `clip`, `siglip`, or [your own](extending.md#a-backbone)."""
     patch: PositiveInt = 16
     """The side of a patch, in pixels."""
     attention_gain: float = Field(1.0, gt=0)
-    """Scales the starting queries and keys. Even attention is blind to motion, and a small tower is slow to
+    """Scales the initial query and key weights. Uniform attention is blind to motion, and a small backbone is slow to
     leave it; about 3 starts it sharp."""
 
 
 class ScratchText(Scratch):
+    backbone: str = "bert"
+    """The text backbone: `bert`, `clip`, `siglip`, or [your own](extending.md#a-backbone)."""
     word_std: float = Field(0.02, ge=0)
-    """The deviation at which word vectors start."""
+    """The standard deviation at which token embeddings start."""
 
 
 class SpeechSettings(Settings):
@@ -52,7 +76,7 @@ class SpeechSettings(Settings):
     layer: int = -1
     """The hidden layer to take: 0 is the input of the first block, and -1 the model's output."""
     max_seconds: float = Field(30.0, gt=0, le=600)
-    """Only this much of a clip's start is heard."""
+    """Only this much audio is used, from a clip's start."""
 
 
 class ModelSettings(Settings):
@@ -60,31 +84,31 @@ class ModelSettings(Settings):
     """A whole model to start from, in place of `video` and `text`: a run or model folder, a SigLIP or
     CLIP model (hub name or folder), or an original checkpoint."""
     video: str | ScratchVideo = "google/vit-base-patch32-224-in21k"
-    """The ViT that starts the space-time tower, or the sizes of a new one."""
+    """The video backbone: a pretrained ViT that starts a space-time transformer, or the settings of a new one."""
     text: str | ScratchText = "distilbert/distilbert-base-uncased"
-    """A BERT, DistilBERT or RoBERTa model, or the sizes of a new one."""
+    """The text backbone: a pretrained BERT, DistilBERT or RoBERTa model, or the settings of a new one."""
     tokenizer: str | None = None
-    """Where to find the tokenizer of an original checkpoint or a new text tower. Default: DistilBERT's or
+    """Where to find the tokenizer of an original checkpoint or a new text backbone. Default: DistilBERT's or
     BERT's for the first, the words of the training captions for the second."""
     embed_dim: PositiveInt = 256
-    """The width of new projections."""
+    """The embedding dimension of new projections."""
     num_frames: int | None = Field(None, gt=0, le=4096)
-    """The length of the temporal table, and the default of `train.frames` and `eval.frames`.
+    """The length of the temporal embedding, and the default of `train.frames` and `eval.frames`.
     Default: the model's own, or 4."""
     grow_frames: Literal["zeros", "nearest", "linear"] = "linear"
-    """How a trained temporal table is extended to more frames."""
+    """How a trained temporal embedding is extended to more frames."""
     image_size: int | None = Field(None, gt=0, le=4096)
-    """The side of a frame. Default: the model's own, or 224. Position tables are interpolated."""
+    """The input resolution: a frame's side. Default: the model's own, or 224. Position embeddings are interpolated."""
     max_tokens: int | None = Field(None, ge=3)
-    """Longer captions are cut. Default: the model's own, or 64."""
+    """Longer captions are truncated. Default: the model's own, or 64."""
     temporal_layers: int | None = Field(None, ge=0)
-    """Transformer blocks over the frames of a SigLIP or CLIP model, before their mean."""
+    """Blocks of a temporal transformer over the frames of a SigLIP or CLIP model, before mean pooling."""
     heads: bool = False
-    """Add a light head to each tower of a SigLIP or CLIP model. They start as the identity."""
+    """Add a linear adapter to each backbone of a SigLIP or CLIP model. They start as the identity."""
     audio: SpeechSettings | None = None
-    """Fuse these audio features into a SigLIP or CLIP model's video vector; `{}` takes the defaults. It trains from
+    """Fuse these audio features into a SigLIP or CLIP model's video embedding; `{}` takes the defaults. It trains from
     a store."""
-    reranker: RerankerSpec | None = None
+    reranker: RerankerConfig | None = None
     """Add a [text-conditioned reranker](research.md#the-reranker); `{}` takes the defaults. It trains with the
     model."""
 
@@ -97,13 +121,44 @@ class ModelSettings(Settings):
 
 
 class LossSettings(Settings):
-    kind: Literal["softmax", "sigmoid"] = "softmax"
-    """Symmetric cross-entropy, or SigLIP's pairwise loss."""
+    kind: Literal["softmax", "sigmoid"] | str = "softmax"
+    """The loss: symmetric InfoNCE, SigLIP's sigmoid loss, or the name of [your own](extending.md#a-loss)."""
+    options: dict[str, Any] = {}
+    """The settings of your own loss."""
     temperature: float | None = Field(None, gt=0)
-    """Default: the model's own, or 0.05."""
+    """The softmax temperature. Default: the model's own, or 0.05."""
     learn_temperature: bool = False
-    """Train the temperature. The sigmoid loss always trains its bias."""
+    """Train the temperature (the logit scale). The sigmoid loss always trains its bias."""
     min_temperature: float = Field(0.01, gt=0)
     """A learned temperature stays at or above this."""
     queue: int = Field(0, ge=0, le=1 << 20)
-    """Also use this many of a replica's most recent pairs as negatives. They get no gradient."""
+    """The size of a memory bank: this many of a replica's latest pairs are further negatives, with no gradient."""
+
+    @model_validator(mode="after")
+    def _is_registered(self) -> LossSettings:
+        if self.options or self.kind not in ("softmax", "sigmoid"):
+            from freezeframe.models.losses import losses
+
+            validate_options(losses[self.kind].config_type, self.options, self.kind)
+        return self
+
+
+def find_model(path: Path) -> Path | None:
+    """The model folder that `path` is, or that a run at `path` holds."""
+    for folder in (settled(path), settled(path / "model")):
+        if (folder / "model.json").is_file():
+            return folder
+    return None
+
+
+def require_hub_name(name: str) -> None:
+    """For a name that is not found here. A mistyped path must not fetch a stranger's model of that name."""
+    looks_local = name.endswith(_CHECKPOINT_SUFFIXES) or Path(name.partition("/")[0]).exists()
+    if looks_local or not _HUB_NAME.fullmatch(name):
+        raise ModelError(f"{name} does not exist. Give a run or model folder, a checkpoint or a hub name.")
+
+
+def require_model(name: str) -> None:
+    """Refuses what is neither here nor could be on the hub."""
+    if not settled(expand(name)).exists():
+        require_hub_name(name)

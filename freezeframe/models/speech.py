@@ -1,4 +1,4 @@
-"""Features of sound from a frozen self-supervised speech model: wav2vec 2.0 or HuBERT, through transformers."""
+"""Audio features from a frozen self-supervised speech model: wav2vec 2.0 or HuBERT, through transformers."""
 
 from __future__ import annotations
 
@@ -9,27 +9,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from freezeframe.batch import FlatBatch
 from freezeframe.core.errors import ConfigError, ModelError, first_line, some_of
 from freezeframe.core.fingerprints import fingerprint_files
-from freezeframe.models.architecture import SoundSpec
-from freezeframe.models.formats.repository import Repository
-from freezeframe.models.formats.tensors import read_tensors
+from freezeframe.models.architecture import AudioConfig
+from freezeframe.models.hub import Repository
 from freezeframe.models.settings import SpeechSettings
+from freezeframe.models.tensors import read_tensors
 
-SHIFT, _WINDOW = 320, 400  # In samples at 16 kHz.
+# The hop and the receptive field of the model's frames, in samples at 16 kHz.
+_HOP, _WINDOW = 320, 400
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _FAMILIES = {"wav2vec2": "Wav2Vec2", "hubert": "Hubert"}
 
 
 def frame_count(samples: int) -> int:
-    """The nearest whole number of 20 ms shifts."""
-    return (samples + SHIFT // 2) // SHIFT
+    """The nearest whole number of 20 ms hops."""
+    return (samples + _HOP // 2) // _HOP
 
 
-def find_speech_model(settings: SpeechSettings) -> tuple[SoundSpec, list[Path]]:
+def find_speech_model(settings: SpeechSettings) -> tuple[AudioConfig, list[Path]]:
     """What the features will be, and the files of the model, which are fetched if need be."""
     source = Repository(settings.model)
-    config = source.json("config.json")
+    config = source.config
     if config.get("model_type") not in _FAMILIES:
         raise ModelError(f"{settings.model} is a '{config.get('model_type')}' model, not wav2vec 2.0 or HuBERT.")
     depth = config.get("num_hidden_layers", 12)
@@ -38,14 +40,14 @@ def find_speech_model(settings: SpeechSettings) -> tuple[SoundSpec, list[Path]]:
     weights = next(filter(None, map(source.file, _WEIGHTS)), None)
     if weights is None:
         raise ModelError(f"The weights of {settings.model} (model.safetensors) are absent, or could not be fetched.")
-    spec = SoundSpec(
+    audio = AudioConfig(
         width=config.get("hidden_size", 768),
         layer=settings.layer % (depth + 1),
         max_seconds=settings.max_seconds,
         normalise=source.json("preprocessor_config.json", required=False).get("do_normalize", True),
         weights=fingerprint_files([weights]),
     )
-    return spec, [weights.with_name("config.json"), weights]
+    return audio, [weights.with_name("config.json"), weights]
 
 
 def _network(files: list[Path]) -> nn.Module:
@@ -53,12 +55,12 @@ def _network(files: list[Path]) -> nn.Module:
     import transformers
 
     folder = files[0].parent
-    given = Repository(str(folder)).json("config.json")
+    given = Repository(str(folder)).config
     weights = read_tensors(next((path for path in files if path.name in _WEIGHTS), folder / _WEIGHTS[0]))
     try:
         family = _FAMILIES[given["model_type"]]
         kind = getattr(transformers, f"{family}Config")
-        own = vars(kind()).keys() - vars(transformers.PretrainedConfig()).keys()  # Its sizes, and nothing else.
+        own = vars(kind()).keys() - vars(transformers.PretrainedConfig()).keys()  # Only its sizes are kept.
         with torch.random.fork_rng(devices=[]):
             network = getattr(transformers, f"{family}Model")(kind(**{key: given[key] for key in own & given.keys()}))
         theirs = {_plain_name(name): value for name, value in weights.items()}
@@ -81,29 +83,41 @@ def _plain_name(name: str) -> str:
 
 
 class SpeechModel(nn.Module):
-    def __init__(self, spec: SoundSpec, files: list[Path]) -> None:
+    def __init__(self, config: AudioConfig, files: list[Path]) -> None:
         super().__init__()
-        self.spec = spec
+        self.config = config
         self.network: Any = _network(files)
         self.float().eval()
 
-    def forward(self, sound: Tensor) -> Tensor:
-        """One clip's (n,) samples -> (frame_count(n), width).
+    @torch.no_grad()
+    def forward(self, waveform: Tensor) -> Tensor:
+        """One clip's (n,) samples -> (frame_count(n), width), on the host.
 
         Clips go one at a time: the base model normalises over time, so padding changes its output despite a mask.
         """
-        frames = frame_count(len(sound))
+        frames = frame_count(len(waveform))
         if frames == 0:
-            return sound.new_zeros(0, self.spec.width)
-        if self.spec.normalise:
-            sound = (sound - sound.mean()) / (sound.var(unbiased=False) + 1e-7).sqrt()
-        is_last = self.spec.layer == self.network.config.num_hidden_layers
-        output = self.network(F.pad(sound, (0, max(0, _WINDOW - len(sound))))[None], output_hidden_states=not is_last)
+            return torch.zeros(0, self.config.width)
+        waveform = waveform.to(self.network.device)
+        if self.config.normalise:
+            waveform = (waveform - waveform.mean()) / (waveform.var(unbiased=False) + 1e-7).sqrt()
+        waveform = F.pad(waveform, (0, max(0, _WINDOW - len(waveform))))
+        is_last = self.config.layer == self.network.config.num_hidden_layers
+        output = self.network(waveform[None], output_hidden_states=not is_last)
         # Some versions leave the final norm out of the last of `hidden_states`.
-        features = (output.last_hidden_state if is_last else output.hidden_states[self.spec.layer])[0]
-        return F.pad(features, (0, 0, 0, frames - len(features)))  # The model gives that many, or one fewer.
+        features = (output.last_hidden_state if is_last else output.hidden_states[self.config.layer])[0]
+        return F.pad(features, (0, 0, 0, frames - len(features))).cpu()  # The model may give one frame fewer.
+
+    def encode_waveforms(self, batch: FlatBatch) -> FlatBatch:
+        """Fills in the audio features of those samples that the loader gave a waveform."""
+        lengths = batch["waveform_length"].tolist() if "waveform" in batch else []
+        for sample, length in enumerate(lengths):
+            if frame_count(length) > 0:
+                batch["audio_features"][sample] = mean_over_time(self(batch["waveform"][sample, :length]))
+                batch["has_audio"][sample] = True
+        return batch
 
 
-def pooled(features: Tensor) -> Tensor:
+def mean_over_time(features: Tensor) -> Tensor:
     """(frames, width) -> (width,), which is zero for no frames."""
     return features.float().sum(dim=0) / max(1, len(features))

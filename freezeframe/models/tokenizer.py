@@ -10,7 +10,8 @@ from typing import Any, Iterable, Sequence
 import tokenizers
 import torch
 from tokenizers import normalizers, pre_tokenizers, processors
-from torch import Tensor
+
+from freezeframe.batch import Text
 
 _MAX_WORDS = 30_000
 _SURROGATES = re.compile("[\ud800-\udfff]")
@@ -19,8 +20,10 @@ _SURROGATES = re.compile("[\ud800-\udfff]")
 class Tokenizer:
     def __init__(self, definition: str, pad_id: int, max_tokens: int, always_pad: bool = False) -> None:
         """`always_pad` is for models that attend to padding, and so need all of it."""
-        self.definition, self.pad_id = definition, pad_id
-        self.max_tokens, self.always_pad = max_tokens, always_pad
+        self.definition = definition
+        self.pad_id = pad_id
+        self.max_tokens = max_tokens
+        self.always_pad = always_pad
         self._backend = tokenizers.Tokenizer.from_str(definition)
         self._backend.no_padding()
         self._backend.enable_truncation(max_tokens)
@@ -42,11 +45,13 @@ class Tokenizer:
         # One at a time: the batch call starts a thread pool, which forked loader workers would inherit.
         return self._backend.encode(_SURROGATES.sub("\ufffd", text)).ids
 
-    def pad(self, rows: Sequence[Sequence[int]], fixed: bool = False) -> tuple[Tensor, Tensor]:
-        """int32 tokens and mask (B, L). L is the longest row, or `max_tokens` if `fixed`."""
-        length = self.max_tokens if fixed or self.always_pad else max(map(len, rows))
-        tokens = torch.tensor([[*row, *[self.pad_id] * (length - len(row))] for row in rows], dtype=torch.int32)
-        return tokens, (torch.arange(length) < torch.tensor([len(row) for row in rows])[:, None]).int()
+    def pad(self, captions: Sequence[Sequence[int]], fixed_length: bool = False) -> Text:
+        """int32 tensors (B, L) from what `encode` gave. L is the longest caption's length, or else `max_tokens`."""
+        lengths = [len(ids) for ids in captions]
+        length = self.max_tokens if fixed_length or self.always_pad else max(lengths)
+        padded = [list(ids) + [self.pad_id] * (length - len(ids)) for ids in captions]
+        attention_mask = torch.arange(length) < torch.tensor(lengths)[:, None]
+        return Text(torch.tensor(padded, dtype=torch.int32), attention_mask.int())
 
 
 def _is_cased(backend: tokenizers.Tokenizer) -> bool:

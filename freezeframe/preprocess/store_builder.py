@@ -25,11 +25,11 @@ from freezeframe.datasets.loader import load_batches
 from freezeframe.datasets.settings import DataSettings
 from freezeframe.datasets.store import CAPTIONS, Store, read_captions
 from freezeframe.media.reading import Reader
-from freezeframe.preprocess.extractor import Clip, Extractor
+from freezeframe.preprocess.extractors import Clip, Extractor
 from freezeframe.preprocess.table_builder import BuildResult, Outcome, TableBuilder
-from freezeframe.store.manifest import Manifest, differences, is_store, read_listing, survey, write_listing
+from freezeframe.store.manifest import Manifest, differences, is_store, read_listing, update_listing, write_listing
 from freezeframe.store.parquet import write_parquet
-from freezeframe.store.planning import Consent, Plan
+from freezeframe.store.planning import Plan, UpdatePolicy
 
 _CAPTIONS_PER_CLIP = 8  # About this many captions cost as much to encode as one clip.
 
@@ -63,7 +63,7 @@ class _ExtractorInputs:
 
 
 @dataclass(frozen=True)
-class FilledStore:
+class BuiltStore:
     store: Store
     # By extractor: the keys `kept` from before and `read` now, and of the latter, those `written` and `rejected`.
     tables: dict[str, dict[str, Any]]
@@ -80,12 +80,12 @@ class StoreBuilder:
     batch_size: int
     data: DataSettings
 
-    def run(self, is_cache: bool, consent: Consent, others: Sequence[Path]) -> FilledStore:
+    def run(self, is_cache: bool, policy: UpdatePolicy, others: Sequence[Path]) -> BuiltStore:
         """A cache store may be updated with any data. `others` are stores that rows may be copied from."""
         builders = {name: TableBuilder(self.folder / name, self.distributed) for name in self.extractors}
         skipped = SkippedClips(self.catalogue, self.data.strict, self.data.max_skipped)
         with locked(self.folder) if self.distributed.is_main else nullcontext():
-            manifest = self._prepare(builders, is_cache, consent, others) if self.distributed.is_main else None
+            manifest = self._prepare(builders, is_cache, policy, others) if self.distributed.is_main else None
             results = {
                 name: builder.build(partial(self._extract, name), partial(self._skip, name, skipped), name)
                 for name, builder in builders.items()
@@ -96,7 +96,7 @@ class StoreBuilder:
             self.distributed.all_gather_object(None)
             store = Store(self.folder)
             self.distributed.all_gather_object(None)
-        return FilledStore(store, {name: self._report(name, builders[name].plan, results[name]) for name in builders})
+        return BuiltStore(store, {name: self._report(name, builders[name].plan, results[name]) for name in builders})
 
     def _takes_videos(self, name: str) -> bool:
         return self.extractors[name].subject == "video"
@@ -113,7 +113,7 @@ class StoreBuilder:
         return self._videos if self._takes_videos(name) else self._captions
 
     def _prepare(
-        self, builders: Mapping[str, TableBuilder], is_cache: bool, consent: Consent, others: Sequence[Path]
+        self, builders: Mapping[str, TableBuilder], is_cache: bool, policy: UpdatePolicy, others: Sequence[Path]
     ) -> Manifest:
         """Plans every table, and marks the store as incomplete if it will be unusable during the update."""
         signatures = {name: json.loads(json.dumps(one.signature())) for name, one in self.extractors.items()}
@@ -121,16 +121,16 @@ class StoreBuilder:
         video_tables = [name for name in builders if self._takes_videos(name)]
         before = read_listing(self.folder) or {}
         paths = {key: unescape_name(key) for key in self._videos.index_of} if video_tables else {}
-        listing = survey(paths, before, forget=consent.prune)
+        listing = update_listing(paths, before, forget=policy.prune)
 
         def plan(name: str) -> Plan:
             donors = [other / name for other in others if _signature_in(other, name) == signatures[name]]
             files = listing if name in video_tables else None
-            return builders[name].prepare(self._keys(name).index_of, files, lambda key: consent.prune, donors)
+            return builders[name].prepare(self._keys(name).index_of, files, lambda key: policy.prune, donors)
 
         video_plans = [plan(name) for name in video_tables]
         if not is_cache:
-            self._require_same_data(video_plans[0] if video_plans else Plan(), paths, consent)
+            self._require_same_data(video_plans[0] if video_plans else Plan(), paths, policy)
         remove_drafts(self.folder)
         for name in builders.keys() - video_tables:
             if _is_retokenized(manifest.signatures.get(name), signatures[name]):
@@ -165,12 +165,12 @@ class StoreBuilder:
                 )
         return manifest
 
-    def _require_same_data(self, plan: Plan, paths: Mapping[str, str], consent: Consent) -> None:
+    def _require_same_data(self, plan: Plan, paths: Mapping[str, str], policy: UpdatePolicy) -> None:
         """Refuses to update a store with other videos, since it may hold the only copy of its frames and captions."""
         refusal = StorageError(f"The store {self.folder} holds other videos. Choose another folder, or delete it.")
         if paths.keys().isdisjoint(plan.recognised | plan.unrecognised) and plan.is_other_collection():
             raise refusal
-        if not consent.replace and (swapped := plan.swapped_folder()) is not None:
+        if not policy.replace and (swapped := plan.swapped_folder()) is not None:
             raise StorageError(
                 f"The store {self.folder} holds other videos of the same names as those in {swapped}. Choose another "
                 "folder, or if these are to replace them, run `freezeframe preprocess --replace`."

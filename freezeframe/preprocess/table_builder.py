@@ -63,13 +63,13 @@ class TableBuilder:
         self.plan = Planner(keys, listing).plan(stored, donor_entries, prunes)
         return self.plan
 
-    def give_up_on(self, key: str) -> None:
+    def skip(self, key: str) -> None:
         """Takes a key out of the plan, because its content is known to be unreadable."""
-        del self.plan.to_make[key]
+        del self.plan.to_compute[key]
 
     @property
     def has_work(self) -> bool:
-        return bool(self._damaged or self.plan.to_make or self.plan.copies or self.plan.relabelled)
+        return bool(self._damaged or self.plan.to_compute or self.plan.copies or self.plan.relabelled)
 
     @property
     def takes_rows_away(self) -> bool:
@@ -81,7 +81,7 @@ class TableBuilder:
         if self._distributed.is_main:
             self._reuse_rows()
         # Only the main process has the plan. Gathering it is also a barrier, before any process adds a shard.
-        stamps = self._distributed.all_gather_object(self.plan.to_make)[0]
+        stamps = self._distributed.all_gather_object(self.plan.to_compute)[0]
         first_with_stamp: dict[str, str] = {}
         originals, duplicates = {}, {}
         for key, stamp in stamps.items():
@@ -112,7 +112,7 @@ class TableBuilder:
             path.unlink()
         # Copies come first, while their sources still have the labels that the plan knows.
         for label in self._copy(self.plan.copies):
-            self.plan.to_make[label.key] = label.stamp
+            self.plan.to_compute[label.key] = label.stamp
         by_shard: dict[Path, dict[Label, Label | None]] = defaultdict(dict)
         for entry, new in self.plan.relabelled.items():
             by_shard[entry.shard][entry.label] = new

@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from freezeframe.backends.choosing import choose_torch
 from freezeframe.backends.settings import MachineSettings
+from freezeframe.batch import split
 from freezeframe.core import limits
 from freezeframe.core.console import logger, warn_once
 from freezeframe.core.errors import ConfigError, DataError, ModelError, StorageError
@@ -27,13 +28,15 @@ from freezeframe.models.settings import ModelSettings
 from freezeframe.search import lookup, media
 from freezeframe.search.index_builder import signature_of
 from freezeframe.search.library import Day, Filters, IndexedFiles
+from freezeframe.search.lookup import MAX_MOMENTS_PER_FILE, Moment, temporal_nms, top_moments
 from freezeframe.search.manifest import NAME, IndexManifest
-from freezeframe.search.moments import MOMENTS_A_FILE, Moment, choose, merge
-from freezeframe.search.reranking import Rerank, SecondStage
+from freezeframe.search.windows import QueryReranker
 from freezeframe.store.manifest import read_listing
 
 Hit = Dict[str, Any]
-_WINDOWS_A_HIT, _FEWEST_WINDOWS, _ENOUGH_WINDOWS = 20, 200, 10_000
+_WINDOWS_PER_HIT = 20
+_MIN_WINDOWS = 200
+_ENOUGH_WINDOWS = 10_000
 _NO_FILTERS = Filters()
 
 
@@ -58,7 +61,9 @@ class Index:
         self._manifest = IndexManifest.read(self._folder)
         if not self._manifest.complete:
             logger.warning(f"{folder} was not finished, so some files are missing. Run `freezeframe index` again.")
-        self._model, self._rescore, self._rerank = model or self._manifest.model, rescore == "bank", rerank
+        self._model = model or self._manifest.model
+        self._qb_norm = rescore == "bank"
+        self._rerank = rerank
         self.library = expand(library).absolute() if library else Path(self._manifest.library)
         listing = read_listing(self._folder)
         self._lookup = lookup.load(self._folder, listing, exact)
@@ -98,11 +103,6 @@ class Index:
             )
         return embedder
 
-    @cached_property
-    def _second_stage(self) -> SecondStage | None:
-        count = self._embedder.shortlist(self._rerank, "--rerank")
-        return SecondStage(self._embedder, self._lookup, self.indexed_files, count) if count else None
-
     def search(
         self,
         text: str,
@@ -132,11 +132,13 @@ class Index:
             if isinstance(text, str) and not 0 < len(text.strip()) <= limits.QUERY_CHARACTERS:
                 which = "A query" if len(queries) == 1 else f"Query {number}"
                 raise DataError(f"{which} must have from 1 to {limits.QUERY_CHARACTERS:,} characters.")
-        second = self._second_stage
-        return [
-            self._hits(caption[0].numpy(), k, self._rescore, filters, second.for_caption(caption) if second else None)
-            for caption in self._embedder.text_rows(queries, second is not None)
-        ]
+        embedder = self._embedder
+        shortlist = embedder.shortlist_length(self._rerank, "--rerank")
+        hits = []
+        for query in split(embedder.encode_text(queries, with_tokens=shortlist > 0), 1):
+            rerank = QueryReranker(query, embedder, self._lookup, self.indexed_files, shortlist) if shortlist else None
+            hits.append(self._hits(query.vector[0].numpy(), k, self._qb_norm, filters, rerank))
+        return hits
 
     def search_like(
         self,
@@ -150,7 +152,7 @@ class Index:
     ) -> list[Hit]:
         """The `k` moments that look most like a picture or a clip."""
         filters = Filters.of(folder, since, until, min_score)
-        return self._hits(self._embedder.encode_video(path)[0].numpy(), k, False, filters)
+        return self._hits(self._embedder.encode_files(path)[0].numpy(), k, False, filters)
 
     def more_like(
         self,
@@ -179,7 +181,7 @@ class Index:
         return self._lookup.duration_of(self.indexed_files.number_of(file_id))
 
     def save_clip(self, hit: Mapping[str, Any], out: str | os.PathLike[str]) -> Path:
-        """Saves a hit from its `start` to its `end` as an MP4 with its sound, or copies a picture, and gives the path.
+        """Saves a hit from its `start` to its `end` as an MP4 with its audio, or copies a picture, and gives the path.
 
         `out` is a new file, or else a folder in which the clip gets a name of its own.
         """
@@ -187,20 +189,16 @@ class Index:
             raise DataError("save_clip takes one hit, as a search gives it.")
         file = self.indexed_files.number_of(hit["id"])
         self.indexed_files.require_as_indexed(file, hit.get("version"))
-        stretch = media.Stretch.of(self.indexed_files, file, self.duration_of(hit["id"]), hit["start"], hit["end"])
-        return media.save(stretch, expand(out), self._reader)
-
-    @cached_property
-    def _reader(self) -> Reader:
-        return Reader()
+        segment = media.Segment.of(self.indexed_files, file, self.duration_of(hit["id"]), hit["start"], hit["end"])
+        return media.save(segment, expand(out), Reader())
 
     def _hits(
         self,
         query: np.ndarray,
         k: int,
-        rescored: bool,
+        qb_norm: bool,
         filters: Filters = _NO_FILTERS,
-        rerank: Rerank | None = None,
+        rerank: QueryReranker | None = None,
         without: tuple[int, float] | None = None,
     ) -> list[Hit]:
         """`without` is a file and a time, whose moment is left out."""
@@ -208,18 +206,20 @@ class Index:
             raise ConfigError(f"k must be from 1 to {limits.HITS:,}, not {k!r}.")
         files = self.indexed_files.matching(filters)
         # With few files, no number of candidates can give k moments without taking more than its share from one.
-        most_varied = MOMENTS_A_FILE * (len(self._lookup.files) if files is None else int(files.sum()))
-        count = max(_FEWEST_WINDOWS, _WINDOWS_A_HIT * int(k), 2 * (self._rerank or 0))
+        most_varied = MAX_MOMENTS_PER_FILE * (len(self._lookup.files) if files is None else int(files.sum()))
+        count = max(_MIN_WINDOWS, _WINDOWS_PER_HIT * int(k), 2 * (self._rerank or 0))
         while most_varied:
-            rows, scores = self._lookup.top(query, count, rescored, files)
+            rows, scores = self._lookup.top(query, count, qb_norm, files)
             if rerank is not None:
                 rows, scores = rerank(rows, scores)
             moments = [
-                one for one in merge(self._lookup.windows[rows], scores) if round(one.score, 6) >= filters.min_score
+                one
+                for one in temporal_nms(self._lookup.windows[rows], scores)
+                if round(one.score, 6) >= filters.min_score
             ]
             if without is not None:
                 moments = [one for one in moments if one.file != without[0] or not one.start <= without[1] <= one.end]
-            chosen, varied = choose(moments, k)
+            chosen, varied = top_moments(moments, k)
             exhausted = len(rows) < count or scores[-1] < filters.min_score
             # Otherwise a few long videos took every candidate, and more are needed.
             if exhausted or (len(chosen) == k and (varied >= min(k, most_varied) or count >= _ENOUGH_WINDOWS)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -13,6 +14,7 @@ from typing import Any, Generator
 import numpy as np
 
 from freezeframe.backends.base import Backend
+from freezeframe.batch import Embeddings
 from freezeframe.core.console import logger, quiet
 from freezeframe.core.errors import DataError, MediaError, MediaErrorKind, StorageError
 from freezeframe.core.files import locked, remove_drafts
@@ -22,19 +24,20 @@ from freezeframe.core.paths import expand, unescape_name
 from freezeframe.core.plugins import require
 from freezeframe.datasets.errors import require_few
 from freezeframe.inference.embedder import Embedder
-from freezeframe.inference.hubs import popularity
+from freezeframe.inference.rescoring import hubness
 from freezeframe.media.reading import Reader
 from freezeframe.models.building import build_model
-from freezeframe.models.fingerprint import fingerprint, fingerprint_tensors
-from freezeframe.models.formats.locating import find_model
+from freezeframe.models.dual_encoder import Model
+from freezeframe.models.settings import find_model
+from freezeframe.models.tensors import fingerprint_tensors
 from freezeframe.preprocess.table_builder import BuildResult, Outcome, TableBuilder
 from freezeframe.search import lookup
 from freezeframe.search.library import Scan, scan
 from freezeframe.search.manifest import NAME, WINDOWS, IndexManifest, IndexSettings
-from freezeframe.search.windows import Chunk, chunk_loader, embed_chunks
-from freezeframe.store.manifest import Listing, read_listing, survey, write_listing
+from freezeframe.search.windows import Chunk, WindowEmbedder
+from freezeframe.store.manifest import Listing, read_listing, update_listing, write_listing
 from freezeframe.store.parquet import Row
-from freezeframe.store.planning import Consent, Plan
+from freezeframe.store.planning import Plan, UpdatePolicy
 from freezeframe.training.settings import Job
 
 
@@ -56,8 +59,8 @@ class IndexBuilder:
         built = build_model(self.job.model.model_copy(update={"init": self.model}), self.job.seed)
         return Embedder(built, self.backend, self.job.eval, self.job.data)
 
-    def run(self, overwrite: bool, consent: Consent) -> dict[str, Any]:
-        """What was `kept`, `added`, `away`, `removed` and `skipped`; nothing in a process that is not the writer."""
+    def run(self, overwrite: bool, policy: UpdatePolicy) -> dict[str, Any]:
+        """What was `kept`, `added`, `away`, `removed` and `skipped`; nothing in any process but the main one."""
         distributed = self.backend.distributed
         builder = TableBuilder(self.folder / WINDOWS, distributed, by_row=False)
         with ExitStack() as stack, self.backend.session(), quiet(not distributed.is_main):
@@ -67,21 +70,19 @@ class IndexBuilder:
                 return {}
             files = scan(self.library)
             stack.enter_context(locked(self.folder, StorageError(f"Another process is writing to {self.folder}.")))
-            manifest, library_before = self._opened(overwrite)
-            listing = self._prepare(builder, files, manifest, library_before, consent)
+            manifest, library_before = self._open_manifest(overwrite)
+            listing = self._prepare(builder, files, manifest, library_before, policy)
             result = self._build(builder)
             errors = {**self._errors, **result.errors}
-            self._date(listing, errors)
+            self._read_dates(listing, errors)
             windows = lookup.refresh(self.folder, self.settings.faiss)
             stamps = {key: listing[key].fingerprint if key in listing else "" for key in errors}
             manifest.rejected = {key: [stamps[key], one.reason, one.kind.value] for key, one in sorted(errors.items())}
             manifest.complete, manifest.overwriting = True, False
             manifest.write(self.folder)
         if windows == 0:
-            first = errors[min(errors)]
-            raise DataError(
-                f"None of the {len(files.paths)} files in {self.library} can be read. The first is {first}."
-            )
+            first = f" The first is {errors[min(errors)]}." if errors else ""
+            raise DataError(f"None of the {len(files.paths)} files in {self.library} can be read.{first}")
         if errors:  # Those of earlier runs count too.
             data = self.job.data
             require_few(str(errors[max(errors)]), len(errors), self._file_count, data.strict, data.max_skipped)
@@ -95,7 +96,7 @@ class IndexBuilder:
             "skipped": [{"path": error.path, "reason": error.reason} for _, error in sorted(errors.items())],
         }
 
-    def _opened(self, overwrite: bool) -> tuple[IndexManifest, str]:
+    def _open_manifest(self, overwrite: bool) -> tuple[IndexManifest, str]:
         """The manifest that the index is to have, and the library that its rows are of."""
         exists = (self.folder / NAME).is_file()
         if not exists and any(self.folder.glob("[!.]*")):
@@ -120,7 +121,11 @@ class IndexBuilder:
     def _manifest(self, old: IndexManifest | None) -> IndexManifest:
         path, job = expand(self.model), self.job
         weights = sorted((find_model(path) or path).glob("*.safetensors")) or [path]
-        windows = {"window": self.settings.window, "stride": self.settings.step, "features": self.settings.features}
+        windows = {
+            "window": self.settings.window,
+            "stride": self.settings.effective_stride,
+            "features": self.settings.features,
+        }
         new = IndexManifest(
             library=str(self.library),
             model=str(path.resolve()) if path.exists() else self.model,
@@ -130,10 +135,10 @@ class IndexBuilder:
             signature={},
             faiss=self.settings.faiss,
         )
-        telling = ("model", "model_stamp", "model_settings", "asked")
-        if old and old.complete and all(getattr(old, key) == getattr(new, key) for key in telling):
+        inputs = ("model", "model_stamp", "model_settings", "asked")
+        if old and old.complete and all(getattr(old, key) == getattr(new, key) for key in inputs):
             return replace(new, signature=old.signature)
-        self._embedder.shortlist(int(self.settings.features), "index.features")
+        self._embedder.shortlist_length(int(self.settings.features), "index.features")
         return replace(new, signature={**windows, **signature_of(self._embedder)})
 
     def _require_same(self, manifest: IndexManifest, signature: dict[str, Any]) -> None:
@@ -141,22 +146,22 @@ class IndexBuilder:
             raise StorageError(f"The index {self.folder} was made with {found}. Pass --overwrite to make it afresh.")
 
     def _prepare(
-        self, builder: TableBuilder, files: Scan, manifest: IndexManifest, library_before: str, consent: Consent
+        self, builder: TableBuilder, files: Scan, manifest: IndexManifest, library_before: str, policy: UpdatePolicy
     ) -> Listing:
         """Plans the work, and marks the index as unfinished if there is any."""
         before = read_listing(self.folder) or {}
-        listing = survey(files.paths, before, forget=consent.prune or manifest.overwriting)
+        listing = update_listing(files.paths, before, forget=policy.prune or manifest.overwriting)
         keys = dict.fromkeys(key for key in files.paths if key in listing and listing[key].state)
-        plan = builder.prepare(keys, listing, lambda key: consent.prune and not key.startswith(files.closed))
-        self._require_same_library(plan, library_before, consent)
+        plan = builder.prepare(keys, listing, lambda key: policy.prune and not key.startswith(files.unlistable))
+        self._require_same_library(plan, library_before, policy)
         for key in files.paths.keys() - keys.keys() - plan.away:  # A dangling link is away, if it was ever there.
             self._errors[key] = MediaError(files.paths[key], "the file does not exist", MediaErrorKind.MISSING)
         self._file_count = len(keys) + len(self._errors)
-        for key, stamp in list(plan.to_make.items()):
-            if (error := manifest.lasting_error(key, stamp)) is not None:
+        for key, stamp in list(plan.to_compute.items()):
+            if (error := manifest.permanent_error(key, stamp)) is not None:
                 self._errors[key] = error
-                builder.give_up_on(key)
-        if plan.to_make:  # A hub model has no stamp to go by.
+                builder.skip(key)
+        if plan.to_compute:  # A hub model has no stamp to go by.
             self._require_same(manifest, signature_of(self._embedder))
         if builder.has_work or listing != before:
             manifest.complete = False
@@ -164,10 +169,10 @@ class IndexBuilder:
             write_listing(self.folder, listing)
         return listing
 
-    def _require_same_library(self, plan: Plan, library_before: str, consent: Consent) -> None:
+    def _require_same_library(self, plan: Plan, library_before: str, policy: UpdatePolicy) -> None:
         if library_before != str(self.library) and plan.is_other_collection():
             raise StorageError(f"{self.folder} is the index of {library_before}. Choose another, or pass --overwrite.")
-        if not consent.replace and (swapped := plan.swapped_folder()) is not None:
+        if not policy.replace and (swapped := plan.swapped_folder()) is not None:
             raise StorageError(
                 f"{self.folder} is the index of other files with the same names as those in {self.library / swapped}. "
                 "Choose another, or if these are to replace them, pass --replace."
@@ -176,13 +181,12 @@ class IndexBuilder:
     def _build(self, builder: TableBuilder) -> BuildResult:
         distributed, data = self.backend.distributed, self.job.data
         self._file_count, self.settings = distributed.all_gather_object((self._file_count, self.settings))[0]
+        own_count = math.ceil(self._file_count / distributed.world_size)
         failed = []
 
         def count(key: str, error: MediaError) -> None:
             failed.append(key)
-            require_few(
-                str(error), len(failed), -(-self._file_count // distributed.world_size), data.strict, data.max_skipped
-            )
+            require_few(str(error), len(failed), own_count, data.strict, data.max_skipped)
 
         return builder.build(self._windows, count, "indexing")
 
@@ -191,19 +195,22 @@ class IndexBuilder:
         key_of = {str(self.library / unescape_name(key)): key for key in keys}
         rows: list[Row] = []
         error = None
-        with closing(chunk_loader(embedder, settings.window, settings.step).chunks(key_of)) as chunks:
-            for chunk, embedded in embed_chunks(embedder, chunks, settings.features):
+        chunks = WindowEmbedder(embedder, settings.features).embed_files(
+            key_of, settings.window, settings.effective_stride
+        )
+        with closing(chunks):
+            for chunk, embeddings in chunks:
                 key = key_of[chunk.path]
-                if chunk.first:
-                    rows, error = [], None
                 error = error or chunk.error
-                rows += _rows(embedder, chunk, embedded)
-                if chunk.last:
+                if embeddings is not None:
+                    rows += _rows(embedder.model, chunk, embeddings)
+                if chunk.ends_file:
                     yield Outcome(key, rows, error)
+                    rows, error = [], None
                 else:
-                    yield Outcome(key, note=f"{chunk.bounds[-1, 1]:.0f} s into {key}")
+                    yield Outcome(key, note=f"{chunk.windows[-1].end:.0f} s into {key}")
 
-    def _date(self, listing: Listing, errors: dict[str, MediaError]) -> None:
+    def _read_dates(self, listing: Listing, errors: dict[str, MediaError]) -> None:
         """Reads the day of recording of each file that has not been asked for it."""
         keys = [key for key, file in listing.items() if file.state and file.recorded is None and key not in errors]
         if not keys:
@@ -223,15 +230,17 @@ class IndexBuilder:
         write_listing(self.folder, listing)
 
 
-def _rows(embedder: Embedder, chunk: Chunk, embedded: np.ndarray) -> list[Row]:
-    """One for each window, from its embedding (W, 1 + N, E)."""
-    vectors, bank = embedded[:, 0], embedder.bank
-    hubness = np.zeros(len(vectors)) if bank is None else popularity(vectors, bank.numpy(), embedder.temperature)
-    rows = []
-    for (start, end), parts, offset in zip(chunk.bounds.round(3).tolist(), embedded, hubness.tolist()):
-        rows.append({"start": start, "end": end, "embedding": parts[0].copy(), "popularity": offset})
-        if len(parts) > 1:
-            rows[-1]["features"] = parts[1:].astype(np.float16)
+def _rows(model: Model, chunk: Chunk, embeddings: Embeddings) -> list[Row]:
+    """One for each window. The column `popularity` holds its hubness, for QB-Norm."""
+    vectors = embeddings.vector.numpy()
+    offsets = np.zeros(len(vectors)) if model.bank is None else hubness(vectors, model.bank.numpy(), model.temperature)
+    bounds = np.round([(window.start, window.end) for window in chunk.windows], 3).tolist()
+    rows: list[Row] = []
+    for (start, end), vector, offset in zip(bounds, vectors, offsets.tolist()):
+        rows.append({"start": start, "end": end, "embedding": vector, "popularity": offset})
+    if embeddings.tokens is not None:
+        for row, tokens in zip(rows, embeddings.tokens.half().numpy()):
+            row["features"] = tokens
     return rows
 
 
@@ -239,10 +248,10 @@ def signature_of(embedder: Embedder) -> dict[str, Any]:
     """What an index's vectors take from a model."""
     model = embedder.model
     return {
-        "weights": fingerprint(model.network),
+        "weights": model.fingerprint(),
         "bank_captions": 0 if model.bank is None else len(model.bank),
-        "bank": None if model.bank is None else fingerprint_tensors([("bank", model.bank)]),
-        "frames": embedder.viewer.frames,
+        "bank": None if model.bank is None else fingerprint_tensors({"bank": model.bank}),
+        "frames": embedder.frames,
         "image_size": model.architecture.video.size,
-        "preprocessing": model.architecture.pixels.model_dump(mode="json"),
+        "preprocessing": model.architecture.preprocess.model_dump(mode="json"),
     }

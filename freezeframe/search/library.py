@@ -48,7 +48,7 @@ Day = Union[str, datetime.date]
 @dataclass(frozen=True)
 class Scan:
     paths: dict[str, str]  # By key, which is the path under the library.
-    closed: tuple[str, ...]  # The keys of folders that could not be listed, each ending in a slash.
+    unlistable: tuple[str, ...]  # The keys of folders that could not be listed, each ending in a slash.
 
 
 def find_library(name: str) -> Path:
@@ -62,7 +62,7 @@ def find_library(name: str) -> Path:
 def scan(root: Path) -> Scan:
     """Hidden files, system folders and links to folders are skipped."""
     paths: dict[str, str] = {}
-    closed: list[str] = []
+    unlistable: list[str] = []
     unknown: Counter[str] = Counter()
 
     def key_of(path: str | Path) -> str:
@@ -72,7 +72,7 @@ def scan(root: Path) -> Scan:
         if Path(error.filename) == root:
             raise DataError(f"Cannot list {root}: {error.strerror}.")
         logger.warning(f"leaving out {error.filename}, which cannot be listed: {error.strerror}.")
-        closed.append(f"{key_of(error.filename)}/")
+        unlistable.append(f"{key_of(error.filename)}/")
 
     for folder, subfolders, names in os.walk(root, onerror=skip_unlistable):
         visible = (name for name in subfolders if not name.startswith("."))
@@ -90,7 +90,7 @@ def scan(root: Path) -> Scan:
     if not any(map(os.path.exists, paths.values())):
         # An unmounted drive looks like this, and must not empty the index.
         raise DataError(f"{root} holds no videos or pictures.")
-    return Scan(paths, tuple(closed))
+    return Scan(paths, tuple(unlistable))
 
 
 @dataclass(frozen=True)

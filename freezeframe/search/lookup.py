@@ -1,10 +1,14 @@
-"""Nearest neighbour search, exact or with FAISS, over a memory-mapped cache of an index's Parquet shards."""
+"""From a query to moments: nearest neighbour search, exact or with FAISS, and temporal non-maximum suppression.
+
+The search runs over a memory-mapped cache of an index's Parquet shards.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import json
 import math
+from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -31,6 +35,10 @@ WINDOW = np.dtype([("file", "<i4"), ("start", "<f8"), ("end", "<f8"), ("populari
 _TRAINING_VECTORS_PER_LIST = 40
 _NPROBE = 24
 _ADD_BATCH_SIZE = 1 << 16
+# A window extends a moment if its score is this close to the peak, as a fraction of the peak's lead over the lowest.
+_SCORE_TOLERANCE = 0.15
+_MAX_MOMENT_WINDOWS = 8  # A moment is at most this many windows long.
+MAX_MOMENTS_PER_FILE = 3
 
 
 @dataclass
@@ -57,11 +65,11 @@ class Lookup:
         return np.searchsorted(self.windows["file"], np.arange(len(self.files) + 1))
 
     def top(
-        self, query: np.ndarray, count: int, rescored: bool, files: np.ndarray | None = None
+        self, query: np.ndarray, count: int, qb_norm: bool, files: np.ndarray | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """The rows and scores, best first, of the top `count` windows for an L2-normalised query (E,).
 
-        `rescored` applies QB-Norm. `files`, bool (F,), limits the search to some files. FAISS is then not used, since
+        `qb_norm` applies QB-Norm. `files`, bool (F,), limits the search to some files. FAISS is then not used, since
         its candidates might all be in other files.
         """
         if files is not None:
@@ -77,7 +85,7 @@ class Lookup:
         else:
             rows = None
             scores = self.vectors @ query
-        if rescored:
+        if qb_norm:
             scores -= self._hubness if rows is None else self._hubness[rows]
         best = np.argpartition(-scores, count)[:count] if count < len(scores) else np.arange(len(scores))
         best = best[np.lexsort((best, -scores[best]))]
@@ -218,3 +226,62 @@ def _load_faiss(path: Path) -> Any:
             return _faiss().read_index(name)
     except RuntimeError as error:
         raise StorageError(f"{path} is damaged ({first_line(error)}). Delete its folder, and index again.") from None
+
+
+@dataclass
+class Moment:
+    file: int
+    start: float
+    end: float
+    score: float
+    best: float  # The middle of its best window.
+    extent: tuple[float, float]  # Its start and end together with the windows that it suppresses.
+
+
+def temporal_nms(windows: np.ndarray, scores: np.ndarray) -> list[Moment]:
+    """Greedy NMS over windows (N,) of `WINDOW` and their descending scores (N,). Moments come best first.
+
+    A window that touches a moment's extent is suppressed, and extends the moment if it scores nearly as well.
+    """
+    moments: list[Moment] = []
+    # Each file's timeline is divided into cells of one window's length. A cell lists the ranks of the moments that
+    # reach into it, so a window is compared only with its neighbours, however many moments its file has.
+    cells: dict[tuple[int, int], set[int]] = defaultdict(set)
+    cell_lengths: dict[int, float] = {}
+    lowest = float(scores[-1]) if len(scores) else 0.0
+    for (file, start, end, _), score in zip(windows.tolist(), scores.tolist()):
+        length = cell_lengths.setdefault(file, end - start or 1.0)  # A picture's only window has no length.
+        touched = [cells[file, cell] for cell in range(int(start // length), int(end // length) + 1)]
+        nearby = sorted(set().union(*touched))
+        rank = next((n for n in nearby if start <= moments[n].extent[1] and end >= moments[n].extent[0]), len(moments))
+        for cell in touched:
+            cell.add(rank)
+        if rank == len(moments):
+            moments.append(Moment(file, start, end, score, round((start + end) / 2, 3), (start, end)))
+            continue
+        moment = moments[rank]
+        moment.extent = (min(start, moment.extent[0]), max(end, moment.extent[1]))
+        scores_well = moment.score - score <= _SCORE_TOLERANCE * (moment.score - lowest)
+        is_contiguous = start <= moment.end and end >= moment.start
+        overlaps_another = any(n != rank and end > moments[n].start and start < moments[n].end for n in nearby)
+        fits = max(end, moment.end) - min(start, moment.start) <= _MAX_MOMENT_WINDOWS * (end - start)
+        if scores_well and is_contiguous and fits and not overlaps_another:
+            moment.start, moment.end = min(start, moment.start), max(end, moment.end)
+    return moments
+
+
+def top_moments(moments: list[Moment], count: int) -> tuple[list[Moment], int]:
+    """The best `count` moments, with MAX_MOMENTS_PER_FILE from each file unless places would stay empty.
+
+    It also returns how many of them are within that quota.
+    """
+    per_file: Counter[int] = Counter()
+    within_quota, over_quota = [], []
+    for moment in moments:
+        per_file[moment.file] += 1
+        if per_file[moment.file] <= MAX_MOMENTS_PER_FILE:
+            within_quota.append(moment)
+        else:
+            over_quota.append(moment)
+    chosen = [*within_quota, *over_quota][:count]
+    return sorted(chosen, key=lambda moment: -moment.score), min(len(within_quota), count)

@@ -34,12 +34,12 @@ class IndexSettings(Settings):
 
     @model_validator(mode="after")
     def _no_gaps(self) -> IndexSettings:
-        if self.step > self.window:
+        if self.effective_stride > self.window:
             raise ValueError("a stride longer than the window would leave moments that cannot be found")
         return self
 
     @property
-    def step(self) -> float:
+    def effective_stride(self) -> float:
         return self.stride or self.window / 2
 
 
@@ -74,7 +74,7 @@ class IndexManifest:
         """Describes them for a message. Version 1 recorded fewer keys, and only those can be compared."""
         return differences(self.signature, {key: value for key, value in signature.items() if key in self.signature})
 
-    def lasting_error(self, key: str, stamp: str) -> MediaError | None:
+    def permanent_error(self, key: str, stamp: str) -> MediaError | None:
         """The error with which that content was rejected; None if it was not, or if a retry might succeed."""
         rejected_stamp, reason, *kind = self.rejected.get(key, ["", ""])
         if not stamp or rejected_stamp != stamp or _PERMANENT_ERRORS.isdisjoint(kind):

@@ -29,7 +29,7 @@ _BLOCK_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
-class Stretch:
+class Segment:
     """A segment of an indexed file, in seconds from its first frame. For a picture, both times are 0."""
 
     path: Path
@@ -38,7 +38,7 @@ class Stretch:
     end: float
 
     @classmethod
-    def of(cls, files: IndexedFiles, number: int, duration: float, start: float, end: float) -> Stretch:
+    def of(cls, files: IndexedFiles, number: int, duration: float, start: float, end: float) -> Segment:
         path = files.path(number)
         if duration == 0:
             return cls(path, files.version(number), 0, 0)
@@ -59,9 +59,9 @@ class Stretch:
         return f"{stem}{self.path.suffix}" if self.is_picture else f"{stem}_{self.start:g}-{self.end:g}s.mp4"
 
 
-def save(stretch: Stretch, out: Path, reader: Reader) -> Path:
+def save(segment: Segment, out: Path, reader: Reader) -> Path:
     """`out` is a file if it has the extension of a video or a picture, and otherwise a folder."""
-    target = out / stretch.file_name
+    target = out / segment.file_name
     if out.suffix.lower() in MEDIA_SUFFIXES and not out.is_dir():
         if out.suffix.lower() != target.suffix.lower():
             raise StorageError(f"This hit is saved as a {target.suffix} file, so it cannot be called {out.name}.")
@@ -69,11 +69,11 @@ def save(stretch: Stretch, out: Path, reader: Reader) -> Path:
             raise StorageError(f"{out} exists, and the clip would replace it. Choose another path.")
         target = out
     with replacing(target) as draft:
-        if stretch.is_picture:
-            shutil.copyfile(stretch.path, draft)
+        if segment.is_picture:
+            shutil.copyfile(segment.path, draft)
         else:
             draft.touch()
-            reader.transcode(str(stretch.path), stretch.start, stretch.end, draft)
+            reader.transcode(str(segment.path), segment.start, segment.end, draft)
     return target
 
 
@@ -139,7 +139,7 @@ class MediaPool:
         self._preview_pool = ThreadPoolExecutor(2)
         self._clip_pool = ThreadPoolExecutor(1)
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
-        self._transcodes: OrderedDict[tuple[Stretch, bool], Transcode] = OrderedDict()
+        self._transcodes: OrderedDict[tuple[Segment, bool], Transcode] = OrderedDict()
         self._cached_thumbnail = lru_cache(maxsize=_CACHED_THUMBNAILS)(self._thumbnail)
 
     def close(self) -> None:
@@ -162,9 +162,9 @@ class MediaPool:
     async def has_plain_timeline(self, path: Path) -> bool:
         return await asyncio.wrap_future(self._probe_pool.submit(self._reader.has_plain_timeline, str(path)))
 
-    def transcode(self, stretch: Stretch, preview: bool) -> Transcode:
+    def transcode(self, segment: Segment, preview: bool) -> Transcode:
         """Reuses one that is finished or running, or else starts one."""
-        transcode = self._transcodes.pop((stretch, preview), None)
+        transcode = self._transcodes.pop((segment, preview), None)
         if transcode is None or not transcode.is_usable:
             if transcode is not None:
                 transcode.cancel()
@@ -172,9 +172,9 @@ class MediaPool:
             path = Path(self._scratch.name, f"{os.urandom(8).hex()}.mp4")
             path.touch()
             pool = self._preview_pool if preview else self._clip_pool
-            job = pool.submit(self._reader.transcode, str(stretch.path), stretch.start, stretch.end, path, preview)
+            job = pool.submit(self._reader.transcode, str(segment.path), segment.start, segment.end, path, preview)
             transcode = Transcode(path, job)
-        self._transcodes[stretch, preview] = transcode
+        self._transcodes[segment, preview] = transcode
         for key in list(self._transcodes)[:-_CACHED_TRANSCODES]:
             if not self._transcodes[key].clients:
                 self._transcodes.pop(key).cancel()

@@ -25,7 +25,7 @@ from freezeframe.core.console import logger, printable
 from freezeframe.core.errors import ConfigError, FreezeframeError, MediaError
 from freezeframe.search.index import Hit, Index
 from freezeframe.search.library import UnknownFileError
-from freezeframe.search.media import MediaPool, Stretch, Transcode
+from freezeframe.search.media import MediaPool, Segment, Transcode
 
 _WEB = Path(__file__).with_name("web")
 _PREVIEW_SECONDS = 20
@@ -61,8 +61,8 @@ class _File:
     def duration(self) -> float:
         return self.index.duration_of(self.id)
 
-    def stretch(self, start: float, end: Optional[float]) -> Stretch:
-        return Stretch.of(self.index.indexed_files, self.number, self.duration, start, end or start + _PREVIEW_SECONDS)
+    def segment(self, start: float, end: Optional[float]) -> Segment:
+        return Segment.of(self.index.indexed_files, self.number, self.duration, start, end or start + _PREVIEW_SECONDS)
 
 
 def make_app(index: Index, hosts: Optional[List[str]] = None) -> FastAPI:
@@ -156,21 +156,21 @@ def make_app(index: Index, hosts: Optional[List[str]] = None) -> FastAPI:
         request: Request, file: _File = checked, t: float = _TIME, end: Optional[float] = _END
     ) -> Response:
         """A small MP4 from `t`, for a file that a browser cannot play. It streams while it is being transcoded."""
-        stretch = file.stretch(max(0.0, min(t, file.duration - 0.1)), end)
-        if stretch.is_picture:
+        segment = file.segment(max(0.0, min(t, file.duration - 0.1)), end)
+        if segment.is_picture:
             raise ConfigError("A picture has no preview. Ask for its thumbnail.")
         # Safari asks for ranges, and those need the whole file.
         wants_range = request.headers.get("range", "bytes=0-") != "bytes=0-"
-        return await _send_mp4(media.transcode(stretch, preview=True), request, complete=wants_range)
+        return await _send_mp4(media.transcode(segment, preview=True), request, complete=wants_range)
 
     @app.get("/api/clip/{file_id}")
     async def clip(request: Request, file: _File = checked, t: float = _TIME, end: Optional[float] = _END) -> Response:
         """From `t` to `end` as an MP4 to save, at full size and with its audio. A picture is sent unchanged."""
-        stretch = file.stretch(t, end)
-        name = printable(stretch.file_name)
-        if stretch.is_picture:
+        segment = file.segment(t, end)
+        name = printable(segment.file_name)
+        if segment.is_picture:
             return FileResponse(file.path, media_type="application/octet-stream", filename=name, headers=_HEADERS)
-        return await _send_mp4(media.transcode(stretch, preview=False), request, complete=True, name=name)
+        return await _send_mp4(media.transcode(segment, preview=False), request, complete=True, name=name)
 
     return app
 

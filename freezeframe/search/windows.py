@@ -1,27 +1,29 @@
-"""Sliding windows over videos of any length: reading them in chunks, embedding them and reranking them."""
+"""Sliding windows over videos of any length: reading them in chunks, embedding them, and reranking a search's best."""
 
 from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Generator, Iterable, Iterator, Tuple, Union
+from typing import Generator, Iterable, Iterator, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from freezeframe.backends.torch_backend import TorchEncoder
-from freezeframe.core.errors import MediaError, ModelError
+from freezeframe.batch import Embeddings, select
+from freezeframe.core.console import warn_once
+from freezeframe.core.errors import MediaError
 from freezeframe.core.host import map_ahead
-from freezeframe.datasets.transforms import EvalTransform
-from freezeframe.inference.embedder import Embedder
-from freezeframe.inference.rows import with_parts_repeated
-from freezeframe.media.frames import is_picture
-from freezeframe.media.reading import Reader
-from freezeframe.models.framewise import FrameWiseTower
+from freezeframe.datasets.catalogue import ClipRef
+from freezeframe.datasets.inputs import read_clip
+from freezeframe.datasets.loader import worker_count
+from freezeframe.inference.embedder import Embedder, require_finite
+from freezeframe.inference.inputs import eval_transform
+from freezeframe.inference.rescoring import reordered, shortlisted
+from freezeframe.media.frames import is_picture, uniform_positions
+from freezeframe.search.library import IndexedFiles
+from freezeframe.search.lookup import Lookup
 
-Timed = Tuple[str, Union[float, MediaError]]
-_FRAMES_A_CHUNK = 64
+_FRAMES_PER_CHUNK = 64
 
 
 def window_bounds(duration: float, window: float, stride: float) -> np.ndarray:
@@ -31,124 +33,149 @@ def window_bounds(duration: float, window: float, stride: float) -> np.ndarray:
     return np.stack([starts, starts + length], axis=1)
 
 
-@dataclass
-class Chunk:
-    """Consecutive windows of one file. With an `error`, it has no frames and the whole file must be left out."""
+class Chunk(NamedTuple):
+    """Windows of one file that are decoded together. After an `error`, the whole file must be left out."""
 
     path: str
-    first: bool  # Whether it has the file's first window.
-    last: bool
     duration: float
-    bounds: np.ndarray  # (W, 2) seconds
-    frames: Tensor | None = None  # uint8 (F, 3, S, S): each frame once, however many windows share it.
-    layout: Tensor | None = None  # (W, T) into `frames`
+    windows: list[ClipRef]
+    ends_file: bool = True
     error: MediaError | None = None
 
 
-@dataclass
-class ChunkLoader:
-    files: Reader
-    view: EvalTransform
-    frames: int
-    picture_frames: int
-    window: float
-    stride: float
-    workers: int
+class _Decoded(NamedTuple):
+    chunk: Chunk
+    frames: Tensor  # uint8 (F, 3, S, S): each frame once, however many windows share it.
+    layout: Tensor  # (W, T) indices into `frames`
 
-    def chunks(self, paths: Iterable[str]) -> Generator[Chunk, None, None]:
-        # Threads are enough: each one mostly waits for its decoder process.
-        with ThreadPoolExecutor(self.workers) as pool:
-            planned = (
-                chunk for timed in map_ahead(pool, self._timed, paths, self.workers) for chunk in self._plan(*timed)
-            )
-            yield from map_ahead(pool, self._read, planned, self.workers)
 
-    def again(self, windows: Iterable[Chunk]) -> Generator[Chunk, None, None]:
-        """Reads the frames of chunks whose windows are already known."""
-        with ThreadPoolExecutor(self.workers) as pool:
-            yield from map_ahead(pool, self._read, windows, self.workers)
+class WindowEmbedder:
+    """Decodes in threads, which is enough because each one mostly waits for its decoder process."""
 
-    def _timed(self, path: str) -> Timed:
+    def __init__(self, embedder: Embedder, with_tokens: bool) -> None:
+        self._embedder = embedder
+        self._with_tokens = with_tokens
+        self._transform = eval_transform(embedder.model)
+        self._workers = max(1, worker_count(embedder.data.workers))
+
+    def embed_files(
+        self, paths: Iterable[str], window: float, stride: float
+    ) -> Generator[tuple[Chunk, Embeddings | None], None, None]:
+        with ThreadPoolExecutor(self._workers) as pool:
+            files = map_ahead(pool, lambda path: self._chunks_of(path, window, stride), paths, self._workers)
+            yield from self.embed_chunks(chunk for chunks in files for chunk in chunks)
+
+    def embed_chunks(self, chunks: Iterable[Chunk]) -> Iterator[tuple[Chunk, Embeddings | None]]:
+        """Each chunk in order, with its windows' embeddings unless it has an error. Short files share a batch."""
+        waiting: list[_Decoded] = []
+        with ThreadPoolExecutor(self._workers) as pool:
+            for decoded in map_ahead(pool, self._decode, chunks, self._workers):
+                if isinstance(decoded, Chunk):
+                    yield from self._flush(waiting)
+                    yield decoded, None
+                    continue
+                if waiting and decoded.layout.shape[1] != waiting[0].layout.shape[1]:
+                    yield from self._flush(waiting)
+                waiting.append(decoded)
+                if sum(len(one.layout) for one in waiting) >= self._embedder.encoder.clips_per_call:
+                    yield from self._flush(waiting)
+        yield from self._flush(waiting)
+
+    def _chunks_of(self, path: str, window: float, stride: float) -> list[Chunk]:
         try:
-            return path, 0.0 if is_picture(path) else self.files.duration(path)
+            duration = 0.0 if is_picture(path) else self._embedder.files.duration(path)
         except MediaError as error:
-            return path, error
+            return [Chunk(path, 0.0, [], error=error)]
+        windows = [ClipRef(path, start, end) for start, end in window_bounds(duration, window, stride).tolist()]
+        size = max(1, _FRAMES_PER_CHUNK // self._embedder.frames)
+        starts = range(0, len(windows), size)
+        return [Chunk(path, duration, windows[start : start + size], start == starts[-1]) for start in starts]
 
-    def _plan(self, path: str, duration: float | MediaError) -> Iterator[Chunk]:
-        if isinstance(duration, MediaError):
-            yield Chunk(path, True, True, 0.0, np.empty((0, 2)), error=duration)
-            return
-        bounds, size = window_bounds(duration, self.window, self.stride), max(1, _FRAMES_A_CHUNK // self.frames)
-        for start in range(0, len(bounds), size):
-            yield Chunk(path, start == 0, start + size >= len(bounds), duration, bounds[start : start + size])
-
-    def _read(self, chunk: Chunk) -> Chunk:
+    def _decode(self, chunk: Chunk) -> _Decoded | Chunk:
+        """A chunk that cannot be read comes back with its error."""
         if chunk.error is not None:
             return chunk
-        count = self.picture_frames if is_picture(chunk.path) else self.frames
-        starts, ends = chunk.bounds[:, :1], chunk.bounds[:, 1:]
-        times, layout = np.unique(
-            (starts + (ends - starts) * (np.arange(count) + 0.5) / count).round(6), return_inverse=True
-        )
+        embedder = self._embedder
+        count = 1 if is_picture(chunk.path) and not embedder.backend.capabilities.static_shapes else embedder.frames
+        wanted = [window.positions_in_file(uniform_positions(count)[0], chunk.duration) for window in chunk.windows]
+        positions, layout = np.unique(wanted, return_inverse=True)
         try:
-            pixels = self.files.read(chunk.path, (times / (chunk.duration or 1)).tolist(), self.view.decode_side)
+            frames = read_clip(embedder.files, chunk.path, positions.tolist(), self._transform.decode_side)
         except MediaError as error:
-            chunk.error = error
-            return chunk
-        chunk.frames = self.view(torch.from_numpy(pixels).permute(0, 3, 1, 2))
-        chunk.layout = torch.from_numpy(layout.reshape(-1, count))
-        return chunk
+            return chunk._replace(error=error)
+        return _Decoded(chunk, self._transform(frames), torch.from_numpy(layout.reshape(-1, count)))
+
+    def _flush(self, waiting: list[_Decoded]) -> Iterator[tuple[Chunk, Embeddings]]:
+        """Embeds those chunks in one batch, and empties the list."""
+        if not waiting:
+            return
+        offsets = np.cumsum([0, *(len(one.frames) for one in waiting)]).tolist()
+        layout = torch.cat([one.layout + offset for one, offset in zip(waiting, offsets)])
+        embeddings = self._embedder.encode_windows(
+            torch.cat([one.frames for one in waiting]), layout, self._with_tokens
+        )
+        paths = [window.path for one in waiting for window in one.chunk.windows]
+        require_finite(embeddings, paths.__getitem__)
+        for one, indices in zip(waiting, torch.arange(len(layout)).split([len(one.layout) for one in waiting])):
+            yield one.chunk, select(embeddings, indices)
+        waiting.clear()
 
 
-def chunk_loader(embedder: Embedder, window: float, stride: float) -> ChunkLoader:
-    viewer = embedder.viewer
-    pictures = viewer.frames if embedder.backend.static_shapes else 1
-    return ChunkLoader(
-        embedder.files, viewer.view, viewer.frames, pictures, window, stride, max(1, embedder.videos.workers)
-    )
+class QueryReranker:
+    """The second stage for one query. A search may call it again with more windows, whose best are then the same."""
 
+    def __init__(self, query: Embeddings, embedder: Embedder, lookup: Lookup, files: IndexedFiles, count: int) -> None:
+        self._query = query
+        self._embedder = embedder
+        self._lookup = lookup
+        self._files = files
+        self._count = count
+        self._gains: dict[int, float] = {}  # By window. It is NaN where the window's file cannot be read.
 
-def embed_chunks(embedder: Embedder, chunks: Iterable[Chunk], with_parts: bool) -> Iterator[tuple[Chunk, np.ndarray]]:
-    """Each chunk in order, with unit rows (W, 1 + N, E): each window's vector, and `with_parts` what else the reranker
-    takes. Short files share a call to the device."""
-    waiting: list[Chunk] = []
-    for chunk in chunks:
-        if chunk.layout is None or (waiting and chunk.layout.shape[1] != _frames_of(waiting[0])):
-            yield from _embedded(embedder, waiting, with_parts)
-            waiting = []
-        if chunk.layout is None:
-            yield chunk, np.empty((0, 1, embedder.dim), np.float32)
-            continue
-        waiting.append(chunk)
-        if sum(len(one.bounds) for one in waiting) >= embedder.encoder.clips_per_call:
-            yield from _embedded(embedder, waiting, with_parts)
-            waiting = []
-    yield from _embedded(embedder, waiting, with_parts)
+    def __call__(self, rows: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Takes windows and their scores, best first, and returns both in their new order."""
+        chosen = shortlisted(scores[None], self._count)
+        shortlist = rows[chosen[0]].tolist()
+        for row, tokens in self._tokens(sorted(set(shortlist) - self._gains.keys())).items():
+            window = Embeddings(torch.tensor(self._lookup.vectors[row])[None], torch.tensor(tokens)[None].float())
+            self._gains[row] = float(self._embedder.rerank(self._query, window, np.zeros((1, 2), np.int64))[0])
+        gains = np.array([self._gains.setdefault(row, np.nan) for row in shortlist])
+        if np.isnan(gains).any():
+            warn_once(
+                f"some hits are not reranked, since their files in {self._files.library} have changed or "
+                "cannot be read. Index it again, or pass --library if it has moved."
+            )
+        # Most gains are negative, so a window without one would rise if it stayed on the shortlist.
+        chosen[chosen] = ~np.isnan(gains)
+        scores = reordered(scores[None], chosen, gains[~np.isnan(gains)])[0]
+        order = np.argsort(-scores, kind="stable")
+        return rows[order], scores[order]
 
+    def _tokens(self, rows: list[int]) -> dict[int, np.ndarray]:
+        """float16 (N, E), as an index keeps them, for each of those windows whose file can still be read."""
+        lookup = self._lookup
+        if lookup.features is not None:
+            return {row: lookup.features[row].reshape(-1, lookup.vectors.shape[1]) for row in rows}
+        file_of = lookup.windows["file"]
+        files = filter(self._is_as_indexed, np.unique(file_of[rows]))
+        rows_by_file = {file: [row for row in rows if file_of[row] == file] for file in files}
+        chunks = [self._chunk(file, own_rows) for file, own_rows in rows_by_file.items()]
+        found: dict[int, np.ndarray] = {}
+        with self._embedder.backend.session():
+            embedded = list(WindowEmbedder(self._embedder, with_tokens=True).embed_chunks(chunks))
+        for own_rows, (_, embeddings) in zip(rows_by_file.values(), embedded):
+            if embeddings is not None and embeddings.tokens is not None:
+                found.update(zip(own_rows, embeddings.tokens.half().numpy()))
+        return found
 
-def _frames_of(chunk: Chunk) -> int:
-    return 0 if chunk.layout is None else chunk.layout.shape[1]
+    def _is_as_indexed(self, file: int) -> bool:
+        try:
+            self._files.require_as_indexed(file)
+        except MediaError:
+            return False
+        return True
 
-
-def _embedded(embedder: Embedder, chunks: list[Chunk], with_parts: bool) -> Iterator[tuple[Chunk, np.ndarray]]:
-    if not chunks:
-        return
-    parts, layouts, count = [], [], 0
-    for chunk in chunks:
-        assert chunk.frames is not None and chunk.layout is not None
-        parts.append(chunk.frames)
-        layouts.append(chunk.layout + count)
-        count += len(chunk.frames)
-    frames, encoder = torch.cat(parts), embedder.encoder
-    network, inputs = embedder.model.network, [frames]
-    if isinstance(network.video, FrameWiseTower) and isinstance(encoder, TorchEncoder):
-        # Such a tower sees each frame alone, so one that windows share is encoded once.
-        batches = frames[None].split(encoder.clips_per_call * embedder.viewer.frames, dim=1)
-        inputs = [torch.cat(column, dim=1)[0] for column in zip(*(encoder.run(network.watch, one) for one in batches))]
-    vectors = embedder.viewer.embed([one[torch.cat(layouts)][:, None] for one in inputs], [], with_parts)
-    if with_parts and layouts[0].shape[1] == 1:  # A picture gets as many parts as a window has.
-        vectors = with_parts_repeated(vectors, embedder.viewer.frames)
-    for chunk, rows in zip(chunks, vectors.split([len(chunk.bounds) for chunk in chunks])):
-        if not rows.isfinite().all():
-            raise ModelError(f"The model gives a non-finite embedding for {chunk.path}. Try eval.precision=fp32.")
-        yield chunk, rows.numpy()
+    def _chunk(self, file: int, rows: list[int]) -> Chunk:
+        path = str(self._files.path(file))
+        windows = [ClipRef(path, window["start"], window["end"]) for window in self._lookup.windows[rows]]
+        return Chunk(path, self._lookup.duration_of(file), windows)

@@ -83,7 +83,7 @@ Listing = Dict[str, ListedFile]
 
 
 def read_listing(folder: Path) -> Listing | None:
-    """None if it is missing or damaged. That is no error, because `survey` can rebuild it."""
+    """None if it is missing or damaged. That is no error, because `update_listing` can rebuild it."""
     try:
         table = read_parquet(folder / LISTING)
         keys, *columns = (table[name].to_pylist() for name in ("key", *ListedFile._fields))
@@ -98,7 +98,7 @@ def write_listing(folder: Path, listing: Listing) -> None:
     write_parquet(folder / LISTING, pa.table({"key": list(listing), **columns}, schema=schema))
 
 
-def survey(paths: Mapping[str, str], before: Listing, forget: bool = False) -> Listing:
+def update_listing(paths: Mapping[str, str], before: Listing, forget: bool = False) -> Listing:
     """Lists the files at `paths`, by key. Only those whose state differs from `before` are fingerprinted again.
 
     Files of `before` that no longer exist stay listed as away, unless they were renamed or `forget` is set.

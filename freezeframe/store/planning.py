@@ -27,7 +27,7 @@ class Entry(NamedTuple):
 class Plan:
     relabelled: dict[Entry, Label | None] = field(default_factory=dict)  # None drops the rows.
     copies: list[tuple[Entry, Label]] = field(default_factory=list)
-    to_make: dict[str, str] = field(default_factory=dict)  # The stamp of each key whose rows must be computed.
+    to_compute: dict[str, str] = field(default_factory=dict)  # The stamp of each key whose rows must be computed.
     away: set[str] = field(default_factory=set)  # Keys that keep their rows although their files are not listed now.
     pruned: int = 0
     recognised: set[str] = field(default_factory=set)  # Stored keys whose content is still wanted, under any key.
@@ -40,7 +40,7 @@ class Plan:
 
     def is_other_collection(self) -> bool:
         """For files in a new location: whether they are a different collection, and not the stored one moved."""
-        new = sum(1 for stamp in self.to_make.values() if stamp)
+        new = sum(1 for stamp in self.to_compute.values() if stamp)
         return len(self.unrecognised) > len(self.recognised) and new >= len(self.recognised)
 
     def swapped_folder(self) -> str | None:
@@ -57,7 +57,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Consent:
+class UpdatePolicy:
     """Which destructive changes the user has allowed."""
 
     prune: bool = False  # The rows of files that are away or no longer listed may be dropped.
@@ -141,7 +141,7 @@ class Planner:
             elif content and content in sources:
                 self._plan.copies.append((sources[content], label))
             else:
-                self._plan.to_make[key] = label.stamp
+                self._plan.to_compute[key] = label.stamp
 
     def _plan_spare(self, spare: list[Entry], prunes: Callable[[str], bool]) -> None:
         """Drops the rows that are pruned or replaced. Replaced rows pass to any away file with the same content."""

@@ -5,62 +5,67 @@ from __future__ import annotations
 import math
 import time
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Sequence
 
-from freezeframe.backends import torchrun
 from freezeframe.backends.base import Backend
 from freezeframe.backends.choosing import choose_backend
+from freezeframe.backends.distributed import is_torchrun_restart, torchrun_launch
 from freezeframe.core.console import logger, quiet
 from freezeframe.core.errors import ConfigError
 from freezeframe.core.files import write_json
+from freezeframe.core.host import kept_heap
 from freezeframe.core.plugins import require
+from freezeframe.datasets.catalogue import SPLIT_VERSION
+from freezeframe.datasets.clips import ClipDataset
+from freezeframe.datasets.inputs import StoredVideo
 from freezeframe.datasets.settings import Augment
-from freezeframe.datasets.splits import Splits, trained_on, write_record
-from freezeframe.datasets.stored_clips import StoredParts
+from freezeframe.datasets.splits import Splits, open_splits, trained_on, write_record
+from freezeframe.evaluation.evaluator import Evaluator, open_bank
 from freezeframe.evaluation.report import write_report
-from freezeframe.evaluation.scoring import open_bank, score, shortlist_length
-from freezeframe.inference.embedder import Embedder
-from freezeframe.models.fingerprint import fingerprint
-from freezeframe.models.formats.folder import read_model, write_bank
-from freezeframe.training import preparation
-from freezeframe.training.compiling import compile_programs
-from freezeframe.training.logs import MetricLog, read_history
-from freezeframe.training.loop import Loop
-from freezeframe.training.progress import Progress
-from freezeframe.training.resuming import SPLIT_RULES, checkpoint_to_resume, require_same_identity, split_version
+from freezeframe.models.folder import read_model, write_bank
+from freezeframe.training.callbacks import Callback, open_loggers, read_history
+from freezeframe.training.checkpoints import Checkpointer, RunIdentity, TrainState, checkpoint_to_resume
 from freezeframe.training.run_folder import RunFolder
-from freezeframe.training.saving import ModelSaver
-from freezeframe.training.schedule import Schedule
 from freezeframe.training.settings import Job
 from freezeframe.training.stores import open_run_splits
+from freezeframe.training.task import Schedule, Task, TrainingData, build_task, synthetic_catalogue
+from freezeframe.training.trainer import Trainer
 
 
-def run_training(job: Job, resume: bool = False, overwrite: bool = False) -> dict[str, Any]:
-    """What `results.json` holds; nothing in a process that is not its team's writer."""
-    from_vectors = job.data.store is not None and job.train.freeze_video == "all"
-    wants = {
-        "model.audio": job.model.audio,
-        "model.reranker": job.model.reranker,
-        "Training on stored vectors": from_vectors,
-    }
-    needs_torch = next((name for name, wanted in wants.items() if wanted), "")
-    backend, folder = choose_backend(job, needs_torch, use_torchrun=True), RunFolder(job.output)
+def run_training(
+    job: Job, resume: bool = False, overwrite: bool = False, callbacks: Sequence[Callback] = ()
+) -> dict[str, Any]:
+    """Returns what `results.json` holds, or nothing in any process but the main one."""
+    backend = choose_backend(job, job.features(), use_torchrun=True)
     _require_possible(job, backend)
-    if backend.compile_only:
+    if job.ipu and job.ipu.compile_only:
         return compile_programs(job, backend)
-    distributed = backend.distributed
+    distributed, folder = backend.distributed, RunFolder(job.output)
     with ExitStack() as stack, backend.session(), quiet(not distributed.is_main, warnings=distributed.can_communicate):
+        stack.enter_context(kept_heap())
         if distributed.is_main:
-            # torchrun starts the same command again after losing a worker. That must carry on, not start afresh.
-            again = folder.was_begun_by(torchrun.launch())
-            resume, overwrite = resume or again, overwrite and not again and not torchrun.is_restart()
-            stack.enter_context(folder.claim(resume, overwrite))
+            # torchrun starts the same command again after losing a worker. That must resume, and not start afresh.
+            restarted = folder.was_begun_by(torchrun_launch())
+            resume = resume or restarted
+            stack.enter_context(folder.claim(resume, overwrite and not (restarted or is_torchrun_restart())))
         resume = distributed.all_gather_object(resume)[0]
         if resume and not distributed.is_main:
-            folder.require_writers_own()
-        return _run(folder.with_own_store(job) if resume else job, folder, backend, resume)
+            folder.require_shared_with_main()
+        return _run(folder.with_own_store(job) if resume else job, folder, backend, resume, callbacks)
+
+
+def compile_programs(job: Job, backend: Backend) -> dict[str, Any]:
+    """For `ipu.compile_only`: fills the executable cache with the training step and both encoders."""
+    layout = backend.batch_layout(job.train)
+    # Only a new text backbone's vocabulary depends on the data, which may well be on another machine.
+    has_vocabulary = job.model.init or job.model.tokenizer or isinstance(job.model.text, str)
+    task = build_task(job, layout, synthetic_catalogue(1) if has_vocabulary else open_splits(job.data, job.seed).train)
+    start = time.perf_counter()
+    with closing(Evaluator(task.embedder(backend), job.eval, job.model.grow_frames)) as evaluator:
+        evaluator.compile()
+    task.learner(backend).close()
+    return {"compiled": {"seconds": time.perf_counter() - start, "cache": job.ipu and job.ipu.executable_cache}}
 
 
 def _require_possible(job: Job, backend: Backend) -> None:
@@ -73,120 +78,123 @@ def _require_possible(job: Job, backend: Backend) -> None:
         raise ConfigError("Instances could not agree on when train.max_minutes is over. Use train.max_steps.")
 
 
-def _run(job: Job, folder: RunFolder, backend: Backend, resume: bool) -> dict[str, Any]:
-    arithmetic = backend.arithmetic(job.train)
+def _run(job: Job, folder: RunFolder, backend: Backend, resume: bool, callbacks: Sequence[Callback]) -> dict[str, Any]:
     deadline = time.monotonic() + 60 * (job.train.max_minutes or math.inf)
+    layout, distributed = backend.batch_layout(job.train), backend.distributed
     if job.eval.bank is not None:
         open_bank(job.eval.bank)  # It is not needed until the end, when a mistake would cost far more.
     saved = checkpoint_to_resume(job, folder) if resume else None
-    version = split_version(saved)
-    splits = open_run_splits(job, backend.distributed, version, partial(Schedule.of, job.train, arithmetic))
-    schedule = Schedule.of(job.train, arithmetic, len(splits.train))
-    identity = {
-        "training data": splits.train.fingerprint(),
-        "validation data": splits.val.fingerprint() if splits.val else None,
-        "kind of optimizer (torch or PopTorch)": backend.optimizer_format,
-        "number of rows in a step and in a call": [arithmetic.rows_per_step, arithmetic.rows_per_call],
-        SPLIT_RULES: version,
-    }
+    split_version = saved.split_version if saved else SPLIT_VERSION
+    splits = open_run_splits(job, distributed, split_version, partial(Schedule, job.train, layout))
+    schedule = Schedule(job.train, layout, len(splits.train))
+    identity = RunIdentity(
+        splits.train.fingerprint(),
+        splits.val.fingerprint() if splits.val else None,
+        backend.optimizer_format,
+        [layout.samples_per_step, layout.samples_per_call],
+        split_version,
+    )
+    state = saved.state if saved else TrainState()
     if saved:
-        require_same_identity(saved, identity, folder)
-        logger.info(f"Resuming after step {saved.progress.step}.")
-    model = saved.model if saved else preparation.new_model(job, splits.train)
-    progress = saved.progress if saved else Progress()
-    objective, shape = preparation.objective_for(model, job), preparation.training_shape(model, job)
-    backend.require_room(model.network, job.train, shape)
-    embedder = Embedder(model, backend, job.eval, job.data, job.model.grow_frames, training=True)
-    shortlist_length(embedder, job.eval)  # Refuses a shortlist that cannot be reranked.
-    pixels = job.train.mixup is not None and job.train.mixup.mixes_pixels
-    stored = embedder.signatures.usable(splits.train, shape.frames, pixels)
-    if model.architecture.sound and not stored.sound:
+        saved.require_identity(identity, folder)
+        logger.info(f"Resuming after step {state.step}.")
+    task = build_task(job, layout, splits.train, saved.model if saved else None)
+
+    with closing(Evaluator(task.embedder(backend), job.eval, job.model.grow_frames)) as evaluator:
+        data = TrainingData(task, evaluator.embedder, splits.train)
+        _check_inputs(task, data.clips)
+        for catalogue in filter(None, (splits.val, splits.test)):
+            evaluator.require_usable(catalogue)
+        _log_setup(task, backend, splits, schedule)
+        evaluator.compile()  # What cannot compile should fail now, not after an epoch.
+        with ExitStack() as stack:
+            phases = schedule.phases(state.step, task.shape.frames)
+            learner = task.learner(
+                backend, phases[0].frames if phases else None, saved.learner_state if saved else None
+            )
+            stack.callback(learner.close)
+            del saved  # It holds a second copy of the optimizer's state.
+            mixup = f", with mixup of {job.train.mixup.modality}" if job.train.mixup else ""
+            logger.info(
+                f"Batch: {layout.samples_per_step} clips a step in {learner.precision}{mixup}; "
+                f"the loss sees {task.negatives} negatives for each"
+            )
+            if distributed.is_main:  # Only now, with every setting known to work, is anything in the folder replaced.
+                folder.begin(job, state.step == 0, torchrun_launch())
+                _record_splits(folder, splits)
+                callbacks = [*open_loggers(job, folder, state.step, stack), *callbacks]
+            checkpointer = stack.enter_context(closing(Checkpointer(job, folder, task.model, identity, distributed)))
+            Trainer(
+                task, data, splits.val, schedule, learner, evaluator, checkpointer, state, callbacks, deadline
+            ).fit()
+        summary = {
+            "output": str(folder.path),
+            "steps": state.step,
+            "best_step": state.best_step,
+            "precision": learner.precision,
+            "products": learner.matmul_library,
+            "skipped": [{"path": splits.train.path(int(video)), "reason": why} for video, why in state.skipped.items()],
+        }
+        return _score_best_model(task, folder, splits, evaluator, summary)
+
+
+def _check_inputs(task: Task, clips: ClipDataset) -> None:
+    job = task.job
+    if task.model.architecture.audio and not (clips.audio and clips.audio.stored):
         fix = "Take audio out of preprocess.extractors." if job.data.store else "Set data.store=auto."
-        raise ConfigError(f"A model that hears trains from a store of its own audio features. {fix}")
-    _warn_unread(job, splits, stored)
-    for scored in filter(None, (splits.val, splits.test)):
-        for viewer in embedder.sweep.viewers:
-            viewer.stored_parts(scored)  # Refuses a store that will not do.
-    clips = preparation.training_clips(model, job, splits.train, backend, stored)
+        raise ConfigError(f"A model with audio trains from a store of its own audio features. {fix}")
+    if isinstance(clips.video, StoredVideo) and job.train.drop_patches:
+        logger.warning("train.drop_patches has no effect on stored features.")
+    if isinstance(clips.video, StoredVideo) and job.data.augment != Augment():
+        logger.warning("train does not read data.augment, because stored features cannot be cropped or flipped.")
+    if job.data.memory_frames and None not in clips.catalogue.sources:
+        logger.warning("train does not read data.memory_frames, because it decodes no files for its training clips.")
+
+
+def _log_setup(task: Task, backend: Backend, splits: Splits, schedule: Schedule) -> None:
     logger.info(f"Back end: {backend.summary()}")
-    logger.info(f"Model: {preparation.describe_model(model)}")
+    logger.info(f"Model: {task.describe_model()}")
     for role, catalogue in (("Training", splits.train), ("Validation", splits.val), ("Test", splits.test)):
         if catalogue:
             logger.info(f"{role}: {catalogue.name}, {len(catalogue):,} videos, {len(catalogue.captions):,} captions")
     logger.info(f"Steps: {schedule.last_step:,}, {schedule.steps_per_epoch:,} an epoch")
 
-    with closing(embedder):
-        embedder.prepare()  # What cannot compile should fail now, not after an epoch.
-        with ExitStack() as stack:
-            first = replace(shape, frames=next(iter(schedule.phases(progress.step, shape.frames)), (shape.frames,))[0])
-            learner = backend.learner(objective, model.new, job.train, first, saved.learner_state if saved else None)
-            stack.enter_context(closing(learner))
-            del saved  # It holds a second copy of the optimizer's state.
-            negatives = f"the loss sees {preparation.negatives(job, arithmetic)} negatives for each"
-            mixed = f", with mixup of {job.train.mixup.modality}" if job.train.mixup else ""
-            logger.info(f"Batch: {arithmetic.rows_per_step} clips a step in {learner.precision}{mixed}; {negatives}")
-            training = {"precision": learner.precision, "products": learner.products}
-            log = saver = None
-            if backend.distributed.is_main:
-                # Only now, with every setting known to work, is anything in the folder replaced.
-                folder.begin(job, progress.step == 0, torchrun.launch())
-                write_record(folder.path, splits)
-                _warn_of_leaks(folder, splits)
-                log = stack.enter_context(closing(MetricLog(folder.metrics, job, progress.step)))
-                saver = stack.enter_context(closing(ModelSaver(model, folder.checkpoints / ".unchanging")))
-            Loop(
-                job, folder, splits, schedule, backend, model, learner, embedder, clips, log, saver, progress, identity
-            ).run(deadline)
-        return _conclude(job, folder, splits, embedder, progress, training)
 
-
-def _warn_unread(job: Job, splits: Splits, stored: StoredParts) -> None:
-    if stored.video and job.train.drop_patches:
-        logger.warning("train.drop_patches has no effect on stored vectors.")
-    if stored.video and job.data.augment != Augment():
-        logger.warning("train does not read data.augment, because stored vectors cannot be cropped or mirrored.")
-    if job.data.memory_frames and None not in splits.train.sources:
-        logger.warning("train does not read data.memory_frames, because it decodes no files for its training clips.")
-
-
-def _warn_of_leaks(folder: RunFolder, splits: Splits) -> None:
+def _record_splits(folder: RunFolder, splits: Splits) -> None:
+    write_record(folder.path, splits)
     for catalogue in filter(None, (splits.val, splits.test)):
-        if seen := trained_on(folder.path, catalogue):
-            logger.warning(f"{seen} of the {len(catalogue)} videos of {catalogue.name} are also trained on.")
+        if leaked := trained_on(folder.path, catalogue):
+            logger.warning(f"{leaked} of the {len(catalogue)} videos of {catalogue.name} are also trained on.")
 
 
-def _conclude(
-    job: Job, folder: RunFolder, splits: Splits, embedder: Embedder, progress: Progress, training: dict[str, str]
+def _score_best_model(
+    task: Task, folder: RunFolder, splits: Splits, evaluator: Evaluator, summary: dict[str, Any]
 ) -> dict[str, Any]:
-    """Scores the model as saved, not as held in memory: that is the one that users will load."""
-    catalogue, evaluation, network = splits.test or splits.val, None, embedder.model.network
-    writer = embedder.backend.distributed.is_main
-    if writer:
-        network.load_state_dict(read_model(folder.model)[0].weights)
-    embedder.backend.distributed.broadcast(network)  # poprun's other instances only keep their devices in step.
-    # Capped by the run's length, so that it is always a small part of the run's time.
-    count = min(job.train.bank_size, progress.step * embedder.backend.arithmetic(job.train).rows_per_step)
-    embedder.bank = embedder.encode_bank(splits.train, count) if count else None
-    if writer and embedder.bank is not None:
-        write_bank(folder.model, embedder.bank)
-    if catalogue:
+    """Scores the model as saved, not as held in memory, because that is the one that users will load."""
+    network, embedder = task.model.network, evaluator.embedder
+    distributed = embedder.backend.distributed
+    if distributed.is_main:
+        weights, _ = read_model(folder.model)
+        network.load_state_dict(weights.tensors)
+    distributed.broadcast(network)  # poprun's other instances get nothing, and only keep their devices in step.
+    # The run's length caps the query bank, so that embedding it is always a small part of the run's time.
+    bank_size = min(task.job.train.bank_size, summary["steps"] * task.layout.samples_per_step)
+    bank = embedder.encode_query_bank(splits.train, bank_size) if bank_size else None
+    if distributed.is_main and bank is not None:
+        write_bank(folder.model, bank)
+    evaluation = None
+    if catalogue := splits.test or splits.val:
         about = {
             "model": str(folder.model),
-            "model_fingerprint": fingerprint(network),
+            "model_fingerprint": task.model.fingerprint(),
             "chose_the_model": splits.test is None,
-            "videos_trained_on": trained_on(folder.path, catalogue) if writer else None,
+            "videos_trained_on": trained_on(folder.path, catalogue) if distributed.is_main else None,
         }
-        evaluation = score(embedder, catalogue, job.eval, about)
-    if not writer:
+        evaluation = evaluator.evaluate(catalogue, about, bank)
+    if not distributed.is_main:
         return {}
     results: dict[str, Any] = evaluation.results if evaluation else {"format_version": 1}
-    results["run"] = {
-        "output": str(folder.path),
-        "steps": progress.step,
-        "best_step": progress.best_step,
-        **training,
-        "skipped": [{"path": splits.train.path(int(v)), "reason": why} for v, why in progress.skipped.items()],
-    }
+    results["run"] = summary
     write_json(folder.results, results)
     write_report(folder.report, str(folder.path), evaluation, embedder.files, read_history(folder.metrics))
     return results

@@ -17,20 +17,12 @@ from freezeframe.datasets.registry import built_in_names
 from freezeframe.store.manifest import SPLITS
 from freezeframe.training.settings import Job
 
-_SECONDS_FOR_THE_WRITER = 120.0
-_CONTENTS = (
-    "config.yaml",
-    "checkpoints",
-    "metrics.jsonl",
-    "results.json",
-    "report.html",
-    "model",
-    "tensorboard",
-    "splits.parquet",
-)
+_SECONDS_TO_WAIT_FOR_MAIN = 120.0
+_RESULTS = ("metrics.jsonl", "results.json", "report.html", "model", "tensorboard", "splits.parquet")
+_CONTENTS = ("config.yaml", "checkpoints", *_RESULTS)
 _HEADER = "# Every setting of this freezeframe run.\n"
-# A config may be copied anywhere, so it takes one of these beside it to make a run.
-_TRACES = (
+# A config may be copied anywhere, so a folder is a run only if it also holds one of these.
+_SIGNS_OF_A_RUN = (
     "checkpoints/.none-yet",
     "checkpoints/step-*/state.json",
     "model/model.json",
@@ -45,7 +37,11 @@ PATH_SETTINGS = (
 
 
 def is_run_config(path: Path) -> bool:
-    if path.name != "config.yaml" or not path.is_file() or not any(any(path.parent.glob(one)) for one in _TRACES):
+    if (
+        path.name != "config.yaml"
+        or not path.is_file()
+        or not any(any(path.parent.glob(sign)) for sign in _SIGNS_OF_A_RUN)
+    ):
         return False
     with path.open("rb") as file:
         return file.read(len(_HEADER)) == _HEADER.encode()
@@ -54,10 +50,13 @@ def is_run_config(path: Path) -> bool:
 class RunFolder:
     def __init__(self, output: str) -> None:
         self.path = expand(output)
-        self.config, self.metrics = self.path / "config.yaml", self.path / "metrics.jsonl"
-        self.results, self.report = self.path / "results.json", self.path / "report.html"
+        self.config = self.path / "config.yaml"
+        self.metrics = self.path / "metrics.jsonl"
+        self.results = self.path / "results.json"
+        self.report = self.path / "report.html"
         self.contents = [self.path / name for name in _CONTENTS]
-        self.model, self.checkpoints = self.path / "model", self.path / "checkpoints"
+        self.model = self.path / "model"
+        self.checkpoints = self.path / "checkpoints"
         # Tells a run that was killed before its first checkpoint from one whose checkpoints were deleted.
         self.unsaved = self.checkpoints / ".none-yet"
         self._launch = self.checkpoints / ".launch"
@@ -88,10 +87,12 @@ class RunFolder:
     def was_begun_by(self, launch: str | None) -> bool:
         return launch is not None and self._launch.is_file() and self._launch.read_text() == launch
 
-    def require_writers_own(self) -> None:
-        """For a process that does not write. To resume, it must see the writer's very folder, and so its lock:
-        from a copy it could start at another step, and the two sets of gradients would be averaged unnoticed."""
-        deadline = time.monotonic() + _SECONDS_FOR_THE_WRITER
+    def require_shared_with_main(self) -> None:
+        """To resume, another process must see the main one's very folder, and so its lock.
+
+        From a copy it could start at another step, and the two sets of gradients would be averaged unnoticed.
+        """
+        deadline = time.monotonic() + _SECONDS_TO_WAIT_FOR_MAIN
         while not is_locked(self.path):
             if time.monotonic() > deadline:
                 raise TrainingError(
@@ -103,7 +104,7 @@ class RunFolder:
     def _require_permission(self, resume: bool, overwrite: bool) -> None:
         found = [name for name in _CONTENTS if (self.path / name).exists()]
         only_marked = self.checkpoints.is_dir() and all(self.unsaved.name in p.name for p in self.checkpoints.iterdir())
-        if found == ["checkpoints"] and only_marked:  # A kill came just as it began.
+        if found == ["checkpoints"] and only_marked:  # The run was killed before it wrote anything else.
             return
         if found and not is_run_config(self.config):
             raise TrainingError(f"{self.path} holds a {found[0]} that no run wrote. Set another output.")
@@ -120,8 +121,8 @@ class RunFolder:
 
     def begin(self, job: Job, afresh: bool, launch: str | None) -> None:
         source = expand(job.model.init).resolve() if job.model.init else None
-        doomed = [self.path.resolve() / name for name in _CONTENTS]
-        if afresh and source and (source == self.path.resolve() or {source, *source.parents} & set(doomed)):
+        replaced = [self.path.resolve() / name for name in _CONTENTS]
+        if afresh and source and (source == self.path.resolve() or {source, *source.parents} & set(replaced)):
             raise TrainingError(f"Starting this run would delete {job.model.init}, its model.init. Set another output.")
         if settled(self.model) != self.model:
             settled(self.model).rename(self.model)
@@ -130,10 +131,8 @@ class RunFolder:
         outdated = [self.results, self.report]
         if afresh:
             write_text(self.unsaved, "")
-            outdated = [
-                *set(self.checkpoints.iterdir()) - {self.unsaved},
-                *(self.path / name for name in _CONTENTS[2:]),
-            ]
+            outdated = [path for path in self.checkpoints.iterdir() if path != self.unsaved]
+            outdated += [self.path / name for name in _RESULTS]
         for path in outdated:
             if path.is_dir():
                 shutil.rmtree(path)
@@ -141,7 +140,7 @@ class RunFolder:
                 path.unlink(missing_ok=True)
         remove_drafts(self.path)
         remove_drafts(self.checkpoints)
-        settings = job.model_dump(mode="json", exclude={"output"})  # That is wherever the run now lies.
+        settings = job.model_dump(mode="json", exclude={"output"})  # A run can be moved.
         _make_paths_absolute(settings)
         write_text(self.config, _HEADER + yaml.safe_dump(settings, sort_keys=False))
         if launch is not None:

@@ -1,20 +1,19 @@
-"""The `train` and `log` sections of a config, and the sections that a run needs, together."""
+"""The `train`, `preprocess` and `log` sections of a config, and the sections that a run needs, together."""
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
-from freezeframe.backends.settings import MachineSettings, StepSettings
+from freezeframe.backends.settings import Feature, MachineSettings, StepSettings
 from freezeframe.core.settings import Settings, a_name, a_path
 from freezeframe.datasets.settings import DataSettings, MixupSettings
-from freezeframe.evaluation.settings import EvalSettings
+from freezeframe.inference.settings import EvalSettings
 from freezeframe.models.settings import LossSettings, ModelSettings
-from freezeframe.preprocess.settings import PreprocessSettings
 
 
-class Phase(Settings):
+class CurriculumPhase(Settings):
     frames: PositiveInt
     share: float = Field(gt=0, lt=1)
 
@@ -31,21 +30,21 @@ class TrainSettings(StepSettings):
     """Shorten each epoch to a fresh random choice of this many videos."""
     frames: PositiveInt | None = None
     """Frames of each training clip. Default: `model.num_frames`."""
-    curriculum: list[Phase] = []
-    """Phases before `frames` takes over, each with its share of the schedule: `[{frames: 1, share: 0.6}]`."""
+    curriculum: list[CurriculumPhase] = []
+    """A temporal curriculum: earlier phases, each with its fraction of the steps: `[{frames: 1, share: 0.6}]`."""
     drop_patches: float = Field(0.0, ge=0, lt=1)
-    """Leave out this share of patch positions in training, the same ones in all frames of a clip."""
+    """Patch dropout: leave out this fraction of patch positions in training, the same in all frames of a clip."""
     mixup: MixupSettings | None = None
-    """[Mix](research.md#mixup) each clip with another of its micro-batch; `{}` takes the defaults."""
+    """[Mixup](research.md#mixup): mix each clip with another of its micro-batch; `{}` takes the defaults."""
     warmup_steps: NonNegativeInt = 100
     """Steps of linear warm-up; a tenth of the schedule at most."""
     decay: Literal["cosine", "linear", "constant"] = "cosine"
-    """How the rate falls to zero after warm-up."""
+    """The learning rate schedule: how it falls to zero after warm-up."""
     freeze_video: NonNegativeInt | Literal["all"] | None = None
-    """Freeze the video tower's embeddings and this many of its lowest blocks; or all but what `model.heads`,
+    """Freeze the video backbone's embeddings and this many of its lowest blocks; or all but what `model.heads`,
     `model.temporal_layers` and `model.audio` add."""
     freeze_text: NonNegativeInt | Literal["all"] | None = None
-    """The same for the text tower."""
+    """The same for the text backbone."""
     validate_every: PositiveInt = 1
     """Epochs between validations. The last step is always validated."""
     validate_first: bool = False
@@ -53,9 +52,9 @@ class TrainSettings(StepSettings):
     monitor: str = "t2v/GeoMean"
     """The validation metric that chooses the best model, such as `t2v/R1` or `v2t/MeanR`."""
     patience: PositiveInt | None = None
-    """Stop after this many validations in a row without a better score."""
+    """Early stopping: stop after this many validations in a row without a better score."""
     bank_size: NonNegativeInt = 8192
-    """Training captions to embed as the model's query bank; never more than the run trained on."""
+    """Training captions to embed as the model's query bank for QB-Norm; never more than the run trained on."""
     checkpoint_every: PositiveInt = 1000
     """Steps between checkpoints. One is also written at each validation, and on Ctrl-C or SIGTERM."""
     keep_checkpoints: PositiveInt = 2
@@ -63,7 +62,7 @@ class TrainSettings(StepSettings):
 
     @field_validator("curriculum")
     @classmethod
-    def _leaves_room(cls, phases: list[Phase]) -> list[Phase]:
+    def _leaves_room(cls, phases: list[CurriculumPhase]) -> list[CurriculumPhase]:
         if sum(phase.share for phase in phases) >= 1:
             raise ValueError("the shares must add up to less than 1, to leave steps for train.frames")
         return phases
@@ -72,9 +71,26 @@ class TrainSettings(StepSettings):
     @classmethod
     def _is_a_metric(cls, monitor: str) -> str:
         metrics = ("R1", "R5", "R10", "R50", "MedR", "MeanR", "GeoMean")
-        if monitor not in [f"{way}/{metric}" for way in ("t2v", "v2t") for metric in metrics]:
+        if monitor not in [f"{direction}/{metric}" for direction in ("t2v", "v2t") for metric in metrics]:
             raise ValueError(f"write t2v/ or v2t/ and then one of {', '.join(metrics)}")
         return monitor
+
+
+class PreprocessSettings(Settings):
+    extractors: dict[str, dict[str, Any]] = {}
+    """Names, or names with their [settings](stores.md#extractors). Default: `frames`; or, with
+    `train.freeze_video=all`, the features that the model trains on."""
+
+    @field_validator("extractors", mode="before")
+    @classmethod
+    def _with_all_options(cls, value: Any) -> Any:
+        from freezeframe.preprocess.extractors import extractor_options  # It imports torch, which `check` does without.
+
+        if isinstance(value, (str, list, tuple)):
+            value = dict.fromkeys(map(str, [value] if isinstance(value, str) else value))
+        if not isinstance(value, dict):
+            return value or {}
+        return {name: extractor_options(name, options).model_dump(mode="json") for name, options in value.items()}
 
 
 class LogSettings(Settings):
@@ -102,3 +118,16 @@ class Job(MachineSettings):
     log: LogSettings = LogSettings()
 
     _not_empty = field_validator("output")(a_path)
+
+    def features(self, uses_store: bool = True) -> list[Feature]:
+        """What training asks of a back end."""
+        asked = {
+            Feature.AUDIO: self.model.audio is not None,
+            Feature.RERANKER: self.model.reranker is not None,
+            Feature.STORED_FEATURES: uses_store and self.data.store is not None and self.train.freeze_video == "all",
+            Feature.GRAD_CACHE: self.train.cache_embeddings,
+            Feature.COMPILE: self.train.compile,
+            Feature.RECOMPUTE: self.train.recompute,
+            Feature.AUTOCAST: self.train.precision != "auto",
+        }
+        return [feature for feature, is_asked in asked.items() if is_asked]

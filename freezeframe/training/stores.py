@@ -16,18 +16,18 @@ from freezeframe.datasets.registry import kind_of
 from freezeframe.datasets.splits import DataSets, Splits, open_data_sets
 from freezeframe.datasets.store import Store
 from freezeframe.media.reading import Reader
-from freezeframe.models.formats.folder import has_audio
-from freezeframe.preprocess.extractor import Context, Extractor, checked_config, extractor_kind
-from freezeframe.preprocess.extractors import ModelAudio
-from freezeframe.preprocess.store_builder import FilledStore, StoreBuilder
+from freezeframe.models.folder import has_audio
+from freezeframe.preprocess.extractors import Context, Extractor, ModelAudioExtractor, extractor_options
+from freezeframe.preprocess.extractors import extractors as registry
+from freezeframe.preprocess.store_builder import BuiltStore, StoreBuilder
 from freezeframe.store.manifest import is_store, read_splits, write_splits
-from freezeframe.store.planning import Consent
+from freezeframe.store.planning import UpdatePolicy
 from freezeframe.training.settings import Job
 
 
-def preprocess(job: Job, root: Path, distributed: DistributedContext, consent: Consent) -> dict[str, Any]:
+def preprocess(job: Job, root: Path, distributed: DistributedContext, policy: UpdatePolicy) -> dict[str, Any]:
     """Fills stores under `root`, and reports what was kept, read, written and rejected."""
-    filled = _fill_stores(job, open_data_sets(job.data, job.seed), root, distributed, consent)
+    filled = _fill_stores(job, open_data_sets(job.data, job.seed), root, distributed, policy)
     stores = {split: {"path": str(one.store.folder), "tables": one.tables} for split, one in filled.items()}
     tables = [table for one in filled.values() for table in one.tables.values()]
     totals = {key: sum(table[key] for table in tables) for key in ("kept", "read", "written")}
@@ -53,14 +53,14 @@ def open_run_splits(
     to_split = sets.merged() if version == 1 else sets
     with quiet(warnings=True):
         require_videos(len(to_split.split(data.holdout, job.seed, version).train))
-    filled = _fill_stores(job, sets, None if data.store == "auto" else expand(data.store), distributed, Consent())
+    filled = _fill_stores(job, sets, None if data.store == "auto" else expand(data.store), distributed, UpdatePolicy())
     stored = to_split.map(lambda split, catalogue: catalogue.reading_from(filled[split].store))
     return stored.split(data.holdout, job.seed, version)
 
 
 def _fill_stores(
-    job: Job, sets: DataSets, root: Path | None, distributed: DistributedContext, consent: Consent
-) -> dict[str, FilledStore]:
+    job: Job, sets: DataSets, root: Path | None, distributed: DistributedContext, policy: UpdatePolicy
+) -> dict[str, BuiltStore]:
     """Fills `train`, and `val` and `test` if the data has them, under `root` or else in the cache.
 
     Nothing is held out, so that one store serves every seed.
@@ -72,17 +72,17 @@ def _fill_stores(
     splits = sets.whole()
     context = Context(job, job.model, job.eval, Reader(job.data.reader, job.data.deadline))
     extractors = _extractors(job, context)
-    _require_as_good(splits, extractors)
+    _require_enough_frames(splits, extractors)
     workers = max(1, min(cores(), 16) // distributed.world_size) if job.data.workers is None else job.data.workers
     names = [split for split, _ in splits.items()]
-    filled: dict[str, FilledStore] = {}
+    filled: dict[str, BuiltStore] = {}
     with quiet(not distributed.is_main), context.backend.session():
         if root is not None and distributed.is_main and not read_splits(root):
             write_splits(root, names)  # So that a first run that is killed is known for an unfinished one.
         for split, catalogue in splits.items():
             folder = root / split if root else _cached_folder(job, split, extractors)
             logger.info(f"Store: {folder}, for {catalogue.name}")
-            filling = StoreBuilder(
+            builder = StoreBuilder(
                 folder,
                 catalogue,
                 sets.set_of_caption(split),
@@ -94,7 +94,7 @@ def _fill_stores(
             )
             # A video may have moved to another split, and a cached table's name changes with its folder.
             others = [other for other in sorted(folder.parent.glob("*")) if other != folder and is_store(other)]
-            filled[split] = filling.run(root is None, consent, others)
+            filled[split] = builder.run(root is None, policy, others)
         if root is not None and distributed.is_main:
             write_splits(root, names)
     return filled
@@ -103,16 +103,16 @@ def _fill_stores(
 def _extractors(job: Job, context: Context) -> dict[str, Extractor]:
     chosen: dict[str, Any] = dict(job.preprocess.extractors)
     if not chosen and job.train.freeze_video == "all":
-        architecture = context.model.architecture
-        chosen = {"vision": {"patches": architecture.reranks_patches}}
+        network = context.model.network
+        chosen = {"vision": {"patches": network.needs_video_tokens}}
         if job.train.freeze_text == "all":
-            chosen["text"] = {"tokens": architecture.reranks_tokens}
+            chosen["text"] = {"tokens": network.needs_text_tokens}
     chosen = chosen or {"frames": {}}
     if job.model.audio is not None:
         chosen.setdefault("audio", job.model.audio.model_dump())
-    made = {name: extractor_kind(name)(checked_config(name, options), context) for name, options in chosen.items()}
+    made = {name: registry[name](extractor_options(name, options), context) for name, options in chosen.items()}
     if "audio" not in made and job.model.init and has_audio(expand(job.model.init)):
-        made["audio"] = ModelAudio(None, context)
+        made["audio"] = ModelAudioExtractor(None, context)
     return made
 
 
@@ -125,7 +125,7 @@ def _cached_folder(job: Job, split: str, extractors: Mapping[str, Extractor]) ->
     return cache_folder() / "stores" / fingerprint_text([key])
 
 
-def _require_as_good(splits: Splits, extractors: Mapping[str, Extractor]) -> None:
+def _require_enough_frames(splits: Splits, extractors: Mapping[str, Extractor]) -> None:
     """Storing a store's frames again cannot add any, nor sharpen them."""
     stores = [source for _, part in splits.items() for source in part.sources if isinstance(source, Store)]
     for store in stores:

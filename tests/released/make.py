@@ -54,7 +54,9 @@ def make(folder, scratch):
     table = videos.write_table(folder / "clips/captions.csv", rows)
 
     small = {
-        f"model.{tower}.{key}": value for tower in ("video", "text") for key, value in (("width", 8), ("depth", 1))
+        f"model.{backbone}.{key}": value
+        for backbone in ("video", "text")
+        for key, value in (("width", 8), ("depth", 1))
     }
     short = {"data.holdout": 2, "train.epochs": 8, "train.max_steps": 2, "train.keep_checkpoints": 1, "train.lr": 1e-2}
     tiny.train(table, folder / "run", {**small, **short, "model.embed_dim": 8, "model.reranker": {"text": "tokens"}})

@@ -1,4 +1,4 @@
-"""Which IPU runs each layer: a memory estimate, and the most even split that fits under it."""
+"""Pipeline parallelism: which IPU runs each layer, by the most even split that fits an estimate of memory."""
 
 from __future__ import annotations
 
@@ -6,20 +6,20 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Callable, List, Sequence, Tuple
 
-from freezeframe.backends.costs import Layer
-from freezeframe.backends.ipu.settings import IpuSettings
+from freezeframe.backends.costs import LayerCost
+from freezeframe.backends.settings import IpuSettings
 from freezeframe.core.errors import ConfigError
 
-CAPACITY = 900_000_000
-# Code, exchange buffers and the working memory of products. Only the compiler knows the real figure.
+CAPACITY = 900_000_000  # The bytes of one IPU's memory.
+# Code, exchange buffers and the working memory of matmuls. Only the compiler knows the real figure.
 _RESERVED = CAPACITY // 5
 
-Memory = Callable[[Sequence[Layer], int], int]
+Memory = Callable[[Sequence[LayerCost], int], int]
 # (bytes that overflow, the slowest stage's compute, the fullest IPU's bytes), and each layer's IPU.
 Candidate = Tuple[Tuple[int, int, int], List[int]]
 
 
-def memory_of(layers: Sequence[Layer], in_flight: int, ipu: IpuSettings, local_replicas: int) -> dict[str, int]:
+def memory_of(layers: Sequence[LayerCost], in_flight: int, ipu: IpuSettings, local_replicas: int) -> dict[str, int]:
     """Bytes that a training stage needs, with `in_flight` micro-batches between their two passes."""
     size = 2 if ipu.weights == "fp16" else 4
     trained = sum(layer.trained for layer in layers)
@@ -40,7 +40,7 @@ def memory_of(layers: Sequence[Layer], in_flight: int, ipu: IpuSettings, local_r
     }
 
 
-def balance(layers: Sequence[Layer], ipus: int, memory: Memory) -> list[int]:
+def balance(layers: Sequence[LayerCost], ipus: int, memory: Memory) -> list[int]:
     """Consecutive layers for each IPU: the least overflow, then the fastest slowest stage, then the most room.
 
     `memory(layers, ipu)` is what those layers would need on that IPU.
@@ -50,33 +50,34 @@ def balance(layers: Sequence[Layer], ipus: int, memory: Memory) -> list[int]:
     return _split(layers, ipus, memory, slowest)[1]
 
 
-def _split(layers: Sequence[Layer], ipus: int, memory: Memory, fast_enough: int) -> Candidate:
-    # The best candidate for the first so many layers, on the IPUs so far.
+def _split(layers: Sequence[LayerCost], ipus: int, memory: Memory, fast_enough: int) -> Candidate:
+    """Dynamic programming: `best[n]` is the best way to put the first n layers on the IPUs so far."""
     best: dict[int, Candidate] = {0: ((0, fast_enough, 0), [])}
     for ipu in range(ipus):
         options: dict[int, list[Candidate]] = {}
         for start, ((overflow, slowest, fullest), placed) in best.items():
             for stop in range(start + 1, len(layers) + 1):
                 part = layers[start:stop]
-                flops, size = sum(layer.flops for layer in part), memory(part, ipu)
+                size = memory(part, ipu)
+                flops = sum(layer.flops for layer in part)
                 cost = (overflow + max(0, size - CAPACITY), max(slowest, flops), max(fullest, size))
                 options.setdefault(stop, []).append((cost, placed + [ipu] * len(part)))
         best = {stop: min(found) for stop, found in options.items()}
     return best[len(layers)]
 
 
-def place_alone(layers: Sequence[Layer], ipu: IpuSettings) -> list[int]:
-    """One tower over a replica's IPUs, for embedding."""
+def place_for_inference(layers: Sequence[LayerCost], ipu: IpuSettings) -> list[int]:
+    """The IPU of each layer of one backbone."""
     size = 2 if ipu.weights == "fp16" else 4
 
-    def memory(part: Sequence[Layer], _: int) -> int:
+    def memory(part: Sequence[LayerCost], _: int) -> int:
         return _RESERVED + size * (sum(layer.weights for layer in part) + max(layer.activations for layer in part))
 
     return balance(layers, min(ipu.ipus_per_replica, len(layers)), memory)
 
 
 @dataclass(frozen=True)
-class Load:
+class IpuLoad:
     """One IPU's share of training."""
 
     layers: list[str]
@@ -89,16 +90,18 @@ class Load:
 
 
 class Pipeline:
-    """Both towers on a replica's IPUs for training, as the settings place them or else balanced."""
+    """Both backbones on a replica's IPUs for training, as the settings place them or else balanced."""
 
-    def __init__(self, towers: dict[str, list[Layer]], ipu: IpuSettings, local_replicas: int) -> None:
-        self._layers, self._ipu, self._local_replicas = [*towers["text"], *towers["video"]], ipu, local_replicas
+    def __init__(self, costs: dict[str, list[LayerCost]], ipu: IpuSettings, local_replicas: int) -> None:
+        self._layers = [*costs["text"], *costs["video"]]
+        self._ipu = ipu
+        self._local_replicas = local_replicas
         count = ipu.ipus_per_replica
         if ipu.placement is not None:
-            for name, layers in towers.items():
+            for name, layers in costs.items():
                 if len(getattr(ipu.placement, name)) != len(layers):
                     raise ConfigError(
-                        f"ipu.placement.{name} has {len(getattr(ipu.placement, name))} entries, but that tower "
+                        f"ipu.placement.{name} has {len(getattr(ipu.placement, name))} entries, but that backbone "
                         f"needs {len(layers)}: its embeddings, {len(layers) - 2} block(s) and its head."
                     )
             self.ipu_of_layer = ipu.placement.in_order
@@ -109,19 +112,23 @@ class Pipeline:
                 self._layers, count, lambda part, at: _RESERVED + sum(self._memory(part, count - 1 - at).values())
             )
 
-    def _memory(self, layers: Sequence[Layer], later_stages: int) -> dict[str, int]:
+    def _memory(self, layers: Sequence[LayerCost], later_stages: int) -> dict[str, int]:
         return memory_of(layers, 2 * later_stages + 1, self._ipu, self._local_replicas)
 
-    def loads(self) -> list[Load]:
-        pairs = zip(self.ipu_of_layer, self._layers)
-        stages = [(ipu, [layer for _, layer in run]) for ipu, run in groupby(pairs, key=lambda pair: pair[0])]
+    def loads(self) -> list[IpuLoad]:
+        runs = groupby(zip(self.ipu_of_layer, self._layers), key=lambda pair: pair[0])
+        stages = [(ipu, [layer for _, layer in run]) for ipu, run in runs]
         loads = []
         for number in range(self._ipu.ipus_per_replica):
-            own = [(len(stages) - 1 - at, layers) for at, (ipu, layers) in enumerate(stages) if ipu == number]
-            parts = [self._memory(layers, later) for later, layers in own]
-            memory = {**{kind: sum(part[kind] for part in parts) for kind in parts[0]}, "reserved": _RESERVED}
+            # This IPU's stages, each with the number of stages that follow it.
+            own = [
+                (len(stages) - 1 - position, layers) for position, (ipu, layers) in enumerate(stages) if ipu == number
+            ]
+            parts = [self._memory(layers, later_stages) for later_stages, layers in own]
+            memory = {kind: sum(part[kind] for part in parts) for kind in parts[0]}
+            memory["reserved"] = _RESERVED
             layers = [layer for _, run in own for layer in run]
-            loads.append(Load([layer.name for layer in layers], memory, sum(layer.flops for layer in layers)))
+            loads.append(IpuLoad([layer.name for layer in layers], memory, sum(layer.flops for layer in layers)))
         return loads
 
     def overflow(self) -> str | None:

@@ -1,4 +1,7 @@
-"""Finding the Poplar SDK. Importing PopTorch takes over exception and signal hooks, so it waits until asked."""
+"""The Poplar SDK: finding it, explaining its errors, and turning our settings into its options.
+
+Importing PopTorch takes over exception and signal hooks, so that waits until an IPU is asked for.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +10,22 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, Callable, Iterator
 
+import torch
+
 from freezeframe.backends.distributed import DistributedContext
+from freezeframe.backends.settings import IpuSettings
 from freezeframe.core.errors import DeviceError, first_line
+from freezeframe.core.paths import expand
+
+_DTYPES = {"fp16": torch.float16, "fp32": torch.float32}
+_NO_RECOMPUTATION = 0  # popart.RecomputationType.NoRecompute, which PopTorch has no public setter for.
+# What to try, by a word in PopTorch's error.
+_REMEDIES = {
+    "memory": "Lower train.batch_size or ipu.memory_proportion, or raise ipu.ipus; `freezeframe plan` shows each IPU.",
+    "acquire": "See which IPUs are free with `gc-monitor`, or wait for them with POPTORCH_WAIT_FOR_IPU=1.",
+    "floating": "Lower ipu.loss_scaling or train.lr, or set ipu.weights=fp32.",
+}
+_started: list[object] = []
 
 
 class MissingSdkError(DeviceError):
@@ -18,7 +35,8 @@ class MissingSdkError(DeviceError):
             "download that from downloads.graphcore.ai, source its `enable` script, and install its poptorch wheel "
             "into Python 3.8 (see docs/ipu.md). To rehearse the same batches without it, set backend=cpu."
         )
-        self.cause, self.is_installed = cause, is_installed
+        self.cause = cause
+        self.is_installed = is_installed
 
 
 def poptorch() -> Any:
@@ -44,20 +62,13 @@ def explained(doing: str) -> Iterator[None]:
         raise DeviceError(f"PopTorch failed while {doing}: {text}\n{remedy}".strip()) from error
 
 
-_REMEDIES = {
-    "memory": "Lower train.batch_size or ipu.memory_proportion, or raise ipu.ipus; `freezeframe plan` shows each IPU.",
-    "acquire": "See which IPUs are free with `gc-monitor`, or wait for them with POPTORCH_WAIT_FOR_IPU=1.",
-    "floating": "Lower ipu.loss_scaling or train.lr, or set ipu.weights=fp32.",
-}
-
-
 @dataclass(frozen=True)
 class Instances(DistributedContext):
     """The processes that `poprun` started. Their IPUs exchange gradients; the hosts exchange nothing."""
 
     replicas: int = 1
 
-    def write(self, action: Callable[[], object]) -> None:
+    def on_main(self, action: Callable[[], object]) -> None:
         import_module("popdist").execute_on_instances({0}, action)
 
     def options(self, ipus_per_replica: int) -> Any:
@@ -78,4 +89,73 @@ def instances() -> Instances | None:
     return Instances(popdist.getInstanceIndex(), popdist.getNumInstances(), popdist.getNumTotalReplicas())
 
 
-_started: list[object] = []
+@dataclass(frozen=True)
+class Target:
+    """What programs are compiled for. Each call makes new `poptorch.Options`, because using them freezes them."""
+
+    ipu: IpuSettings
+    emulated: bool = False
+    instances: Instances | None = None
+
+    @property
+    def local_replicas(self) -> int:
+        # PopTorch tests replicated updates on hardware only.
+        return 1 if self.emulated else self.ipu.replicas // (self.instances.world_size if self.instances else 1)
+
+    def training_options(self, accumulation: int) -> Any:
+        ipu = self.ipu
+        options = self._options()
+        options.deviceIterations(ipu.device_iterations)
+        # The emulator takes the replicas' micro-batches in turn, which gives the same mean gradient.
+        options.Training.gradientAccumulation(accumulation * (ipu.replicas if self.emulated else 1))
+        options.Training.accumulationAndReplicationReductionType(poptorch().ReductionType.Mean)
+        # The default, Final, would hide all but the last micro-batch's loss, an overflow included.
+        options.outputMode(poptorch().OutputMode.Sum)
+        options.broadcastBuffers(False)  # Each replica has a memory bank of its own.
+        options.Precision.enableStochasticRounding(ipu.stochastic_rounding and ipu.weights == "fp16")
+        options.TensorLocations.setOptimizerLocation(
+            poptorch()
+            .TensorLocationSettings()
+            .useOnChipStorage(ipu.optimizer_state == "on-chip")
+            .useReplicatedTensorSharding(ipu.shard_optimizer and self.local_replicas > 1)
+        )
+        if ipu.recompute == "none":
+            options._Popart.set("autoRecomputation", _NO_RECOMPUTATION)
+        if ipu.synthetic_data:
+            options.enableSyntheticData(True)
+        if ipu.memory_proportion:
+            shares = ipu.memory_proportion * (ipu.ipus_per_replica // len(ipu.memory_proportion))
+            options.setAvailableMemoryProportion({f"IPU{number}": share for number, share in enumerate(shares)})
+        return options
+
+    def inference_options(self) -> Any:
+        options = self._options()
+        options.deviceIterations(self.ipu.iterations_to_embed)
+        options.outputMode(poptorch().OutputMode.All)
+        options.autoRoundNumIPUs(True)  # A backbone may have fewer layers than a replica has IPUs.
+        options.Precision.enableStochasticRounding(False)  # Scores must repeat.
+        if self.ipu.memory_proportion:
+            # A backbone alone is placed differently, so the shares of single IPUs do not carry over.
+            share = min(self.ipu.memory_proportion)
+            options.setAvailableMemoryProportion({f"IPU{n}": share for n in range(self.ipu.ipus_per_replica)})
+        return options
+
+    def _options(self) -> Any:
+        ipu = self.ipu
+        if self.instances:
+            options = self.instances.options(ipu.ipus_per_replica)
+        else:
+            options = poptorch().Options()
+            options.replicationFactor(self.local_replicas)
+        options.useIpuModel(self.emulated)
+        if ipu.compile_only:
+            options.useOfflineIpuTarget(ipu.version)
+        if ipu.executable_cache and not self.emulated:
+            options.enableExecutableCaching(str(expand(ipu.executable_cache)))
+        # Stages numbered as their IPUs are PopTorch's default, but cannot return to an earlier IPU.
+        places = ipu.placement.in_order if ipu.placement else []
+        stages = poptorch().AutoStage.SameAsIpu if places == sorted(places) else poptorch().AutoStage.AutoIncrement
+        options.setExecutionStrategy(poptorch().PipelinedExecution(stages))
+        options.Precision.setPartialsType(_DTYPES[ipu.partials])
+        options.Precision.enableFloatingPointExceptions(ipu.floating_point_exceptions)
+        return options

@@ -1,5 +1,6 @@
 """The datasets that ship. Importing a module registers it."""
 
-from freezeframe.datasets.sources import msrvtt, store, synthetic, table, webvid
+from freezeframe.datasets import store
+from freezeframe.datasets.sources import msrvtt, synthetic, table, webvid
 
 __all__ = ["msrvtt", "store", "synthetic", "table", "webvid"]

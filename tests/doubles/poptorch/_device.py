@@ -52,7 +52,7 @@ class Device:
             weights[name].data.copy_(value.data)
 
     def run(self, inputs, iterations, accumulation, update=None):
-        """Outputs, as (iterations, accumulation, replicas, ...)."""
+        """Each output, as (iterations, accumulation, replicas, ...)."""
         parts = iter(zip(*(tensor.chunk(iterations * accumulation * self.replicas) for tensor in inputs)))
         outputs = []
         with torch.random.fork_rng(devices=[]), torch.set_grad_enabled(update is not None):
@@ -61,18 +61,18 @@ class Device:
                 for number in range(accumulation * self.replicas):
                     outputs.append(self._forward(next(parts), self.buffers[number % self.replicas]))
                     if update:
-                        (outputs[-1] / (accumulation * self.replicas)).backward()
+                        (outputs[-1][0] / (accumulation * self.replicas)).backward()
                 if update:
                     update()
             self.seed = int(torch.randint(2**62, ()))
-        return torch.stack(outputs).detach().unflatten(0, (iterations, accumulation, self.replicas))
+        return [torch.stack(one).detach().unflatten(0, (iterations, accumulation, -1)) for one in zip(*outputs)]
 
     def _forward(self, inputs, buffers):
         for name, buffer in self.module.named_buffers():
             buffer.data.copy_(buffers[name])
         output = self.module(*inputs)
         buffers.update({name: buffer.data.clone() for name, buffer in self.module.named_buffers()})
-        return output
+        return output if isinstance(output, tuple) else (output,)
 
     def adamw(self, groups, max_norm):
         """`groups` have `names`, `betas`, `eps` and `weight_decay`; their rates are the device's own."""

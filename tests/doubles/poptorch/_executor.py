@@ -79,10 +79,10 @@ class PoplarExecutor:
         update = (lambda: self._device.adamw(self._groups, self._optimizer.max_grad_norm)) if self._training else None
         outputs = self._device.run(args, self._values["iterations"], self._values["accumulation"], update)
         mode = self._values.get("output", OutputMode.Final if self._training else OutputMode.All)
-        outputs = {OutputMode.All: outputs.flatten(0, 2), OutputMode.Sum: outputs.sum((0, 1))}.get(
-            mode, outputs[-1, -1]
-        )
-        return outputs.flatten(0, 1) if outputs.ndim > 1 else outputs
+        modes = {OutputMode.All: lambda each: each.flatten(0, 2), OutputMode.Sum: lambda each: each.sum((0, 1))}
+        outputs = [modes.get(mode, lambda each: each[-1, -1])(output) for output in outputs]
+        outputs = [output.flatten(0, 1) if output.ndim > 1 else output for output in outputs]
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _compiled(self):
         if self._device is None:

@@ -1,0 +1,199 @@
+"""Where a sample's video, text and audio come from: files and a tokenizer, or a store's precomputed features.
+
+A sample is a dict with the keys of a flat batch, which docs/architecture.md lists.
+"""
+
+from __future__ import annotations
+
+import zlib
+from dataclasses import dataclass
+from typing import Any, Dict, Protocol, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from freezeframe.batch import FlatBatch, Text
+from freezeframe.core.errors import MediaError
+from freezeframe.datasets.catalogue import Catalogue, FrameSource
+from freezeframe.datasets.store import store_of
+from freezeframe.datasets.transforms import EvalTransform, TrainTransform
+from freezeframe.media.frames import segments_of, uniform_positions
+from freezeframe.media.reading import Reader
+
+Sample = Dict[str, Any]
+_FRAME_CACHE_BYTES = 1 << 30
+
+
+class Tokenizer(Protocol):
+    def encode(self, text: str) -> list[int]: ...
+
+    def pad(self, captions: Sequence[Sequence[int]], fixed_length: bool = False) -> Text: ...
+
+
+def read_clip(source: FrameSource, path: str, positions: Any, short_side: int) -> Tensor:
+    """uint8 (len(positions), 3, H, W), no larger than `short_side`. Positions are fractions of the file's length."""
+    return torch.from_numpy(source.read(path, positions, short_side)).permute(0, 3, 1, 2)
+
+
+@dataclass(frozen=True)
+class DecodedVideo:
+    """Frames from a file, or from a source that stands in for it, such as a store of JPEGs."""
+
+    files: FrameSource
+    transform: TrainTransform | EvalTransform
+
+    def load(self, catalogue: Catalogue, video: int, positions: Any, rng: Any = None, may_flip: bool = True) -> Sample:
+        source = catalogue.source(video) or self.files
+        clip = read_clip(source, catalogue.clip(video).path, positions, self.transform.decode_side)
+        if isinstance(self.transform, TrainTransform):
+            return {"frames": self.transform(clip, rng, may_flip)}
+        return {"frames": self.transform(clip)}
+
+    def blank(self, frames: int) -> Sample:
+        return {"frames": torch.zeros(frames, 3, self.transform.size, self.transform.size, dtype=torch.uint8)}
+
+
+@dataclass(frozen=True)
+class StoredVideo:
+    embed_dim: int
+    with_tokens: bool
+
+    def load(self, catalogue: Catalogue, video: int, positions: Any, rng: Any = None, may_flip: bool = True) -> Sample:
+        store, path = store_of(catalogue, video), catalogue.clip(video).path
+        sample = {"video_features": torch.from_numpy(store.video_features("vectors", path, positions))}
+        if self.with_tokens:
+            sample["video_tokens"] = torch.from_numpy(store.video_features("patches", path, positions))
+        return sample
+
+    def blank(self, frames: int) -> Sample:
+        """It has no `video_tokens`, whose shape only the store knows. `ClipDataset.collate` fills those in."""
+        return {"video_features": torch.zeros(frames, self.embed_dim)}
+
+
+@dataclass(frozen=True)
+class TokenizedText:
+    tokenizer: Tokenizer
+    fixed_length: bool = False
+
+    def load(self, catalogue: Catalogue, video: int, caption: str) -> Sample:
+        input_ids = self.tokenizer.encode(caption)
+        return {"input_ids": input_ids, "caption_id": _caption_id(input_ids)}
+
+    def blank(self) -> Sample:
+        return {"input_ids": self.tokenizer.encode(""), "caption_id": np.int32(0)}
+
+    def pad(self, samples: list[Sample]) -> FlatBatch:
+        """Takes the entries whose length varies out of the samples, and pads them into a batch."""
+        return self.tokenizer.pad([sample.pop("input_ids") for sample in samples], self.fixed_length)._asdict()
+
+
+@dataclass(frozen=True)
+class StoredText:
+    tokenizer: Tokenizer
+    embed_dim: int
+    token_width: int | None = None  # Set if the features of each token are wanted too.
+
+    def load(self, catalogue: Catalogue, video: int, caption: str) -> Sample:
+        store = store_of(catalogue, video)
+        sample = {"text_features": store.text_features("vector", caption)}
+        if self.token_width:
+            sample["text_tokens"] = store.text_features("tokens", caption)
+        return {**sample, "caption_id": _caption_id(self.tokenizer.encode(caption))}
+
+    def blank(self) -> Sample:
+        sample = {"text_features": np.zeros(self.embed_dim, np.float32), "caption_id": np.int32(0)}
+        return {**sample, "text_tokens": np.zeros((1, self.token_width), np.float16)} if self.token_width else sample
+
+    def pad(self, samples: list[Sample]) -> FlatBatch:
+        if not self.token_width:
+            return {}
+        tokens, lengths = _pad_arrays([sample.pop("text_tokens") for sample in samples])
+        return {"text_tokens": tokens, "text_mask": torch.arange(tokens.shape[1]) < lengths[:, None]}
+
+
+@dataclass(frozen=True)
+class AudioInput:
+    """Stored features, a waveform from the file, or both. A waveform's features later replace the stored ones."""
+
+    width: int
+    stored: bool
+    files: Reader | None = None  # Set if waveforms are wanted.
+    max_seconds: float = 0.0
+
+    def load(self, catalogue: Catalogue, video: int) -> Sample:
+        sample, path = self.blank(), catalogue.clip(video).path
+        if self.stored:
+            sample["audio_features"], sample["has_audio"] = store_of(catalogue, video).audio_features(path)
+        if self.files is not None and (sample["has_audio"] or not self.stored):
+            sample["waveform"] = self.files.read_audio(path, self.max_seconds)
+            if self.stored and len(sample["waveform"]) == 0:
+                raise MediaError(path, "it has lost the audio that it was stored with")
+        return sample
+
+    def blank(self) -> Sample:
+        sample = {"audio_features": np.zeros(self.width, np.float32), "has_audio": False}
+        return sample if self.files is None else {**sample, "waveform": np.zeros(0, np.float32)}
+
+    def pad(self, samples: list[Sample]) -> FlatBatch:
+        if self.files is None:
+            return {}
+        waveforms, lengths = _pad_arrays([sample.pop("waveform") for sample in samples])
+        return {"waveform": waveforms, "waveform_length": lengths}
+
+
+def _caption_id(input_ids: list[int]) -> np.int32:
+    """Captions that the model cannot tell apart get the same id."""
+    return np.int32(zlib.crc32(np.array(input_ids, "<i4").tobytes()) >> 1)
+
+
+def _pad_arrays(arrays: list[np.ndarray]) -> tuple[Tensor, Tensor]:
+    """(B, longest, ...) with zeros after the shorter arrays, and their lengths (B,)."""
+    padded = pad_sequence([torch.tensor(array) for array in arrays], batch_first=True)
+    return padded, torch.tensor([len(array) for array in arrays])
+
+
+class FrameCache:
+    """For `data.memory_frames`: answers from `count` evenly spaced frames of each clip, which are decoded once."""
+
+    def __init__(self, files: FrameSource, count: int) -> None:
+        self._files = files
+        self._positions = uniform_positions(count)[0]
+        self._cached: dict[tuple[str, int | None], np.ndarray] = {}
+        self._bytes = 0
+
+    def read(self, path: str, positions: Sequence[float], short_side: int | None = None) -> np.ndarray:
+        chosen = segments_of(positions, len(self._positions))
+        if (path, short_side) not in self._cached:
+            if self._bytes >= _FRAME_CACHE_BYTES:
+                # It reads the frames that it would have cached, so that a run does not depend on what fitted.
+                return self._files.read(path, self._positions[chosen].tolist(), short_side)
+            self._cached[path, short_side] = self._files.read(path, self._positions.tolist(), short_side)
+            self._bytes += self._cached[path, short_side].nbytes
+        return self._cached[path, short_side][chosen]
+
+
+class SharedDecode:
+    """For a sweep: decodes at once every position and size that will be asked of a file.
+
+    Each size is scaled from the decoded frame, exactly as it would be if it were asked for alone.
+    """
+
+    def __init__(self, files: Reader, positions: np.ndarray, short_sides: Sequence[int]) -> None:
+        self._files = files
+        self._positions = np.unique(positions)
+        self._sides = sorted(set(short_sides))
+        self._path: str | None = None
+        self._decoded: list[np.ndarray] | MediaError = []
+
+    def read(self, path: str, positions: Sequence[float], short_side: int | None = None) -> np.ndarray:
+        if path != self._path:
+            try:
+                self._decoded = self._files.read_sizes(path, self._positions.tolist(), self._sides)
+            except MediaError as error:
+                self._decoded = error
+            self._path = path
+        if isinstance(self._decoded, MediaError):
+            raise self._decoded
+        return self._decoded[self._sides.index(short_side or 0)][np.searchsorted(self._positions, positions)]

@@ -1,0 +1,142 @@
+"""The base classes of backbones, and their registry. Each built-in model family is one module of this package."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Callable, ClassVar, Iterator, NamedTuple, Type, TypeVar
+
+from torch import Tensor, nn
+
+from freezeframe.batch import Features, Text
+from freezeframe.core.errors import ConfigError, ModelError
+from freezeframe.core.plugins import Registry, validate_options
+from freezeframe.core.settings import Settings
+from freezeframe.models.architecture import Architecture, BackboneConfig, PreprocessConfig, VideoConfig
+from freezeframe.models.layers import Initializer, UsesKernels, l2_normalize
+
+if TYPE_CHECKING:
+    from freezeframe.models.hub import Repository
+
+# `DualEncoder` attaches its heads to a backbone under these names, which saved weights have.
+HEAD_NAMES = ("temporal", "adapter", "fusion")
+_FAMILIES = [f"{__name__}.{family}" for family in ("frozen_in_time", "bert", "clip", "siglip")]
+
+video_backbones: Registry[type[VideoBackbone]] = Registry("video backbone", "freezeframe.backbones", _FAMILIES)
+text_backbones: Registry[type[TextBackbone]] = Registry("text backbone", "freezeframe.backbones", _FAMILIES)
+
+
+class Pretrained(NamedTuple):
+    """A backbone as it was imported from another library's files."""
+
+    config: Any  # A `VideoConfig` or a `TextConfig`.
+    weights: dict[str, Tensor]  # By their names in a `DualEncoder`.
+    new: tuple[str, ...] = ()  # Parameters with one of these in their name are not in the files, and start afresh.
+    embed_dim: int | None = None  # Set if the files have a projection into a joint space.
+    preprocess: PreprocessConfig | None = None  # Set for video.
+
+
+class Backbone(UsesKernels):
+    """An encoder from frames or tokens to `Features`. Subclass `VideoBackbone` or `TextBackbone`."""
+
+    config_type: ClassVar[type[Settings]] = Settings  # The class of `self.options`.
+    has_tokens: ClassVar[bool] = False  # Whether `forward` takes `with_tokens`, and for video `patch_dropout`.
+    model_types: ClassVar[tuple[str, ...]] = ()  # The values of `model_type` in a config.json that it can import.
+
+    def __init__(self, architecture: Architecture, config: BackboneConfig) -> None:
+        super().__init__()
+        self.family = config.family
+        self.embed_dim = architecture.embed_dim
+        self.options = validate_options(self.config_type, config.options, config.family)
+
+    @classmethod
+    def from_pretrained(cls, repository: Repository) -> Pretrained:
+        """Imports a Hugging Face model of one of `model_types`."""
+        raise NotImplementedError
+
+    def init_weights(self, settings: Any, initializer: Initializer) -> None:
+        """Runs after the constructor, for a backbone that trains from scratch. `settings` is its config section."""
+
+    def no_weight_decay(self) -> set[str]:
+        """The names of parameters that are exempt from weight decay, beside scalars and vectors, which always are."""
+        return set()
+
+    def stages(self) -> list[nn.Module]:
+        """Its layers in the order that they run: the units of freezing, and of placement on a pipeline of IPUs."""
+        stages: list[nn.Module] = []
+        for name, child in self.named_children():
+            if name not in HEAD_NAMES:
+                stages += list(child) if isinstance(child, nn.ModuleList) else [child]
+        return stages
+
+    def parameters_without_heads(self) -> Iterator[nn.Parameter]:
+        return (value for name, value in self.named_parameters() if name.partition(".")[0] not in HEAD_NAMES)
+
+    def is_frozen(self) -> bool:
+        """Whether its features stay the same during training."""
+        return not any(parameter.requires_grad for parameter in self.parameters_without_heads())
+
+    def _require_shape(self, features: Features, leading: tuple[int, ...]) -> None:
+        expected = (*leading, self.embed_dim)
+        if not isinstance(features, Features):
+            raise ModelError(f"The backbone '{self.family}' must return Features, not {type(features).__name__}.")
+        if features.pooled.shape != expected:
+            raise ModelError(
+                f"The backbone '{self.family}' gave pooled features of shape {tuple(features.pooled.shape)}, "
+                f"not {expected}. Their last axis must be model.embed_dim."
+            )
+
+
+class VideoBackbone(Backbone):
+    """Its `forward` takes frames (B, T, 3, S, S) with values from 0 to 255, for any T, and returns `Features`."""
+
+    # A per-frame backbone sees each frame alone, and returns (B, T, E) in place of (B, E). Its features can be
+    # stored, and heads can follow it.
+    per_frame: ClassVar[bool] = False
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__(architecture, architecture.video)
+
+    def features(self, frames: Tensor, with_tokens: bool = False, patch_dropout: float = 0.0) -> Features:
+        """Runs `forward`. The vectors of single frames are L2-normalised, so that each counts equally in a mean."""
+        features = self(frames, with_tokens, patch_dropout) if self.has_tokens else self(frames)
+        self._require_shape(features, tuple(frames.shape[:2]) if self.per_frame else (len(frames),))
+        pooled = l2_normalize(features.pooled) if self.per_frame else features.pooled
+        return Features(pooled, features.tokens if with_tokens else None)
+
+    @classmethod
+    def resize(cls, weights: dict[str, Tensor], config: VideoConfig, size: int) -> None:
+        """Replaces those of `weights` that depend on the resolution, for frames of `size` and not `config.size`."""
+
+
+class TextBackbone(Backbone):
+    """Its `forward` takes `Text`, and returns `Features`."""
+
+    always_pad: ClassVar[bool] = False  # Whether it attends to padding, and so needs captions at their full length.
+    default_max_tokens: ClassVar[int | None] = None  # Without one, as many as it has positions for.
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__(architecture, architecture.text)
+
+    def features(self, text: Text, with_tokens: bool = False) -> Features:
+        features = self(text, with_tokens) if self.has_tokens else self(text)
+        self._require_shape(features, (len(text.input_ids),))
+        if with_tokens:
+            return Features(features.pooled, features.tokens, text.attention_mask)
+        return Features(features.pooled)
+
+
+BackboneClass = TypeVar("BackboneClass", bound=Type[Backbone])
+
+
+def register_backbone(name: str) -> Callable[[BackboneClass], BackboneClass]:
+    """Registers a class for `model.video.backbone` or `model.text.backbone`. Saved models find it by this name."""
+
+    def register(kind: Any) -> Any:
+        if isinstance(kind, type) and issubclass(kind, VideoBackbone):
+            video_backbones.register(name, kind)
+        elif isinstance(kind, type) and issubclass(kind, TextBackbone):
+            text_backbones.register(name, kind)
+        else:
+            raise ConfigError(f"The backbone '{name}' must be a subclass of VideoBackbone or TextBackbone.")
+        return kind
+
+    return register

@@ -1,0 +1,110 @@
+"""SigLIP (Zhai et al., 2023) and the fixed-resolution SigLIP 2 models, applied to each frame."""
+
+from __future__ import annotations
+
+from torch import Tensor, nn
+
+from freezeframe.batch import Features, Text
+from freezeframe.models.architecture import Architecture, VideoConfig
+from freezeframe.models.backbones import Pretrained, register_backbone
+from freezeframe.models.backbones.clip import import_text, import_vision
+from freezeframe.models.backbones.transformer import (
+    PatchEmbed,
+    ProjectionHead,
+    TextTransformer,
+    TokenEmbedding,
+    VisionTransformer,
+    drop_patches,
+)
+from freezeframe.models.hub import Renamer, Repository
+from freezeframe.models.layers import Attention, Block, Mlp, layer_norm, learned_embedding
+
+# transformers leaves a value out of a saved config if it is the default.
+_DEFAULTS = {"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6, "num_attention_heads": 12}
+
+
+class SiglipEmbedding(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.patches = PatchEmbed(architecture)
+        self.position_table = learned_embedding(architecture.video.grid**2, architecture.video.width)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        """(B, T, 3, S, S) -> (B * T, N, D)."""
+        return self.patches(frames).contiguous() + self.position_table
+
+
+class AttentionPool(nn.Module):
+    """One learned query attends to the patches: (B, N, D) -> (B, D)."""
+
+    def __init__(self, config: VideoConfig) -> None:
+        super().__init__()
+        self.norm = layer_norm(config)
+        self.probe_token = learned_embedding(1, config.width)
+        self.attention = Attention(config)
+        self.mlp_norm = layer_norm(config)
+        self.mlp = Mlp(config)
+
+    def forward(self, x: Tensor) -> Tensor:
+        pooled = self.attention(self.norm(x), query=self.probe_token.expand(len(x), 1, -1))[:, 0]
+        return pooled + self.mlp(self.mlp_norm(pooled))
+
+
+@register_backbone("siglip")
+class SiglipVision(VisionTransformer):
+    per_frame = True
+    model_types = ("siglip",)
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__(architecture)
+        config = architecture.video
+        self.embed = SiglipEmbedding(architecture)
+        self.blocks = nn.ModuleList(Block(config) for _ in range(config.depth))
+        self.head = AttentionPool(config)
+
+    def forward(self, frames: Tensor, with_tokens: bool = False, patch_dropout: float = 0.0) -> Features:
+        """The tokens are the last block's output."""
+        clips = frames.shape[:2]
+        x = self.embed(frames)
+        if patch_dropout:
+            x = drop_patches(x.unflatten(0, clips), patch_dropout).flatten(0, 1)
+        for block in self.blocks:
+            x = self.kernels.run_block(block, x)
+        return Features(self.head(x).reshape(*clips, -1), x.reshape(*clips, *x.shape[1:]))
+
+    @classmethod
+    def from_pretrained(cls, repository: Repository) -> Pretrained:
+        names = Renamer(repository.name, repository.tensors)
+        names.layer("video.embed.patches", "vision_model.embeddings.patch_embedding")
+        names.renamed["video.head.probe_token"] = names["vision_model.head.probe"][0]
+        for part in ("weight", "bias"):
+            names.renamed[f"video.head.attention.qkv.{part}"] = names[f"vision_model.head.attention.in_proj_{part}"]
+        names.layer("video.head.attention.out", "vision_model.head.attention.out_proj")
+        names.layer("video.head.mlp_norm", "vision_model.head.layernorm")
+        names.layer("video.head.mlp.up", "vision_model.head.mlp.fc1")
+        names.layer("video.head.mlp.down", "vision_model.head.mlp.fc2")
+        names.renamed["logit_bias"] = names["logit_bias"].reshape(())
+        return import_vision(repository, names, _DEFAULTS, {})
+
+
+@register_backbone("siglip")
+class SiglipText(TextTransformer):
+    model_types = ("siglip",)
+    always_pad = True
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__(architecture)
+        config = architecture.text
+        self.embed = TokenEmbedding(config)
+        self.blocks = nn.ModuleList(Block(config) for _ in range(config.depth))
+        self.head = ProjectionHead(architecture, config)
+
+    def pooled_token(self, x: Tensor, text: Text) -> Tensor:
+        """The last position, even if it is padding."""
+        return x[:, -1:]
+
+    @classmethod
+    def from_pretrained(cls, repository: Repository) -> Pretrained:
+        names = Renamer(repository.name, repository.tensors)
+        names.layer("text.head.projection", "text_model.head")
+        return import_text(repository, names, _DEFAULTS)

@@ -1,1 +1,0 @@
-"""Models on disk: our own folders, and the formats that we import."""

@@ -1,0 +1,126 @@
+"""Weights between a file and a network: resizing them, and giving every parameter its value."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from freezeframe.core.errors import ModelError, some_of
+from freezeframe.core.seeding import seed_for
+from freezeframe.models.architecture import Architecture
+from freezeframe.models.backbones import video_backbones
+from freezeframe.models.dual_encoder import DualEncoder, Model
+from freezeframe.models.layers import Initializer
+from freezeframe.models.settings import Scratch
+
+
+@dataclass
+class LoadedWeights:
+    """A model from any format, before its network is built and while it is still easy to change."""
+
+    origin: str  # Names it in errors.
+    architecture: Architecture
+    tensors: dict[str, Tensor]
+    # Only weights with one of these in their name may be absent from `tensors`. Any other gap is an error.
+    may_be_new: list[str] = field(default_factory=list)
+    from_scratch: dict[str, Scratch] = field(default_factory=dict)  # The settings of "video" or "text", if it is new.
+    speech_files: list[Path] = field(default_factory=list)
+    bank: Tensor | None = None
+
+    def update(self, **changes: Any) -> None:
+        self.architecture = self.architecture.model_copy(update=changes)
+
+    def update_video(self, **changes: Any) -> None:
+        self.update(video=self.architecture.video.model_copy(update=changes))
+
+    def set_frames(self, frames: int, method: str) -> None:
+        """`method` is `model.grow_frames`."""
+        for name, value in self.tensors.items():
+            if name.endswith("temporal_table"):
+                self.tensors[name] = _resize_temporal_embedding(value.float().cpu(), frames, method)
+        self.update_video(frames=frames)
+
+    def set_image_size(self, size: int) -> None:
+        config, preprocess = self.architecture.video, self.architecture.preprocess
+        if size == config.size:
+            return
+        video_backbones[config.family].resize(self.tensors, config, size)
+        scaled = {
+            "short_side": round(preprocess.short_side * size / config.size),
+            "crop": preprocess.crop and round(preprocess.crop * size / config.size),
+        }
+        self.update(preprocess=preprocess.model_copy(update=scaled))
+        self.update_video(size=size)
+
+    def build_network(self, seed: int = 0) -> tuple[DualEncoder, frozenset[str]]:
+        """The float32 network in evaluation mode, and the names of the weights that start afresh."""
+        with torch.random.fork_rng(devices=[]):  # The caller's random state stays as it was.
+            torch.default_generator.manual_seed(seed_for("constructors", seed))
+            network = DualEncoder(self.architecture)
+            state = network.state_dict()
+            new = frozenset(state.keys() - self.tensors.keys())
+            self._require_fit(state, new)
+            initializer = Initializer(network, seed)
+            initializer.fill_marked(new)
+            for backbone, settings in self.from_scratch.items():
+                getattr(network, backbone).init_weights(settings, initializer)
+        for name, value in self.tensors.items():
+            state[name].copy_(value)
+        return network.eval(), new
+
+    def _require_fit(self, state: dict[str, Tensor], new: frozenset[str]) -> None:
+        if absent := sorted(name for name in new if not any(part in name for part in self.may_be_new)):
+            raise ModelError(f"{self.origin} lacks the weights {some_of(absent)}.")
+        if unused := sorted(self.tensors.keys() - state.keys()):
+            raise ModelError(f"{self.origin} has weights that its architecture has no place for: {some_of(unused)}.")
+        for name, value in self.tensors.items():
+            if value.shape != state[name].shape:
+                raise ModelError(
+                    f"{self.origin}: {name} has shape {tuple(value.shape)}, but the rest of the model needs "
+                    f"{tuple(state[name].shape)}."
+                )
+
+
+def _resize_temporal_embedding(table: Tensor, frames: int, method: str) -> Tensor:
+    """(T, D) -> (frames, D). A shorter one is the first rows, which are those that shorter clips use."""
+    if frames <= len(table):
+        return table[:frames]
+    if method == "zeros":
+        return F.pad(table, (0, 0, 0, frames - len(table)))
+    # Both modes align the middles of segments, which is where frames are sampled.
+    mode = "linear" if method == "linear" else "nearest-exact"
+    return F.interpolate(table.T[None], size=frames, mode=mode)[0].T
+
+
+class ResizedModel:
+    """A model for another number of frames and image size. It shares all but the resized weights with the original."""
+
+    def __init__(self, original: Model, frames: int, size: int, grow_frames: str) -> None:
+        self._original = original.network
+        self._frames, self._size, self._grow_frames = frames, size, grow_frames
+        architecture, resized = self._resize()
+        # `deepcopy` takes whatever its memo lists as already copied.
+        memo: dict[int, Any] = {id(original.architecture): architecture}
+        for name, weight in original.network.state_dict(keep_vars=True).items():
+            memo[id(weight)] = weight
+            if name in resized:
+                memo[id(weight)] = nn.Parameter(resized[name].to(weight.device, copy=True), weight.requires_grad)
+        self.model = replace(original, network=copy.deepcopy(original.network, memo))
+
+    def refresh(self) -> None:
+        """Follows the original's embeddings, which training may have moved."""
+        for name, value in self._resize()[1].items():
+            self.model.network.get_parameter(name).data.copy_(value)
+
+    def _resize(self) -> tuple[Architecture, dict[str, Tensor]]:
+        before = self._original.state_dict()
+        weights = LoadedWeights("the model", self._original.architecture, dict(before))
+        weights.set_frames(self._frames, self._grow_frames)
+        weights.set_image_size(self._size)
+        return weights.architecture, {name: now for name, now in weights.tensors.items() if now is not before[name]}
