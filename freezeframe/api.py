@@ -131,7 +131,7 @@ def evaluate(
     if export is not None:
         exporting.export(evaluation, expand(export))
     if report is not None:
-        write_report(expand(report), os.fspath(model), evaluation, embedder.files)
+        write_report(expand(report), os.fspath(model), evaluation, embedder.reader)
     return evaluation.results
 
 

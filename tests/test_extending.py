@@ -15,8 +15,12 @@ import yaml
 from safetensors.torch import load_file
 
 import freezeframe
+from freezeframe.config.loading import load_config
 from freezeframe.core.errors import ConfigError, ModelError
 from freezeframe.models import Features, Loss, VideoBackbone, register_backbone, register_loss
+from freezeframe.models.building import build_model
+from freezeframe.models.settings import ModelSettings
+from freezeframe.training.bench import bench
 from tests import plugins, tiny
 from tests.tiny import assert_same, history, last_weights
 
@@ -103,6 +107,39 @@ def test_a_model_whose_backbone_is_not_installed_says_so(clips):
         freezeframe.load(RUN)
 
 
+@register_backbone("batch-normed")
+class BatchNormed(plugins.FrameConvNet):
+    def __init__(self, architecture):
+        super().__init__(architecture)
+        self.norm = torch.nn.BatchNorm2d(self.options.channels)
+        self.register_buffer("gain", torch.ones(()))
+
+    def forward(self, frames):
+        return super().forward(frames * self.gain.item())  # Meta tensors have no items.
+
+
+BATCH_NORMED = {**EXTERNAL, "model.video": {"backbone": "batch-normed"}}
+
+
+@pytest.mark.parametrize(("frozen", "moves"), [(None, True), (1, False), ("all", False)])
+def test_frozen_batch_normalisation_keeps_its_statistics(clips, frozen, moves):
+    tiny.train(clips, RUN, {**BATCH_NORMED, "train.freeze_video": frozen, "train.max_steps": 1})
+    assert bool(last_weights(RUN)["video.norm.running_mean"].any()) == moves
+
+
+def test_bench_counts_a_backbone_that_needs_values(clips):
+    changes = [f"{key}={json.dumps(value)}" for key, value in BATCH_NORMED.items()]
+    assert bench(load_config(tiny.config(clips, RUN), changes, "bench"), calls=1)["model_gflops"] > 0
+
+
+def test_a_backbones_fingerprint_covers_its_buffers(clips):
+    tiny.train(clips, RUN, {**BATCH_NORMED, "train.max_steps": 1})
+    backbone = build_model(ModelSettings(init="run")).network.video
+    before = backbone.fingerprint()
+    backbone.gain += 1
+    assert backbone.fingerprint() != before
+
+
 @register_backbone("too-narrow")
 class TooNarrow(VideoBackbone):
     def forward(self, frames):
@@ -123,6 +160,7 @@ class Unnamed(Loss):
         ({"model.video": {"backbone": "too-narrow"}}, r"shape \(4, 3\), not \(4, 16\)"),
         ({"loss": {"kind": "unnamed"}}, "must return a dict"),
         ({"loss": {"kind": "softmax", "options": {"margin": 1}}}, "no setting 'margin'"),
+        ({"model.video": "frame-convnet"}, "model.video.backbone=frame-convnet"),
         ({"train.drop_patches": 0.5}, "no patch dropout"),
         ({"model.reranker": {"video": "patches"}}, "needs tokens"),
     ],

@@ -18,7 +18,9 @@ from freezeframe.models.layers import Kernels
 
 # With attention written out, its matmuls can be counted. It is also the form that PopTorch has handlers for.
 UNFUSED_KERNELS = Kernels(fused_attention=False)
-_KEPT_FOR_BACKWARD = ("linear", "matmul", "conv2d", "layer_norm", "softmax", "gelu", "cat", "embedding")
+_MATMULS = ("linear", "matmul", "mm", "bmm")
+_CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
+_KEPT_FOR_BACKWARD = (*_MATMULS, *_CONVOLUTIONS, "layer_norm", "softmax", "gelu", "cat", "embedding")
 
 
 @dataclass
@@ -55,9 +57,10 @@ class _Counter(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "").strip("_")
-        if name in ("linear", "matmul", "conv2d"):
-            depth = args[1].shape[1:].numel() if name == "conv2d" else args[0].shape[-1]
-            self._layer.flops += 2 * result.numel() * depth
+        if name in _MATMULS:
+            self._layer.flops += 2 * result.numel() * args[0].shape[-1]
+        if name in _CONVOLUTIONS:
+            self._layer.flops += 2 * result.numel() * args[1].shape[1:].numel()
         if name in _KEPT_FOR_BACKWARD:
             self._layer.activations += result.numel()
         return result
@@ -71,18 +74,27 @@ def layer_costs(
     network: DualEncoder, batch_size: int, shape: SampleShape, patch_dropout: float = 0.0
 ) -> dict[str, list[LayerCost]]:
     """The layers of `text` and of `video`, in the order of their `stages()`."""
-    with torch.device("meta"):
-        meta = DualEncoder(network.architecture).eval().requires_grad_(False)
+    try:
+        return _count(network, batch_size, shape, patch_dropout, "meta")
+    except RuntimeError:  # A user's backbone may need the values of its tensors.
+        return _count(network, batch_size, shape, patch_dropout, "cpu")
+
+
+def _count(
+    network: DualEncoder, batch_size: int, shape: SampleShape, patch_dropout: float, device: str
+) -> dict[str, list[LayerCost]]:
+    with torch.device(device):
+        copy = DualEncoder(network.architecture).eval().requires_grad_(False)
         batch = Batch.from_flat(shape.example_batch(batch_size))
-    UNFUSED_KERNELS.install(meta)
+    UNFUSED_KERNELS.install(copy)
     costs = {name: _parameter_counts(name, getattr(network, name)) for name in ("text", "video")}
     counter = _Counter(costs["text"][0])
     for name, layers in costs.items():
-        for stage, layer in zip(getattr(meta, name).stages(), layers):
+        for stage, layer in zip(getattr(copy, name).stages(), layers):
             counter.watch(stage, layer)
     with counter:
-        meta.encode_text(batch.text)
-        meta.video_heads(meta.video_features(batch.video, patch_dropout=patch_dropout))
+        copy.encode_text(batch.text)
+        copy.video_heads(copy.video_features(batch.video, patch_dropout=patch_dropout))
     return costs
 
 

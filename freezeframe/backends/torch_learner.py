@@ -94,8 +94,9 @@ class TorchLearner(Learner):
                 step = slice(start, start + per_step)
                 backward = self._backward_grad_cache if self._layout.grad_cache and per_step > 1 else self._backward
                 terms = backward(micro_batches[step], seeds[step])
-                # Adding zero times the norm makes a gradient that is not finite show in the loss.
-                loss = total_loss(terms) + 0 * self._update()
+                gradient_norm = self._update()
+                # The trainer checks only the loss, so a gradient that is not finite must show there.
+                loss = total_loss(terms).masked_fill(~gradient_norm.isfinite(), torch.nan)
                 losses.append(torch.stack([loss, *terms.values()]))
         return named_losses(list(terms), torch.stack(losses).mean(dim=0).tolist())  # The only wait for the device.
 
@@ -122,15 +123,17 @@ class TorchLearner(Learner):
         pairs = concatenate([encoded.pairs for encoded in cached])
         terms = self._loss_terms(Encoded(pairs, _mean_terms([encoded.local_terms for encoded in cached])), 0)
         # The loss also uses some parameters directly, such as the temperature and any of its own.
-        targets = [*outputs, *self._parameters]
-        gradients = iter(torch.autograd.grad(self._scaler.scale(total_loss(terms)), targets, allow_unused=True))
+        loss = self._scaler.scale(total_loss(terms))
+        gradients = torch.autograd.grad(loss, [*outputs, *self._parameters], allow_unused=True)
+        per_micro_batch = len(outputs) // len(micro_batches)
         for number, (micro_batch, seed) in enumerate(zip(micro_batches, seeds)):
             is_last = number == len(micro_batches) - 1
             with self._gradient_sync(is_last):
                 values = _outputs(self._encode(micro_batch, seed))
                 if is_last:  # Those parameters get their gradient once, in the pass in which DDP reduces it.
                     values += self._parameters
-                products = [(value * grad).sum() for value, grad in zip(values, gradients) if grad is not None]
+                own_gradients = gradients[number * per_micro_batch :]
+                products = [(value * grad).sum() for value, grad in zip(values, own_gradients) if grad is not None]
                 torch.stack(products).sum().backward()
         return {name: term.detach() for name, term in terms.items()}
 
@@ -150,9 +153,9 @@ class TorchLearner(Learner):
         """DDP reduces gradients only in a step's last backward pass."""
         return nullcontext() if enabled or self._distributed.world_size == 1 else self._module.no_sync()
 
-    def _update(self) -> Tensor | float:
+    def _update(self) -> Tensor:
         """Clips the gradients and steps the optimizer. Returns their norm, or 0 where that says nothing."""
-        norm: Tensor | float = 0.0
+        norm = torch.zeros((), device=self._device.torch_device)
         if self._scaler.is_enabled():  # An overflow is then routine: the scaler skips the step and lowers its scale.
             self._scaler.unscale_(self._optimizer)
             if self._clip_norm is not None:

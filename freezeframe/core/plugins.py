@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 from importlib.metadata import entry_points
 from importlib.util import find_spec
-from typing import Any, Callable, Generic, Mapping, Sequence, TypeVar
+from typing import Any, Callable, Generic, Mapping, Sequence, TypeVar, cast
 
 from freezeframe.core.errors import ConfigError, did_you_mean
 
@@ -34,7 +34,10 @@ def load_plugins(group: str) -> None:
     """Imports the modules that installed packages name under that group of entry points."""
     found: Any = entry_points()
     for plugin in found.select(group=group) if hasattr(found, "select") else found.get(group, []):
-        plugin.load()
+        try:
+            plugin.load()
+        except Exception as error:
+            raise ConfigError(f"The plugin {plugin.value} of {group} failed to load: {error!r}") from error
 
 
 class Registry(Generic[Entry]):
@@ -46,8 +49,12 @@ class Registry(Generic[Entry]):
         self._built_in_modules = built_in_modules
         self._entries: dict[str, Entry] = {}
 
-    def register(self, name: str, entry: Entry) -> None:
-        self._entries[name] = entry
+    def register(self, name: str, entry: Any, base: type) -> Any:
+        """Returns `entry`, a subclass of `base`, so that a decorator can end with this."""
+        if not (isinstance(entry, type) and issubclass(entry, base)):
+            raise ConfigError(f"The {self._noun} '{name}' must be a subclass of {base.__name__}.")
+        self._entries[name] = cast(Entry, entry)
+        return entry
 
     def entries(self, with_plugins: bool = False) -> dict[str, Entry]:
         for module in self._built_in_modules:
@@ -66,10 +73,17 @@ class Registry(Generic[Entry]):
         return entries[name]
 
 
+def require_name(name: object, decorator: str) -> None:
+    if not isinstance(name, str):
+        raise ConfigError(f'{decorator} takes a name: write @{decorator}("my_name").')
+
+
 def validate_options(config_type: Any, options: Mapping[str, Any] | None, owner: str) -> Any:
     """A plugin's options as an instance of its `Settings` class. `owner` names the plugin in errors."""
     from pydantic import ValidationError  # Importing the package itself must stay instant.
 
+    if not hasattr(config_type, "model_validate"):
+        raise ConfigError(f"The config_type of '{owner}' must be a subclass of Settings.")
     try:
         return config_type.model_validate(dict(options or {}))
     except ValidationError as error:

@@ -59,8 +59,10 @@ class Catalogue:
     @classmethod
     def from_rows(cls, name: str, paths: Any, captions: Any, frames: FrameSource | None = None) -> Catalogue:
         """From one path and one caption a row, as lists or Arrow arrays. A path may come many times."""
-        distinct, video_of_caption = factorize(strings(paths))
-        captions = strings(captions)
+        paths, captions = strings(paths), strings(captions)
+        if paths.null_count or captions.null_count:
+            raise DataError(f"{name} has a path or a caption that is None.")
+        distinct, video_of_caption = factorize(paths)
         if len(video_of_caption) != len(captions):
             raise DataError(f"{name} has {len(video_of_caption)} paths for {len(captions)} captions.")
         # Lengths in bytes are free, and bound the lengths in characters, which need a scan.
@@ -200,6 +202,8 @@ def strings(values: Any) -> pa.Array:
         return values.cast(pa.large_string())
     try:
         return pa.array(values, pa.large_string())
+    except pa.ArrowTypeError as error:
+        raise DataError(f"Paths and captions must be strings, one for each row: {error}.") from None
     except UnicodeEncodeError as error:
         row = list(values).index(error.object) + 1
         raise DataError(f"Row {row}, {error.object!r:.200}, is not valid Unicode; fix the text.") from None

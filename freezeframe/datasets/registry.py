@@ -102,6 +102,8 @@ def warn_unread_options(data: DataSettings, sources: Sequence[Source]) -> None:
 def open_split(source: Source, split: Split, seed: int = 0, version: int = SPLIT_VERSION) -> Catalogue | None:
     """One split of a dataset, subsampled if the source says so; None if it has no such split."""
     catalogue = kinds()[kind_of(source)].open(source, split)
+    if not isinstance(catalogue, (Catalogue, type(None))):
+        raise DataError(f"The dataset '{kind_of(source)}' must return a Catalogue or None, not {catalogue!r:.80}.")
     if catalogue is None or source.subsample is None or source.subsample == 1:
         return catalogue
     count = source.subsample * len(catalogue) if source.subsample < 1 else source.subsample

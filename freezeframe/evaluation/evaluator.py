@@ -69,8 +69,8 @@ class Sweep:
                 length = max(frames, config.frames) if own.model.network.has_temporal_embedding else config.frames
                 if (length, size) not in self._by_shape:
                     self._resized.append(ResizedModel(own.model, length, size, grow_frames))
-                    self._by_shape[length, size] = own.at(frames, self._resized[-1].model)
-                self.embedders.append(self._by_shape[length, size].at(frames))
+                    self._by_shape[length, size] = own.with_frames(frames, self._resized[-1].model)
+                self.embedders.append(self._by_shape[length, size].with_frames(frames))
         # The headline scores are those of the model's own setting, or where that is not listed, of the largest.
         frames = own.frames if own.frames in counts else max(counts)
         size = config.size if config.size in sizes else max(sizes)

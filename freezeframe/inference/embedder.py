@@ -19,6 +19,7 @@ from freezeframe.batch import (
     Audio,
     Embeddings,
     Features,
+    FlatBatch,
     audio_of,
     batch_size_of,
     concatenate,
@@ -69,12 +70,12 @@ class Embedder:
         self.settings = settings
         self.data = data
         self.frames = model.frames_for(settings.unswept_frames, "eval.frames")
-        self.files = Reader(data.reader, data.deadline)
+        self.reader = Reader(data.reader, data.deadline)
         self.planner = planner or InputPlanner(model, backend.capabilities)
         self.encoder = backend.encoder(model.network, settings.batch_size, settings.precision)
         self.speech = SpeechModel(audio, list(model.speech_files)).to(backend.device.torch_device) if audio else None
 
-    def at(self, frames: int, model: Model | None = None) -> Embedder:
+    def with_frames(self, frames: int, model: Model | None = None) -> Embedder:
         """The same at another number of frames, and if one is given for a resized `model`."""
         other = copy.copy(self)
         other.frames = frames
@@ -189,7 +190,7 @@ class Embedder:
     def dataset(self, catalogue: Catalogue) -> ClipDataset:
         """Where its clips come from. It raises for a store that this model cannot use."""
         frames = self.frames * self.settings.offsets
-        clips = self.planner.plan_inputs(catalogue, frames, eval_transform(self.model), self.files, self.files)
+        clips = self.planner.plan_inputs(catalogue, frames, eval_transform(self.model), self.reader, self.reader)
         return replace(clips, text=None)
 
     def shortlist_length(self, asked: int | None, setting: str) -> int:
@@ -245,32 +246,35 @@ def encode_videos(
     parts: list[list[_Part]] = [[] for _ in embedders]
     first_batches: dict[int, Tensor | Features] = {}
     errors: dict[int, MediaError] = {}
+
+    def embed_batch(batch: FlatBatch, offsets: int) -> None:
+        readable = batch["error"][:, 0] == 0
+        if not readable.any():
+            return
+        views = [EvalSamples.view_of(batch, number) for number in range(len(embedders))]
+        audio = audio_of(first.speech.encode_waveforms(views[0])) if first.speech else None
+        for number, (embedder, view) in enumerate(zip(embedders, views)):
+            video = select(video_of(view), readable)
+            if reverse:
+                video = _reversed(video, offsets)
+            first_batches.setdefault(number, video)
+            free_device_for(embedder, embedders)
+            embeddings = embedder.encode_clips(video, select(audio, readable), with_tokens, offsets)
+            parts[number].append(_Part(batch["video_index"][readable].tolist(), embeddings))
+
     with backend.session(), ProgressBar("embedding video", len(own)) as bar:
         for pictures in np.unique(is_picture):
             offsets = 1 if pictures else first.settings.offsets
             positions = [uniform_positions(1 if pictures else one.frames, offsets).ravel() for one in embedders]
-            samples = EvalSamples([EvalView(*pair) for pair in zip(datasets, positions)], first.files)
+            samples = EvalSamples([EvalView(*pair) for pair in zip(datasets, positions)], first.reader)
             videos = own[is_picture == pictures].tolist()
             with backend.eval_batches(samples, videos, first.settings.batch_size, workers) as batches:
                 for batch in batches:
                     for index, error in errors_in(batch, catalogue).items():
                         errors[index] = error
                         on_error(index, error)
-                    readable = batch["error"][:, 0] == 0
-                    bar.advance(len(readable))
-                    if not readable.any():
-                        continue
-                    indices = batch["video_index"][readable].tolist()
-                    views = [EvalSamples.view_of(batch, number) for number in range(len(embedders))]
-                    audio = audio_of(first.speech.encode_waveforms(views[0])) if first.speech else None
-                    for number, (embedder, view) in enumerate(zip(embedders, views)):
-                        video = select(video_of(view), readable)
-                        if reverse:
-                            video = _reversed(video, offsets)
-                        first_batches.setdefault(number, video)
-                        free_device_for(embedder, embedders)
-                        embeddings = embedder.encode_clips(video, select(audio, readable), with_tokens, offsets)
-                        parts[number].append(_Part(indices, embeddings))
+                    embed_batch(batch, offsets)
+                    bar.advance(len(batch["error"]))
     for shard_errors in backend.distributed.all_gather_object(errors):
         for index in shard_errors.keys() - errors.keys():
             on_error(index, shard_errors[index])

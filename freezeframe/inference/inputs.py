@@ -14,9 +14,7 @@ from freezeframe.datasets.inputs import AudioInput, DecodedVideo, StoredText, St
 from freezeframe.datasets.store import Store
 from freezeframe.datasets.transforms import EvalTransform, TrainTransform
 from freezeframe.media.reading import Reader
-from freezeframe.models.backbones import Backbone
 from freezeframe.models.dual_encoder import Model
-from freezeframe.models.tensors import fingerprint_tensors
 from freezeframe.store.manifest import differences
 
 
@@ -44,7 +42,7 @@ class InputPlanner:
                 f"A {backbone.family} backbone has no features for each frame. Store frames, or use SigLIP or CLIP."
             )
         preprocess = architecture.preprocess.model_dump(mode="json")
-        return {"weights": _fingerprint(backbone), "image_size": architecture.video.size, **preprocess}
+        return {"weights": backbone.fingerprint(), "image_size": architecture.video.size, **preprocess}
 
     @cached_property
     def text_signature(self) -> dict[str, Any]:
@@ -52,7 +50,7 @@ class InputPlanner:
         # It is known by what it does, because each version of the library writes the same definition differently.
         probe = tokenizer.encode("A dog's Crème brûlée, 2024!")
         return {
-            "weights": _fingerprint(self.model.network.text),
+            "weights": self.model.network.text.fingerprint(),
             "tokenizer": fingerprint_text([f"{tokenizer.vocabulary} {tokenizer.pad_id} {probe}"]),
             "max_tokens": tokenizer.max_tokens,
         }
@@ -96,8 +94,9 @@ class InputPlanner:
             if not isinstance(store, Store):
                 continue
             if not stored and "frames" not in store.signatures:
-                why = "features have no pixels for train.mixup.domain=data" if needs_pixels else None
-                why = why or self._obstacle(store, "vision") or "it is mixed with data that has no features"
+                why = self._why_unusable(store, "vision") or "it is mixed with data that has no features"
+                if needs_pixels:
+                    why = "features have no pixels for train.mixup.domain=data"
                 raise DataError(f"The store {store.folder} holds no frames, and {why}. Make another store.")
             signature = store.signatures["vision" if stored else "frames"]
             if signature["count"] < frames:
@@ -113,9 +112,9 @@ class InputPlanner:
         return stored
 
     def _is_stored(self, catalogue: Catalogue, table: str) -> bool:
-        return all(isinstance(store, Store) and not self._obstacle(store, table) for store in catalogue.sources)
+        return all(isinstance(store, Store) and not self._why_unusable(store, table) for store in catalogue.sources)
 
-    def _obstacle(self, store: Store, table: str) -> str:
+    def _why_unusable(self, store: Store, table: str) -> str:
         """Why the model cannot use one of a store's tables; empty if it can."""
         network, audio = self.model.network, self.model.architecture.audio
         if table not in store.signatures:
@@ -134,12 +133,4 @@ class InputPlanner:
         if (network.needs_text_tokens if is_text else network.needs_video_tokens) and not signature[option]:
             return f"no {option} for the reranker (preprocess.extractors.{table}.{option})"
         found = differences(signature, self.text_signature if is_text else self.vision_signature)
-        return found and f"its features were made with {found}"
-
-
-def _fingerprint(backbone: Backbone) -> str:
-    """Of its weights without the heads. Stores hold this, so the names must stay: a stage's number, then its own."""
-    weights: dict[str, Any] = dict(backbone.named_parameters(recurse=False))
-    for number, stage in enumerate(backbone.stages()):
-        weights.update(stage.state_dict(prefix=f"{number}."))
-    return fingerprint_tensors(weights)
+        return f"its features were made with {found}" if found else ""

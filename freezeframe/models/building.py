@@ -6,7 +6,6 @@ from typing import Any, Iterable, Mapping
 
 from freezeframe.core.errors import ConfigError, ModelError
 from freezeframe.core.paths import expand
-from freezeframe.core.plugins import Registry
 from freezeframe.models.architecture import DEFAULT_FRAMES, Architecture, PreprocessConfig, TextConfig, VideoConfig
 from freezeframe.models.backbones import Pretrained, text_backbones, video_backbones
 from freezeframe.models.backbones.frozen_in_time import import_checkpoint
@@ -70,17 +69,19 @@ def _load_whole_model(name: str, settings: ModelSettings) -> tuple[LoadedWeights
 
 def _importers(repository: Repository) -> tuple[dict[str, Any], dict[str, Any]]:
     """The video and the text backbones, by the model types that they import. Plugins load only if they are needed."""
-
-    def by_model_type(registry: Registry[Any], with_plugins: bool) -> dict[str, Any]:
-        return {name: kind for kind in registry.entries(with_plugins).values() for name in kind.model_types}
-
-    video, text = by_model_type(video_backbones, False), by_model_type(text_backbones, False)
-    if repository.model_type in video or repository.model_type in text:
-        return video, text
-    return by_model_type(video_backbones, True), by_model_type(text_backbones, True)
+    for with_plugins in (False, True):
+        video = {name: kind for kind in video_backbones.entries(with_plugins).values() for name in kind.model_types}
+        text = {name: kind for kind in text_backbones.entries(with_plugins).values() for name in kind.model_types}
+        if repository.model_type in video or repository.model_type in text:
+            break
+    return video, text
 
 
 def _combine_backbones(settings: ModelSettings, captions: Iterable[str]) -> tuple[LoadedWeights, Tokenizer]:
+    for modality, registry in (("video", video_backbones), ("text", text_backbones)):
+        name = getattr(settings, modality)
+        if isinstance(name, str) and name in registry.entries() and not expand(name).exists():
+            raise ConfigError(f"model.{modality} names pretrained weights. Set model.{modality}.backbone={name}.")
     if isinstance(settings.video, str):
         video = _import_backbone("video", Repository(settings.video))
     else:

@@ -148,7 +148,7 @@ class Model:
 
     network: DualEncoder
     tokenizer: Tokenizer
-    new: frozenset[str] = frozenset()  # The parameters that are not pretrained, and so train at `train.lr_new`.
+    new_parameters: frozenset[str] = frozenset()  # They are not pretrained, and so train at `train.lr_new`.
     speech_files: tuple[Path, ...] = ()  # The speech model that gives its audio features, if it uses any.
     bank: Tensor | None = None  # The query bank for QB-Norm: embeddings (N, E) of training captions.
 

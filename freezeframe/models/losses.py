@@ -7,8 +7,7 @@ from typing import Any, Callable, ClassVar, Dict, NamedTuple, Type, TypeVar
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from freezeframe.core.errors import ConfigError
-from freezeframe.core.plugins import Registry
+from freezeframe.core.plugins import Registry, require_name
 from freezeframe.core.settings import Settings
 from freezeframe.models.layers import MASKED
 
@@ -56,16 +55,11 @@ LossClass = TypeVar("LossClass", bound=Type[Loss])
 
 def register_loss(name: str) -> Callable[[LossClass], LossClass]:
     """Registers a subclass of `Loss` for `loss.kind`."""
-
-    def register(kind: LossClass) -> LossClass:
-        if not (isinstance(kind, type) and issubclass(kind, Loss)):
-            raise ConfigError(f"The loss '{name}' must be a subclass of Loss.")
-        losses.register(name, kind)
-        return kind
-
-    return register
+    require_name(name, "register_loss")
+    return lambda kind: losses.register(name, kind, Loss)
 
 
+@register_loss("infonce")
 @register_loss("softmax")
 class InfoNCELoss(Loss):
     """The symmetric InfoNCE loss of CLIP. Its two directions are summed, as in Frozen in Time, and not averaged."""

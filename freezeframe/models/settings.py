@@ -43,7 +43,7 @@ class Scratch(Settings):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Scratch:
-        if self.width % self.head_count:
+        if self.backbone in ("space-time", "bert", "clip", "siglip") and self.width % self.head_count:
             raise ValueError(f"{self.head_count} heads do not divide a width of {self.width}")
         if self.options or self.backbone != type(self).model_fields["backbone"].default:
             from freezeframe.models.backbones import text_backbones, video_backbones
@@ -122,7 +122,7 @@ class ModelSettings(Settings):
 
 class LossSettings(Settings):
     kind: Literal["softmax", "sigmoid"] | str = "softmax"
-    """The loss: symmetric InfoNCE, SigLIP's sigmoid loss, or the name of [your own](extending.md#a-loss)."""
+    """`softmax` or `infonce` for symmetric InfoNCE, `sigmoid` for SigLIP's, or [your own](extending.md#a-loss)."""
     options: dict[str, Any] = {}
     """The settings of your own loss."""
     temperature: float | None = Field(None, gt=0)

@@ -120,12 +120,7 @@ def register_extractor(name: str) -> Callable[[Kind], Kind]:
     """Registers a subclass of `Extractor`. Its rows go in a store's folder of that name."""
     if not name.isidentifier():
         raise ConfigError(f"An extractor's name may hold only letters, digits and underscores, not {name!r}.")
-
-    def register(kind: Kind) -> Kind:
-        extractors.register(name, kind)
-        return kind
-
-    return register
+    return lambda kind: extractors.register(name, kind, object)
 
 
 def extractor_options(name: str, options: Mapping[str, Any] | None) -> Any:

@@ -83,7 +83,7 @@ class WindowEmbedder:
 
     def _chunks_of(self, path: str, window: float, stride: float) -> list[Chunk]:
         try:
-            duration = 0.0 if is_picture(path) else self._embedder.files.duration(path)
+            duration = 0.0 if is_picture(path) else self._embedder.reader.duration(path)
         except MediaError as error:
             return [Chunk(path, 0.0, [], error=error)]
         windows = [ClipRef(path, start, end) for start, end in window_bounds(duration, window, stride).tolist()]
@@ -100,7 +100,7 @@ class WindowEmbedder:
         wanted = [window.positions_in_file(uniform_positions(count)[0], chunk.duration) for window in chunk.windows]
         positions, layout = np.unique(wanted, return_inverse=True)
         try:
-            frames = read_clip(embedder.files, chunk.path, positions.tolist(), self._transform.decode_side)
+            frames = read_clip(embedder.reader, chunk.path, positions.tolist(), self._transform.decode_side)
         except MediaError as error:
             return chunk._replace(error=error)
         return _Decoded(chunk, self._transform(frames), torch.from_numpy(layout.reshape(-1, count)))

@@ -104,7 +104,7 @@ def bench(job: Job, calls: int | None = None, seconds: float = 10.0) -> dict[str
             "clips_per_second": layout.samples_per_call / median,
             "model_gflops": model_gflops,
             "product_gflops": matmul_gflops,
-            "share_of_product_rate": matmul_gflops and model_gflops / (matmul_gflops * world_size),
+            "share_of_product_rate": model_gflops / (matmul_gflops * world_size) if matmul_gflops else None,
             "peak_memory_mb": peak_memory,
             "inference_clips_per_second": inference,
             "products": work.learner.matmul_library,

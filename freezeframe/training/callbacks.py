@@ -6,7 +6,7 @@ import json
 import uuid
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Iterable, Mapping, Protocol
+from typing import TYPE_CHECKING, Any, Iterable, Mapping
 
 from freezeframe.core.errors import ConfigError, StorageError, TrainingError, did_you_mean, first_line
 from freezeframe.core.files import write_text
@@ -15,50 +15,28 @@ from freezeframe.training.run_folder import RunFolder
 from freezeframe.training.settings import Job
 
 if TYPE_CHECKING:
-    from freezeframe.models.dual_encoder import DualEncoder
-
-
-class Run(Protocol):
-    """What a callback may use of the trainer."""
-
-    @property
-    def step(self) -> int:
-        """The weight updates so far, including those before the run was resumed."""
-
-    @property
-    def epoch(self) -> float: ...
-
-    @property
-    def is_main(self) -> bool:
-        """Under DDP or poprun every process runs its own callbacks, and this is true in the one that writes."""
-
-    @property
-    def network(self) -> DualEncoder:
-        """The `nn.Module`, with its latest weights. On IPUs, asking for it copies them from the device."""
-
-    def request_stop(self) -> None:
-        """Validates, saves and ends the run. One process may ask for all, except under poprun, where all must."""
+    from freezeframe.training.trainer import Trainer
 
 
 class Callback:
     """Override any of these methods, and pass an instance to `freezeframe.train(..., callbacks=[...])`."""
 
-    def on_train_start(self, run: Run) -> None:
+    def on_train_start(self, run: Trainer) -> None:
         """Called before the first step, also of a resumed run."""
 
-    def on_step_end(self, run: Run, losses: Mapping[str, float]) -> None:
+    def on_step_end(self, run: Trainer, losses: Mapping[str, float]) -> None:
         """`losses` has this process's `loss` and each `loss/TERM`. IPUs call it once in `ipu.device_iterations`."""
 
-    def on_log(self, run: Run, metrics: Mapping[str, float]) -> None:
-        """Called with each row of `metrics.jsonl`, whether of training or of validation."""
+    def on_log(self, run: Trainer, metrics: Mapping[str, float]) -> None:
+        """Called with each row of `metrics.jsonl`, of training or of validation. Its step is `run.step`."""
 
-    def on_validation_end(self, run: Run, metrics: Mapping[str, float]) -> None:
+    def on_validation_end(self, run: Trainer, metrics: Mapping[str, float]) -> None:
         """`metrics` has keys such as `val/t2v/R1`. The best model has been saved by now."""
 
-    def on_checkpoint(self, run: Run, path: Path) -> None:
+    def on_checkpoint(self, run: Trainer, path: Path) -> None:
         """Called when the checkpoint at `path` is complete in the main process."""
 
-    def on_train_end(self, run: Run) -> None:
+    def on_train_end(self, run: Trainer) -> None:
         """Called after the last checkpoint, but not if an error or a signal ended the run."""
 
 
@@ -101,7 +79,7 @@ class JsonLinesLogger(Callback):
         kept = [row for row in read_history(path) if step and row["step"] <= step]
         write_text(path, "".join(json.dumps(row) + "\n" for row in kept))
 
-    def on_log(self, run: Run, metrics: Mapping[str, float]) -> None:
+    def on_log(self, run: Trainer, metrics: Mapping[str, float]) -> None:
         try:
             with self._path.open("a") as file:
                 file.write(json.dumps({"step": run.step, **metrics}) + "\n")
@@ -116,7 +94,7 @@ class TensorBoardLogger(Callback):
         events = f"{stack.enter_context(native_path(folder))}/tensorboard"
         self._writer = stack.enter_context(SummaryWriter(events, purge_step=step + 1 if step else None))
 
-    def on_log(self, run: Run, metrics: Mapping[str, float]) -> None:
+    def on_log(self, run: Trainer, metrics: Mapping[str, float]) -> None:
         for name, value in metrics.items():
             self._writer.add_scalar(name, value, run.step)
 
@@ -143,5 +121,5 @@ class WandbLogger(Callback):
             ) from None
         stack.callback(self._run.finish)
 
-    def on_log(self, run: Run, metrics: Mapping[str, float]) -> None:
+    def on_log(self, run: Trainer, metrics: Mapping[str, float]) -> None:
         self._run.log(dict(metrics), step=run.step)

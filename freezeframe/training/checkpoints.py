@@ -150,7 +150,7 @@ class Checkpointer:
             "format_version": FORMAT_VERSION,
             "identity": {_IDENTITY_KEYS[name]: value for name, value in identity._asdict().items()},
             "settings": _fixed_settings(job),
-            "new_parameters": sorted(model.new),
+            "new_parameters": sorted(model.new_parameters),
         }
 
     def save_best(self, step: int, notes: Mapping[str, float]) -> None:

@@ -125,7 +125,17 @@ def _run(job: Job, folder: RunFolder, backend: Backend, resume: bool, callbacks:
                 callbacks = [*open_loggers(job, folder, state.step, stack), *callbacks]
             checkpointer = stack.enter_context(closing(Checkpointer(job, folder, task.model, identity, distributed)))
             Trainer(
-                task, data, splits.val, schedule, learner, evaluator, checkpointer, state, callbacks, deadline
+                task,
+                data,
+                splits.val,
+                schedule,
+                learner,
+                distributed,
+                evaluator,
+                checkpointer,
+                state,
+                callbacks,
+                deadline,
             ).fit()
         summary = {
             "output": str(folder.path),
@@ -196,5 +206,5 @@ def _score_best_model(
     results: dict[str, Any] = evaluation.results if evaluation else {"format_version": 1}
     results["run"] = summary
     write_json(folder.results, results)
-    write_report(folder.report, str(folder.path), evaluation, embedder.files, read_history(folder.metrics))
+    write_report(folder.report, str(folder.path), evaluation, embedder.reader, read_history(folder.metrics))
     return results

@@ -52,7 +52,7 @@ class Task:
         total = sum(parameter.numel() for parameter in parameters) / 1e6
         trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad) / 1e6
         video = self.model.architecture.video
-        return f"{video.family} at {video.size} pixels, {total:.1f} M parameters, {trained:.1f} M trained"
+        return f"{video.family} at {video.size} pixels, {total:.4g} M parameters, {trained:.4g} M trained"
 
     def embedder(self, backend: Backend) -> Embedder:
         """For the model as it trains. This comes first, and refuses a model that the back end cannot train."""
@@ -66,7 +66,7 @@ class Task:
     ) -> Learner:
         """`frames` is the length of the first clips that it will get."""
         shape = replace(self.shape, frames=frames or self.shape.frames)
-        return backend.learner(self.objective, self.model.new, self.job.train, shape, state)
+        return backend.learner(self.objective, self.model.new_parameters, self.job.train, shape, state)
 
 
 def build_task(job: Job, layout: BatchLayout, catalogue: Catalogue, model: Model | None = None) -> Task:
@@ -134,8 +134,8 @@ class TrainingData:
             TrainTransform(
                 task.shape.side, data.augment, squash=preprocess.crop is None, mode=preprocess.interpolation
             ),
-            FrameCache(embedder.files, data.memory_frames) if data.memory_frames else embedder.files,
-            audio_files=embedder.files if needs_waveforms else None,
+            FrameCache(embedder.reader, data.memory_frames) if data.memory_frames else embedder.reader,
+            audio_files=embedder.reader if needs_waveforms else None,
             needs_pixels=mixup is not None and mixup.mixes_pixels,
             needs_waveforms=needs_waveforms,
         )

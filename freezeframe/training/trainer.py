@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 from freezeframe.backends.base import Learner
+from freezeframe.backends.distributed import DistributedContext
 from freezeframe.batch import FlatBatch
 from freezeframe.core.console import ProgressBar, logger
 from freezeframe.core.errors import DataError, DeviceError, FreezeframeError, TrainingError, some_of
@@ -39,6 +40,7 @@ class Trainer:
     val: Catalogue | None
     schedule: Schedule
     learner: Learner
+    distributed: DistributedContext
     evaluator: Evaluator
     checkpointer: Checkpointer
     state: TrainState
@@ -47,7 +49,6 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self._settings = self.task.job.train
-        self._distributed = self.evaluator.embedder.backend.distributed
         self._meter = Meter()
         self._stop_requested = False
         self._has_unsaved_step = False
@@ -79,10 +80,10 @@ class Trainer:
     def _fit_phase(self, phase: Phase) -> None:
         loader = self.data.batches(phase, self.schedule.steps_per_epoch, self.task.job.data.workers)
         bar = ProgressBar("step", self.schedule.last_step, phase.steps.start)
-        with loader as batches, deferred_signals(self._distributed.can_communicate) as stop, bar:
+        with loader as batches, deferred_signals(self.distributed.can_communicate) as stop, bar:
             for batch in self._meter.timed(batches):
                 losses = self._train_step(batch)
-                status = self._sync_status(stop.signal, batch, losses)
+                status = self._sync_step(stop.signal, batch, losses)
                 bar.advance(self.task.layout.steps_per_call, self._meter.describe())
                 scheduled = self._validation_is_due()
                 is_last = self.step >= self.schedule.last_step or status.stop_requested
@@ -93,7 +94,8 @@ class Trainer:
                     self._validate(scheduled)
                 if saving:
                     self._checkpoint()
-                    status = self._sync_status(stop.signal)  # A signal or a request may have come meanwhile.
+                    # A signal or a request may have come meanwhile.
+                    status = self._agree(self.distributed.all_gather_object(self._own_status(stop.signal)))
                 if status.signal:
                     raise Interrupted(status.signal, f"Stopped after step {self.step}. Carry on with --resume.")
                 if status.stop_requested or self._stops_early():
@@ -112,29 +114,31 @@ class Trainer:
             raise TrainingError(
                 f"The loss or its gradient is not finite at step {self.step + 1}, on "
                 f"{some_of(map(catalogue.path, batch['video_id'].tolist()), 64)}. Nothing of this step "
-                "was saved. Lower train.lr, or train in 32 bits (train.precision, ipu.weights)."
+                "was saved. Lower train.lr, or train in 32 bits."
             )
         self.state.step += self.task.layout.steps_per_call
         self._has_unsaved_step = True
         self._notify("on_step_end", dict(losses))
         return losses
 
-    def _sync_status(
-        self, signal: int, batch: FlatBatch | None = None, losses: dict[str, float] | None = None
-    ) -> Status:
-        """The one exchange between processes. After a step, it also shares their losses and unreadable clips."""
-        status = Status(signal, self._stop_requested or time.monotonic() > self.deadline)
-        errors = errors_in(batch, self.data.clips.catalogue) if batch else {}
-        readable_again = self._skipped.errors.keys() & set(batch["video_id"].tolist()) if batch else set()
-        gathered = self._distributed.all_gather_object((status, errors, readable_again, losses))
+    def _sync_step(self, signal: int, batch: FlatBatch, losses: dict[str, float]) -> Status:
+        """A step's one exchange between processes: their status, unreadable clips and losses."""
+        errors = errors_in(batch, self.data.clips.catalogue)
+        readable_again = self._skipped.errors.keys() & set(batch["video_id"].tolist())
+        gathered = self.distributed.all_gather_object((self._own_status(signal), errors, readable_again, losses))
         statuses, all_errors, all_readable_again, all_losses = zip(*gathered)
         for video in set().union(*all_readable_again):
             self._skipped.errors.pop(video, None)
         for rank_errors in all_errors:
             for video, error in rank_errors.items():
                 self._skipped.add(video, error)
-        if losses is not None:
-            self._meter.add(_mean_losses(all_losses), self.task.layout.samples_per_call)
+        self._meter.add(_mean_losses(all_losses), self.task.layout.samples_per_call)
+        return self._agree(statuses)
+
+    def _own_status(self, signal: int) -> Status:
+        return Status(signal, self._stop_requested or time.monotonic() > self.deadline)
+
+    def _agree(self, statuses: Sequence[Status]) -> Status:
         self._stop_requested = any(status.stop_requested for status in statuses)
         return Status(max(status.signal for status in statuses), self._stop_requested)
 
@@ -182,7 +186,7 @@ class Trainer:
 
     def _checkpoint_after(self, error: FreezeframeError) -> None:
         """A single process keeps its progress. Several cannot, because the others may not have met the error."""
-        if self._has_unsaved_step and self._distributed.world_size == 1:
+        if self._has_unsaved_step and self.distributed.world_size == 1:
             with suppress(FreezeframeError):
                 self._checkpoint()
                 error.args = (f"{error} Step {self.step} is saved: carry on with --resume.",)
@@ -199,10 +203,11 @@ class Trainer:
         for callback in self.callbacks:
             getattr(callback, hook)(self, *arguments)
 
-    # The rest is the `Run` that callbacks see.
+    # The rest is what callbacks may use.
 
     @property
     def step(self) -> int:
+        """The weight updates so far, including those before the run was resumed."""
         return self.state.step
 
     @property
@@ -211,14 +216,17 @@ class Trainer:
 
     @property
     def is_main(self) -> bool:
-        return self._distributed.is_main
+        """Under DDP or poprun every process runs its own callbacks, and this is true in the one that writes."""
+        return self.distributed.is_main
 
     @property
     def network(self) -> DualEncoder:
+        """With its latest weights. On IPUs, asking for it copies them from the device."""
         self.learner.sync()
         return self.task.model.network
 
     def request_stop(self) -> None:
+        """Validates, saves and ends the run. One process may ask for all, except under poprun, where all must."""
         self._stop_requested = True
 
 

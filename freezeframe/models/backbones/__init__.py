@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Any, Callable, ClassVar, Iterator, NamedTuple,
 from torch import Tensor, nn
 
 from freezeframe.batch import Features, Text
-from freezeframe.core.errors import ConfigError, ModelError
-from freezeframe.core.plugins import Registry, validate_options
+from freezeframe.core.errors import ModelError
+from freezeframe.core.fingerprints import fingerprint_text
+from freezeframe.core.plugins import Registry, require_name, validate_options
 from freezeframe.core.settings import Settings
 from freezeframe.models.architecture import Architecture, BackboneConfig, PreprocessConfig, VideoConfig
 from freezeframe.models.layers import Initializer, UsesKernels, l2_normalize
+from freezeframe.models.tensors import fingerprint_tensors
 
 if TYPE_CHECKING:
     from freezeframe.models.hub import Repository
@@ -65,7 +67,7 @@ class Backbone(UsesKernels):
         for name, child in self.named_children():
             if name not in HEAD_NAMES:
                 stages += list(child) if isinstance(child, nn.ModuleList) else [child]
-        return stages
+        return stages or [self]
 
     def parameters_without_heads(self) -> Iterator[nn.Parameter]:
         return (value for name, value in self.named_parameters() if name.partition(".")[0] not in HEAD_NAMES)
@@ -74,14 +76,35 @@ class Backbone(UsesKernels):
         """Whether its features stay the same during training."""
         return not any(parameter.requires_grad for parameter in self.parameters_without_heads())
 
-    def _require_shape(self, features: Features, leading: tuple[int, ...]) -> None:
+    def train(self, mode: bool = True) -> Any:
+        """Frozen batch normalisation keeps its running statistics too."""
+        super().train(mode)
+        for norm in (module for module in self.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)):
+            if self.is_frozen() or (norm.affine and not norm.weight.requires_grad):
+                norm.eval()
+        return self
+
+    def fingerprint(self) -> str:
+        """Of all that its features depend on. Stores hold this, so it must never change for the built-in families."""
+        if type(self).__module__ not in _FAMILIES:
+            own = {name: value for name, value in self.state_dict().items() if name.split(".")[0] not in HEAD_NAMES}
+            return fingerprint_text([self.family, self.options.model_dump_json(), fingerprint_tensors(own)])
+        weights: dict[str, Any] = dict(self.named_parameters(recurse=False))
+        for number, stage in enumerate(self.stages()):
+            weights.update(stage.state_dict(prefix=f"{number}."))
+        return fingerprint_tensors(weights)
+
+    def _require_shape(self, features: Features, leading: tuple[int, ...], with_tokens: bool) -> None:
         expected = (*leading, self.embed_dim)
         if not isinstance(features, Features):
             raise ModelError(f"The backbone '{self.family}' must return Features, not {type(features).__name__}.")
+        if with_tokens and features.tokens is None:
+            raise ModelError(f"The backbone '{self.family}' must fill Features.tokens when with_tokens is true.")
         if features.pooled.shape != expected:
             raise ModelError(
                 f"The backbone '{self.family}' gave pooled features of shape {tuple(features.pooled.shape)}, "
-                f"not {expected}. Their last axis must be model.embed_dim."
+                f"not {expected}. Their last axis must be model.embed_dim, and only a per_frame backbone returns "
+                "a vector for each frame."
             )
 
 
@@ -97,14 +120,18 @@ class VideoBackbone(Backbone):
 
     def features(self, frames: Tensor, with_tokens: bool = False, patch_dropout: float = 0.0) -> Features:
         """Runs `forward`. The vectors of single frames are L2-normalised, so that each counts equally in a mean."""
-        features = self(frames, with_tokens, patch_dropout) if self.has_tokens else self(frames)
-        self._require_shape(features, tuple(frames.shape[:2]) if self.per_frame else (len(frames),))
+        options = {"with_tokens": with_tokens, "patch_dropout": patch_dropout} if self.has_tokens else {}
+        features = self(frames, **options)
+        self._require_shape(features, tuple(frames.shape[:2]) if self.per_frame else (len(frames),), with_tokens)
         pooled = l2_normalize(features.pooled) if self.per_frame else features.pooled
         return Features(pooled, features.tokens if with_tokens else None)
 
     @classmethod
     def resize(cls, weights: dict[str, Tensor], config: VideoConfig, size: int) -> None:
-        """Replaces those of `weights` that depend on the resolution, for frames of `size` and not `config.size`."""
+        """Replaces those of `weights` that depend on the resolution, for frames of `size` and not `config.size`.
+
+        It changes `weights` in place, whose keys begin with `video.`. A new model has none, and only `size` is checked.
+        """
 
 
 class TextBackbone(Backbone):
@@ -117,8 +144,8 @@ class TextBackbone(Backbone):
         super().__init__(architecture, architecture.text)
 
     def features(self, text: Text, with_tokens: bool = False) -> Features:
-        features = self(text, with_tokens) if self.has_tokens else self(text)
-        self._require_shape(features, (len(text.input_ids),))
+        features = self(text, with_tokens=with_tokens) if self.has_tokens else self(text)
+        self._require_shape(features, (len(text.input_ids),), with_tokens)
         if with_tokens:
             return Features(features.pooled, features.tokens, text.attention_mask)
         return Features(features.pooled)
@@ -129,14 +156,11 @@ BackboneClass = TypeVar("BackboneClass", bound=Type[Backbone])
 
 def register_backbone(name: str) -> Callable[[BackboneClass], BackboneClass]:
     """Registers a class for `model.video.backbone` or `model.text.backbone`. Saved models find it by this name."""
+    require_name(name, "register_backbone")
 
     def register(kind: Any) -> Any:
-        if isinstance(kind, type) and issubclass(kind, VideoBackbone):
-            video_backbones.register(name, kind)
-        elif isinstance(kind, type) and issubclass(kind, TextBackbone):
-            text_backbones.register(name, kind)
-        else:
-            raise ConfigError(f"The backbone '{name}' must be a subclass of VideoBackbone or TextBackbone.")
-        return kind
+        if isinstance(kind, type) and issubclass(kind, TextBackbone):
+            return text_backbones.register(name, kind, TextBackbone)
+        return video_backbones.register(name, kind, VideoBackbone)
 
     return register
