@@ -21,6 +21,7 @@ from freezeframe.media import decoding, pyav_reader
 from freezeframe.media.reading import Reader
 from freezeframe.models.backbones import VideoBackbone
 from freezeframe.search import lookup
+from freezeframe.search.library import Filters
 from freezeframe.search.lookup import Moment, temporal_nms, top_moments
 from freezeframe.search.windows import window_bounds
 from tests import tiny, videos
@@ -170,7 +171,7 @@ def test_a_long_video_leaves_places_for_other_files(library, trained):
     rows = [(0, 2 * n, 2 * n + 4, 0) for n in range(1800)] + [(n, 0, 4, 0) for n in range(1, 21)]
     scores = np.concatenate([rng.uniform(0.5, 0.6, 1800), np.full(20, 0.49)]).astype(np.float32)
     index._lookup = lookup.Lookup(index._lookup.files, np.array(rows, lookup.WINDOW), scores[:, None])
-    hits = index._hits(np.ones(1, np.float32), 10, False)
+    hits = index._hits(np.ones(1, np.float32), 10, False, Filters())
     assert len({hit["id"] for hit in hits}) == 8 and hits[0]["best"] == 2 * scores.argmax() + 2
     assert max(hit["end"] - hit["start"] for hit in hits) <= 32
 

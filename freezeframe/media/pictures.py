@@ -119,7 +119,9 @@ def _read(path: str, source: str | io.BytesIO, short_side: int | None) -> np.nda
 
 def _to_rgb(image: Image.Image, short_side: int | None) -> np.ndarray:
     image.load()
-    orientation = _orientation(image)
+    orientation = Orientation()
+    with suppress(Exception):  # Damaged EXIF data can raise nearly anything, but leaves the pixels usable.
+        orientation = Orientation.of_exif(image.getexif().get(_EXIF_ORIENTATION))
     profile = image.info.get("icc_profile")
     picture = _to_8_bit(image)
     if picture.has_transparency_data:
@@ -131,12 +133,6 @@ def _to_rgb(image: Image.Image, short_side: int | None) -> np.ndarray:
     if isinstance(profile, bytes) and (transform := _srgb_transform(profile, picture.mode)) is not None:
         picture = transform.apply(picture)
     return orientation.apply(np.asarray(picture.convert("RGB")))
-
-
-def _orientation(image: Image.Image) -> Orientation:
-    with suppress(Exception):  # Damaged EXIF data can raise nearly anything, but leaves the pixels usable.
-        return Orientation.of_exif(image.getexif().get(_EXIF_ORIENTATION))
-    return Orientation()
 
 
 def _to_8_bit(image: Image.Image) -> Image.Image:

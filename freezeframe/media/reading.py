@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import selectors
 import signal
 import socket
 import subprocess
@@ -37,7 +36,6 @@ class _Decoder:
     """One child process, and a socket to it."""
 
     def __init__(self) -> None:
-        self._parent_pid = os.getpid()
         self._command = list(DECODER_COMMAND)
         self._last_used = time.monotonic()
         self.last_path = ""
@@ -51,9 +49,9 @@ class _Decoder:
                 stderr=subprocess.DEVNULL,
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(search_path), "OPENBLAS_NUM_THREADS": "1"},
             )
-        self.close = weakref.finalize(self, self._terminate, self._process, self._socket, self._parent_pid)
+        self.close = weakref.finalize(self, self._terminate, self._process, self._socket, os.getpid())
         try:
-            self._receive_line(time.monotonic() + _STARTUP_TIMEOUT_SECONDS)
+            self._receive(time.monotonic() + _STARTUP_TIMEOUT_SECONDS)
         except (OSError, EOFError):
             self.close()
             raise FreezeframeError(
@@ -68,25 +66,46 @@ class _Decoder:
             process.kill()
             process.wait()
 
-    def ask(self, path: str, request: dict[str, Any]) -> Any:
-        """A list of arrays, a plain value, or the MediaError that says why the file cannot be read."""
+    def ask(self, request: dict[str, Any]) -> dict[str, Any]:
+        """The reply has a `value`, or else the `reason` and `kind` of an error."""
         deadline = time.monotonic() + request["deadline"]
+        self._time_out_at(deadline)
         self._socket.sendall(json.dumps(request).encode() + b"\n")
-        reply = json.loads(self._receive_line(deadline))
-        self.last_path = path
+        reply = self._receive(deadline)
         self._last_used = time.monotonic()
-        if "reason" in reply:
-            return MediaError(path, reply["reason"], MediaErrorKind(reply["kind"]))
-        if "value" in reply:
-            return reply["value"]
-        arrays = [np.empty(shape, dtype) for shape, dtype in reply["arrays"]]
-        for array in arrays:
-            self._receive_into(array.reshape(-1).view(np.uint8).data, deadline)
-        return arrays
+        return reply
+
+    def _receive(self, deadline: float) -> dict[str, Any]:
+        line = b""
+        while not line.endswith(b"\n"):
+            self._time_out_at(deadline)
+            peeked = self._socket.recv(4096, socket.MSG_PEEK)
+            if not peeked:
+                raise EOFError
+            # Arrays may follow the line, so nothing is consumed beyond its end.
+            line += self._socket.recv(peeked.find(b"\n") + 1 or len(peeked))
+        reply = json.loads(line)
+        if "arrays" in reply:
+            reply["value"] = [np.empty(shape, dtype) for shape, dtype in reply["arrays"]]
+            for array in reply["value"]:
+                self._receive_into(array.reshape(-1).view(np.uint8).data, deadline)
+        return reply
+
+    def _receive_into(self, buffer: memoryview, deadline: float) -> None:
+        while len(buffer):
+            self._time_out_at(deadline)
+            count = self._socket.recv_into(buffer)
+            if count == 0:
+                raise EOFError
+            buffer = buffer[count:]
+
+    def _time_out_at(self, deadline: float) -> None:
+        """A socket's timeout bounds only one call. It must stay above zero, which would mean non-blocking."""
+        self._socket.settimeout(max(deadline - time.monotonic(), 1e-6))
 
     def is_ready(self) -> bool:
-        """Whether it belongs to this process and is alive. If it died while idle, the next file must not be blamed."""
-        if self._parent_pid != os.getpid() or self._command != DECODER_COMMAND:
+        """Whether it can take a request. If it died while idle, the next file must not be blamed."""
+        if self._command != DECODER_COMMAND:
             return False
         # An idle decoder exits by itself, so one that is close to doing so is not reused.
         return time.monotonic() - self._last_used < IDLE_DECODER_SECONDS / 2 and self._process.poll() is None
@@ -98,38 +117,13 @@ class _Decoder:
         status = self._process.wait()
         return signal.Signals(-status).name if status < 0 else f"status {status}"
 
-    def _receive_line(self, deadline: float) -> bytes:
-        line = b""
-        while not line.endswith(b"\n"):
-            self._wait_readable(deadline)
-            peeked = self._socket.recv(4096, socket.MSG_PEEK)
-            if not peeked:
-                raise EOFError
-            # Arrays may follow the line, so nothing is consumed beyond its end.
-            line += self._socket.recv(peeked.find(b"\n") + 1 or len(peeked))
-        return line
-
-    def _receive_into(self, buffer: memoryview, deadline: float) -> None:
-        while len(buffer):
-            self._wait_readable(deadline)
-            count = self._socket.recv_into(buffer)
-            if count == 0:
-                raise EOFError
-            buffer = buffer[count:]
-
-    def _wait_readable(self, deadline: float) -> None:
-        with selectors.PollSelector() as selector:
-            selector.register(self._socket, selectors.EVENT_READ)
-            if not selector.select(max(0.0, deadline - time.monotonic())):
-                raise TimeoutError
-
 
 class _DecoderPool:
     """Starting a decoder takes longer than reading most clips, so all of a process's readers share them."""
 
     def __init__(self) -> None:
         self._reset()
-        os.register_at_fork(after_in_child=self._reset)
+        os.register_at_fork(after_in_child=self._reset)  # A forked process must not use its parent's decoders.
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
@@ -209,23 +203,25 @@ class Reader:
         if self._closed:
             raise MediaError(path, "the reader has been closed", MediaErrorKind.CRASHED)
         decoder = _pool.acquire(path)
+        decoder.last_path = path
         self._busy.add(decoder)
         request = {"path": str(Path(path).absolute()), "deadline": self.deadline, **arguments}
         try:
-            result = decoder.ask(path, request)
-            _pool.release(decoder)  # It is reused only after a complete reply, or unread bytes would remain.
-        except TimeoutError:
+            reply = decoder.ask(request)
+        except socket.timeout:
+            decoder.close()
             reason = f"the decoder did not finish within {request['deadline']:g} s (data.deadline)"
-            result = MediaError(path, reason, MediaErrorKind.TIMED_OUT)
-            decoder.close()
+            raise MediaError(path, reason, MediaErrorKind.TIMED_OUT) from None
         except (EOFError, ConnectionError):
-            result = MediaError(path, f"the decoder crashed ({decoder.exit_reason()})", MediaErrorKind.CRASHED)
+            reason = f"the decoder crashed ({decoder.exit_reason()})"
             decoder.close()
+            raise MediaError(path, reason, MediaErrorKind.CRASHED) from None
         finally:
             self._busy.discard(decoder)
-        if isinstance(result, MediaError):
-            raise result
-        return result
+        _pool.release(decoder)  # It is reused only after a complete reply, or unread bytes would remain.
+        if "reason" in reply:
+            raise MediaError(path, reply["reason"], MediaErrorKind(reply["kind"]))
+        return reply["value"]
 
 
 def read_frames(path: str | os.PathLike[str], num_frames: int) -> torch.Tensor:

@@ -90,12 +90,12 @@ class Extractor(ABC):
         return self.config.model_dump(mode="json")
 
     def loader(self) -> Callable[[Any], Any]:
-        """What a worker process does to a `Clip` or a caption. It may raise MediaError to reject one."""
+        """The function that a worker applies to a `Clip` or a caption. It may raise MediaError to reject one."""
         return _unchanged
 
     @abstractmethod
     def extract(self, items: Sequence[Any]) -> list[Row]:
-        """A row for each thing that `loader` gave. It must not depend on the others."""
+        """A row for each output of `loader`. A row must not depend on the other items."""
 
     def __call__(self, given: Any) -> Any:
         """The row of one path or caption, or a list of rows for a list of them."""
@@ -158,7 +158,7 @@ class FramesExtractor(Extractor):
 
     @property
     def width(self) -> int:
-        """Of a frame's short side, at most."""
+        """The largest length of a frame's short side."""
         return self.config.short_side
 
     def loader(self) -> Callable[[Clip], Row]:

@@ -8,7 +8,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Callable, Generator, Mapping, Sequence
+from typing import Any, Callable, Collection, Generator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -34,27 +34,20 @@ from freezeframe.store.planning import Plan, UpdatePolicy
 _CAPTIONS_PER_CLIP = 8  # About this many captions cost as much to encode as one clip.
 
 
-class _Keys:
-    def __init__(self, array: pa.Array) -> None:
-        self.array = array
-        self.index_of = {key: index for index, key in enumerate(texts_of(array))}
-
-
 @dataclass(frozen=True)
 class _ExtractorInputs:
     """A dataset of pairs: an index, and the output of the extractor's loader or the MediaError that it raised."""
 
-    keys: pa.Array
     load: Callable[[Any], Any]
-    catalogue: Catalogue | None  # None for captions.
+    items: Catalogue | list[str]  # Videos or captions.
     files: Reader
 
     def __getitem__(self, index: int) -> tuple[int, Any]:
         try:
-            if self.catalogue is None:
-                return index, self.load(self.keys[index].as_py())
-            frames = self.catalogue.source(index) or self.files
-            return index, self.load(Clip(self.catalogue.path(index), frames, self.files))
+            if isinstance(self.items, list):
+                return index, self.load(self.items[index])
+            frames = self.items.source(index) or self.files
+            return index, self.load(Clip(self.items.path(index), frames, self.files))
         except MediaError as error:
             return index, error
 
@@ -102,14 +95,15 @@ class StoreBuilder:
         return self.extractors[name].subject == "video"
 
     @cached_property
-    def _videos(self) -> _Keys:
-        return _Keys(self.catalogue.paths)
+    def _videos(self) -> dict[str, int]:
+        """Each video's index in the catalogue, by key."""
+        return {key: index for index, key in enumerate(texts_of(self.catalogue.paths))}
 
     @cached_property
-    def _captions(self) -> _Keys:
-        return _Keys(pc.unique(self.catalogue.captions))
+    def _captions(self) -> Collection[str]:
+        return dict.fromkeys(texts_of(pc.unique(self.catalogue.captions)))
 
-    def _keys(self, name: str) -> _Keys:
+    def _keys(self, name: str) -> Collection[str]:
         return self._videos if self._takes_videos(name) else self._captions
 
     def _prepare(
@@ -120,13 +114,13 @@ class StoreBuilder:
         manifest = self._read_manifest(signatures)
         video_tables = [name for name in builders if self._takes_videos(name)]
         before = read_listing(self.folder) or {}
-        paths = {key: unescape_name(key) for key in self._videos.index_of} if video_tables else {}
+        paths = {key: unescape_name(key) for key in self._videos} if video_tables else {}
         listing = update_listing(paths, before, forget=policy.prune)
 
         def plan(name: str) -> Plan:
             donors = [other / name for other in others if _signature_in(other, name) == signatures[name]]
             files = listing if name in video_tables else None
-            return builders[name].prepare(self._keys(name).index_of, files, lambda key: policy.prune, donors)
+            return builders[name].prepare(self._keys(name), files, lambda key: policy.prune, donors)
 
         video_plans = [plan(name) for name in video_tables]
         if not is_cache:
@@ -188,21 +182,22 @@ class StoreBuilder:
 
     def _extract(self, name: str, wanted: list[str]) -> Generator[Outcome, None, None]:
         extractor = self.extractors[name]
-        keys = self._keys(name)
         if self._takes_videos(name):
-            catalogue, batch_size, workers = self.catalogue, self.batch_size, self.workers
+            inputs = _ExtractorInputs(extractor.loader(), self.catalogue, extractor.context.files)
+            key_of = {self._videos[key]: key for key in wanted}
+            loader = load_batches(inputs, list(key_of), self.batch_size, self.workers)
         else:
-            catalogue, batch_size, workers = None, self.batch_size * _CAPTIONS_PER_CLIP, 0
-        inputs = _ExtractorInputs(keys.array, extractor.loader(), catalogue, extractor.context.files)
-        with load_batches(inputs, [keys.index_of[key] for key in wanted], batch_size, workers) as batches:
+            inputs = _ExtractorInputs(extractor.loader(), wanted, extractor.context.files)
+            key_of = dict(enumerate(wanted))
+            loader = load_batches(inputs, list(key_of), self.batch_size * _CAPTIONS_PER_CLIP, 0)
+        with loader as batches:
             for batch in batches:
                 loaded = {}
                 for index, item in batch:
-                    key = keys.array[index].as_py()
                     if isinstance(item, MediaError):
-                        yield Outcome(key, error=item)
+                        yield Outcome(key_of[index], error=item)
                     else:
-                        loaded[key] = item
+                        loaded[key_of[index]] = item
                 if not loaded:
                     continue
                 for key, row in zip(loaded, extractor.extract(list(loaded.values()))):
@@ -211,7 +206,7 @@ class StoreBuilder:
 
     def _skip(self, name: str, skipped: SkippedClips, key: str, error: MediaError) -> None:
         if self._takes_videos(name):
-            skipped.add(self._videos.index_of[key], error)
+            skipped.add(self._videos[key], error)
 
     def _finish(self, manifest: Manifest, results: Mapping[str, BuildResult]) -> None:
         catalogue = self.catalogue
@@ -233,7 +228,7 @@ class StoreBuilder:
         read = result.written + len(result.errors)
         errors = sorted(result.errors.items())
         return {
-            "kept": len(self._keys(name).index_of) - read,
+            "kept": len(self._keys(name)) - read,
             "read": read,
             "written": result.written,
             "rejected": [{"path": unescape_name(key), "reason": error.reason} for key, error in errors],

@@ -42,7 +42,7 @@ class BuildResult:
 class TableBuilder:
     """Brings one table of shards up to date, computing rows only once for files with the same content.
 
-    The main process calls `prepare`, and may then refuse the `plan`. After that, every process calls `build`.
+    The main process calls `prepare`, and may then edit or refuse the `plan`. After that, every process calls `build`.
     """
 
     def __init__(self, folder: Path, distributed: DistributedContext, by_row: bool = True) -> None:
@@ -63,10 +63,6 @@ class TableBuilder:
         self.plan = Planner(keys, listing).plan(stored, donor_entries, prunes)
         return self.plan
 
-    def skip(self, key: str) -> None:
-        """Takes a key out of the plan, because its content is known to be unreadable."""
-        del self.plan.to_compute[key]
-
     @property
     def has_work(self) -> bool:
         return bool(self._damaged or self.plan.to_compute or self.plan.copies or self.plan.relabelled)
@@ -74,7 +70,8 @@ class TableBuilder:
     @property
     def takes_rows_away(self) -> bool:
         """Whether some key will lose its rows. If rows are only added, the table stays usable during the update."""
-        return bool(self._damaged) or self.plan.takes_rows_from_keys
+        changes = self.plan.relabelled.items()
+        return bool(self._damaged) or any(new is None or new.key != entry.label.key for entry, new in changes)
 
     def build(self, make: _Compute, on_error: _OnError, label: str) -> BuildResult:
         """`make` computes rows for this process's share of the keys. `on_error` may raise, to stop the work."""

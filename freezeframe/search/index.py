@@ -1,4 +1,4 @@
-"""An open index, and the questions that it answers."""
+"""An open index, which is searched by text or by example."""
 
 from __future__ import annotations
 
@@ -22,7 +22,6 @@ from freezeframe.core.paths import expand
 from freezeframe.datasets.settings import DataSettings
 from freezeframe.inference.embedder import Embedder
 from freezeframe.inference.settings import EmbedSettings
-from freezeframe.media.reading import Reader
 from freezeframe.models.building import build_model
 from freezeframe.models.settings import ModelSettings
 from freezeframe.search import lookup, media
@@ -37,7 +36,6 @@ Hit = Dict[str, Any]
 _WINDOWS_PER_HIT = 20
 _MIN_WINDOWS = 200
 _ENOUGH_WINDOWS = 10_000
-_NO_FILTERS = Filters()
 
 
 class Index:
@@ -187,17 +185,19 @@ class Index:
         """
         if not isinstance(hit, Mapping) or not hit.keys() >= {"id", "start", "end"}:
             raise DataError("save_clip takes one hit, as a search gives it.")
-        file = self.indexed_files.number_of(hit["id"])
-        self.indexed_files.require_as_indexed(file, hit.get("version"))
-        segment = media.Segment.of(self.indexed_files, file, self.duration_of(hit["id"]), hit["start"], hit["end"])
-        return media.save(segment, expand(out), Reader())
+        files = self.indexed_files
+        file = files.number_of(hit["id"])
+        files.require_as_indexed(file, hit.get("version"))
+        duration = self._lookup.duration_of(file)
+        segment = media.Segment.of(files.path(file), files.version(file), duration, hit["start"], hit["end"])
+        return media.save(segment, expand(out))
 
     def _hits(
         self,
         query: np.ndarray,
         k: int,
         qb_norm: bool,
-        filters: Filters = _NO_FILTERS,
+        filters: Filters,
         rerank: QueryReranker | None = None,
         without: tuple[int, float] | None = None,
     ) -> list[Hit]:
@@ -212,11 +212,8 @@ class Index:
             rows, scores = self._lookup.top(query, count, qb_norm, files)
             if rerank is not None:
                 rows, scores = rerank(rows, scores)
-            moments = [
-                one
-                for one in temporal_nms(self._lookup.windows[rows], scores)
-                if round(one.score, 6) >= filters.min_score
-            ]
+            moments = temporal_nms(self._lookup.windows[rows], scores)
+            moments = [one for one in moments if round(one.score, 6) >= filters.min_score]
             if without is not None:
                 moments = [one for one in moments if one.file != without[0] or not one.start <= without[1] <= one.end]
             chosen, varied = top_moments(moments, k)

@@ -37,7 +37,7 @@ from freezeframe.search.manifest import NAME, WINDOWS, IndexManifest, IndexSetti
 from freezeframe.search.windows import Chunk, WindowEmbedder
 from freezeframe.store.manifest import Listing, read_listing, update_listing, write_listing
 from freezeframe.store.parquet import Row
-from freezeframe.store.planning import Plan, UpdatePolicy
+from freezeframe.store.planning import UpdatePolicy
 from freezeframe.training.settings import Job
 
 
@@ -153,23 +153,6 @@ class IndexBuilder:
         listing = update_listing(files.paths, before, forget=policy.prune or manifest.overwriting)
         keys = dict.fromkeys(key for key in files.paths if key in listing and listing[key].state)
         plan = builder.prepare(keys, listing, lambda key: policy.prune and not key.startswith(files.unlistable))
-        self._require_same_library(plan, library_before, policy)
-        for key in files.paths.keys() - keys.keys() - plan.away:  # A dangling link is away, if it was ever there.
-            self._errors[key] = MediaError(files.paths[key], "the file does not exist", MediaErrorKind.MISSING)
-        self._file_count = len(keys) + len(self._errors)
-        for key, stamp in list(plan.to_compute.items()):
-            if (error := manifest.permanent_error(key, stamp)) is not None:
-                self._errors[key] = error
-                builder.skip(key)
-        if plan.to_compute:  # A hub model has no stamp to go by.
-            self._require_same(manifest, signature_of(self._embedder))
-        if builder.has_work or listing != before:
-            manifest.complete = False
-            manifest.write(self.folder)
-            write_listing(self.folder, listing)
-        return listing
-
-    def _require_same_library(self, plan: Plan, library_before: str, policy: UpdatePolicy) -> None:
         if library_before != str(self.library) and plan.is_other_collection():
             raise StorageError(f"{self.folder} is the index of {library_before}. Choose another, or pass --overwrite.")
         if not policy.replace and (swapped := plan.swapped_folder()) is not None:
@@ -177,6 +160,20 @@ class IndexBuilder:
                 f"{self.folder} is the index of other files with the same names as those in {self.library / swapped}. "
                 "Choose another, or if these are to replace them, pass --replace."
             )
+        for key in files.paths.keys() - keys.keys() - plan.away:  # A dangling link is away, if it was ever there.
+            self._errors[key] = MediaError(files.paths[key], "the file does not exist", MediaErrorKind.MISSING)
+        self._file_count = len(keys) + len(self._errors)
+        for key, stamp in list(plan.to_compute.items()):
+            if (error := manifest.permanent_error(key, stamp)) is not None:
+                self._errors[key] = error
+                del plan.to_compute[key]
+        if plan.to_compute:  # A hub model has no stamp to go by.
+            self._require_same(manifest, signature_of(self._embedder))
+        if builder.has_work or listing != before:
+            manifest.complete = False
+            manifest.write(self.folder)
+            write_listing(self.folder, listing)
+        return listing
 
     def _build(self, builder: TableBuilder) -> BuildResult:
         distributed, data = self.backend.distributed, self.job.data
@@ -211,20 +208,20 @@ class IndexBuilder:
                     yield Outcome(key, note=f"{chunk.windows[-1].end:.0f} s into {key}")
 
     def _read_dates(self, listing: Listing, errors: dict[str, MediaError]) -> None:
-        """Reads the day of recording of each file that has not been asked for it."""
+        """Reads the recording dates that the listing still lacks."""
         keys = [key for key, file in listing.items() if file.state and file.recorded is None and key not in errors]
         if not keys:
             return
+        reader = Reader(deadline=self.job.data.deadline)
+
+        def date_of(key: str) -> str | None:
+            try:
+                return reader.recording_date(str(self.library / unescape_name(key)))
+            except MediaError as error:
+                return None if error.kind.is_transient else ""
+
         workers = min(cores(), 8)
-        files = Reader(deadline=self.job.data.deadline)
         with ThreadPoolExecutor(workers) as pool:
-
-            def date_of(key: str) -> str | None:
-                try:
-                    return files.recording_date(str(self.library / unescape_name(key)))
-                except MediaError as error:
-                    return None if error.kind.is_transient else ""
-
             for key, day in zip(keys, map_ahead(pool, date_of, keys, workers)):
                 listing[key] = listing[key]._replace(recorded=day)
         write_listing(self.folder, listing)
@@ -245,7 +242,7 @@ def _rows(model: Model, chunk: Chunk, embeddings: Embeddings) -> list[Row]:
 
 
 def signature_of(embedder: Embedder) -> dict[str, Any]:
-    """What an index's vectors take from a model."""
+    """The properties of a model that an index's embeddings depend on."""
     model = embedder.model
     return {
         "weights": model.fingerprint(),

@@ -201,9 +201,7 @@ class IndexedFiles:
         """bool (F,): the files that pass the filters; None if there is no filter by folder or date."""
         if not (filters.folder or filters.first_day or filters.last_day):
             return None
-        chosen = np.ones(len(self._keys), bool)
-        if filters.folder:
-            chosen &= self._in_folder(filters.folder)
+        chosen = self._in_folder(filters.folder) if filters.folder else np.ones(len(self._keys), bool)
         if filters.first_day:
             chosen &= self._days >= np.datetime64(filters.first_day)
         if filters.last_day:

@@ -6,7 +6,6 @@ import asyncio
 import os
 import shutil
 import tempfile
-from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
@@ -19,7 +18,6 @@ from freezeframe.core.files import replacing
 from freezeframe.core.host import cores
 from freezeframe.media.frames import MEDIA_SUFFIXES, encode_jpeg
 from freezeframe.media.reading import Reader
-from freezeframe.search.library import IndexedFiles
 
 _MAX_STEM_CHARACTERS = 50  # A character takes up to four bytes, and a file name may have 255.
 _CACHED_THUMBNAILS = 1024
@@ -38,15 +36,14 @@ class Segment:
     end: float
 
     @classmethod
-    def of(cls, files: IndexedFiles, number: int, duration: float, start: float, end: float) -> Segment:
-        path = files.path(number)
+    def of(cls, path: Path, version: str, duration: float, start: float, end: float) -> Segment:
         if duration == 0:
-            return cls(path, files.version(number), 0, 0)
+            return cls(path, version, 0, 0)
         if not 0 <= start < min(end, duration):
             raise ConfigError(f"{start:g} s to {end:g} s is not a segment of {path.name}, which lasts {duration:g} s.")
         if min(end, duration) - start > limits.CLIP_SECONDS:
             raise ConfigError(f"A clip may last {limits.CLIP_SECONDS:,} s, not {min(end, duration) - start:,.0f}.")
-        return cls(path, files.version(number), start, min(end, duration))
+        return cls(path, version, start, min(end, duration))
 
     @property
     def is_picture(self) -> bool:
@@ -59,7 +56,7 @@ class Segment:
         return f"{stem}{self.path.suffix}" if self.is_picture else f"{stem}_{self.start:g}-{self.end:g}s.mp4"
 
 
-def save(segment: Segment, out: Path, reader: Reader) -> Path:
+def save(segment: Segment, out: Path) -> Path:
     """`out` is a file if it has the extension of a video or a picture, and otherwise a folder."""
     target = out / segment.file_name
     if out.suffix.lower() in MEDIA_SUFFIXES and not out.is_dir():
@@ -73,7 +70,7 @@ def save(segment: Segment, out: Path, reader: Reader) -> Path:
             shutil.copyfile(segment.path, draft)
         else:
             draft.touch()
-            reader.transcode(str(segment.path), segment.start, segment.end, draft)
+            Reader().transcode(str(segment.path), segment.start, segment.end, draft)
     return target
 
 
@@ -139,7 +136,7 @@ class MediaPool:
         self._preview_pool = ThreadPoolExecutor(2)
         self._clip_pool = ThreadPoolExecutor(1)
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
-        self._transcodes: OrderedDict[tuple[Segment, bool], Transcode] = OrderedDict()
+        self._transcodes: dict[tuple[Segment, bool], Transcode] = {}  # The least recently used comes first.
         self._cached_thumbnail = lru_cache(maxsize=_CACHED_THUMBNAILS)(self._thumbnail)
 
     def close(self) -> None:

@@ -44,25 +44,14 @@ _END = Query(None, gt=0, le=1e7)
 class _File:
     """An indexed file that has been checked to be unchanged."""
 
-    index: Index
-    number: int
-    id: str
+    name: str
+    path: Path
+    version: str
+    duration: float
     headers: Dict[str, str]
 
-    @property
-    def path(self) -> Path:
-        return self.index.indexed_files.path(self.number)
-
-    @property
-    def version(self) -> str:
-        return self.index.indexed_files.version(self.number)
-
-    @property
-    def duration(self) -> float:
-        return self.index.duration_of(self.id)
-
     def segment(self, start: float, end: Optional[float]) -> Segment:
-        return Segment.of(self.index.indexed_files, self.number, self.duration, start, end or start + _PREVIEW_SECONDS)
+        return Segment.of(self.path, self.version, self.duration, start, end or start + _PREVIEW_SECONDS)
 
 
 def make_app(index: Index, hosts: Optional[List[str]] = None) -> FastAPI:
@@ -81,8 +70,8 @@ def make_app(index: Index, hosts: Optional[List[str]] = None) -> FastAPI:
     )
     if hosts:  # Without this check, any web page could reach a loopback server by DNS rebinding.
         app.add_middleware(TrustedHostMiddleware, allowed_hosts=hosts)
-    _add_error_handlers(app)
-    _add_page(app)
+    app.exception_handler(FreezeframeError)(_refused)
+    app.exception_handler(RequestValidationError)(_invalid)
 
     def latest_index() -> Index:
         nonlocal index
@@ -93,13 +82,25 @@ def make_app(index: Index, hosts: Optional[List[str]] = None) -> FastAPI:
     latest = Depends(latest_index)
 
     def indexed_file(file_id: str, v: Optional[str] = None, current: Index = latest) -> _File:
-        number = current.indexed_files.number_of(file_id)
-        current.indexed_files.require_as_indexed(number, v)
+        files = current.indexed_files
+        number = files.number_of(file_id)
+        files.require_as_indexed(number, v)
+        duration = current.duration_of(file_id)
         # A browser may cache the response only if the URL identifies the content, by a hit's version.
         headers = {**_HEADERS, "Cache-Control": "private, max-age=3600"} if v else _HEADERS
-        return _File(current, number, file_id, headers)
+        return _File(files.name(number), files.path(number), files.version(number), duration, headers)
 
     checked = Depends(indexed_file)
+
+    @app.get("/", include_in_schema=False)
+    def page() -> Response:
+        return FileResponse(_WEB / "index.html", headers=_HEADERS)
+
+    @app.get("/web/{name}", include_in_schema=False)
+    def asset(name: str) -> Response:
+        if name not in {path.name for path in _WEB.iterdir()}:
+            raise HTTPException(404)
+        return FileResponse(_WEB / name, headers=_HEADERS)
 
     @app.get("/api/info")
     def info(current: Index = latest) -> Dict[str, Any]:
@@ -133,7 +134,7 @@ def make_app(index: Index, hosts: Optional[List[str]] = None) -> FastAPI:
         """`plain` says that a browser's timeline for the file matches the index's. If not, play its preview."""
         picture = file.duration == 0
         return {
-            "path": printable(file.index.indexed_files.name(file.number)),
+            "path": printable(file.name),
             "version": file.version,
             "duration": file.duration,
             "picture": picture,
@@ -196,34 +197,20 @@ def _for_client(hit: Hit, library: Path) -> Hit:
     return {**hit, "path": printable(Path(hit["path"]).relative_to(library).as_posix()), "picture": hit["end"] == 0}
 
 
-def _add_error_handlers(app: FastAPI) -> None:
-    @app.exception_handler(FreezeframeError)
-    def refused(request: Request, error: FreezeframeError) -> Response:
-        status = 404 if isinstance(error, (MediaError, UnknownFileError)) else 400
-        if isinstance(error, MediaError):  # The message must not reveal the file's path on this machine.
-            detail = f"That file cannot be read: {error.reason.replace(error.path, 'it')}."
-        elif isinstance(error, UnknownFileError):
-            detail = "No indexed file has that id. It may have been renamed or removed."
-        else:
-            detail = str(error)
-        return JSONResponse({"detail": printable(detail)}, status, _HEADERS)
-
-    @app.exception_handler(RequestValidationError)
-    def invalid(request: Request, error: RequestValidationError) -> Response:
-        detail = "; ".join(f"{problem['loc'][-1]}: {problem['msg']}" for problem in error.errors())
-        return JSONResponse({"detail": detail}, 400, _HEADERS)
+def _refused(request: Request, error: FreezeframeError) -> Response:
+    status = 404 if isinstance(error, (MediaError, UnknownFileError)) else 400
+    if isinstance(error, MediaError):  # The message must not reveal the file's path on this machine.
+        detail = f"That file cannot be read: {error.reason.replace(error.path, 'it')}."
+    elif isinstance(error, UnknownFileError):
+        detail = "No indexed file has that id. It may have been renamed or removed."
+    else:
+        detail = str(error)
+    return JSONResponse({"detail": printable(detail)}, status, _HEADERS)
 
 
-def _add_page(app: FastAPI) -> None:
-    @app.get("/", include_in_schema=False)
-    def page() -> Response:
-        return FileResponse(_WEB / "index.html", headers=_HEADERS)
-
-    @app.get("/web/{name}", include_in_schema=False)
-    def asset(name: str) -> Response:
-        if name not in {path.name for path in _WEB.iterdir()}:
-            raise HTTPException(404)
-        return FileResponse(_WEB / name, headers=_HEADERS)
+def _invalid(request: Request, error: RequestValidationError) -> Response:
+    detail = "; ".join(f"{problem['loc'][-1]}: {problem['msg']}" for problem in error.errors())
+    return JSONResponse({"detail": detail}, 400, _HEADERS)
 
 
 def serve(index: Index, host: str, port: int) -> None:

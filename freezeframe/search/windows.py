@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Generator, Iterable, Iterator, NamedTuple
 
 import numpy as np
@@ -121,28 +122,28 @@ class WindowEmbedder:
         waiting.clear()
 
 
+@dataclass
 class QueryReranker:
     """The second stage for one query. A search may call it again with more windows, whose best are then the same."""
 
-    def __init__(self, query: Embeddings, embedder: Embedder, lookup: Lookup, files: IndexedFiles, count: int) -> None:
-        self._query = query
-        self._embedder = embedder
-        self._lookup = lookup
-        self._files = files
-        self._count = count
-        self._gains: dict[int, float] = {}  # By window. It is NaN where the window's file cannot be read.
+    query: Embeddings
+    embedder: Embedder
+    lookup: Lookup
+    files: IndexedFiles
+    count: int
+    _gains: dict[int, float] = field(default_factory=dict)  # By window. It is NaN where its file cannot be read.
 
     def __call__(self, rows: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Takes windows and their scores, best first, and returns both in their new order."""
-        chosen = shortlisted(scores[None], self._count)
+        chosen = shortlisted(scores[None], self.count)
         shortlist = rows[chosen[0]].tolist()
         for row, tokens in self._tokens(sorted(set(shortlist) - self._gains.keys())).items():
-            window = Embeddings(torch.tensor(self._lookup.vectors[row])[None], torch.tensor(tokens)[None].float())
-            self._gains[row] = float(self._embedder.rerank(self._query, window, np.zeros((1, 2), np.int64))[0])
+            window = Embeddings(torch.tensor(self.lookup.vectors[row])[None], torch.tensor(tokens)[None].float())
+            self._gains[row] = float(self.embedder.rerank(self.query, window, np.zeros((1, 2), np.int64))[0])
         gains = np.array([self._gains.setdefault(row, np.nan) for row in shortlist])
         if np.isnan(gains).any():
             warn_once(
-                f"some hits are not reranked, since their files in {self._files.library} have changed or "
+                f"some hits are not reranked, since their files in {self.files.library} have changed or "
                 "cannot be read. Index it again, or pass --library if it has moved."
             )
         # Most gains are negative, so a window without one would rise if it stayed on the shortlist.
@@ -153,29 +154,25 @@ class QueryReranker:
 
     def _tokens(self, rows: list[int]) -> dict[int, np.ndarray]:
         """float16 (N, E), as an index keeps them, for each of those windows whose file can still be read."""
-        lookup = self._lookup
+        lookup = self.lookup
         if lookup.features is not None:
             return {row: lookup.features[row].reshape(-1, lookup.vectors.shape[1]) for row in rows}
         file_of = lookup.windows["file"]
-        files = filter(self._is_as_indexed, np.unique(file_of[rows]))
-        rows_by_file = {file: [row for row in rows if file_of[row] == file] for file in files}
-        chunks = [self._chunk(file, own_rows) for file, own_rows in rows_by_file.items()]
+        chunks, rows_of_chunk = [], []
+        for file in np.unique(file_of[rows]):
+            try:
+                self.files.require_as_indexed(file)
+            except MediaError:
+                continue
+            path = str(self.files.path(file))
+            own_rows = [row for row in rows if file_of[row] == file]
+            windows = [ClipRef(path, window["start"], window["end"]) for window in lookup.windows[own_rows]]
+            chunks.append(Chunk(path, lookup.duration_of(file), windows))
+            rows_of_chunk.append(own_rows)
         found: dict[int, np.ndarray] = {}
-        with self._embedder.backend.session():
-            embedded = list(WindowEmbedder(self._embedder, with_tokens=True).embed_chunks(chunks))
-        for own_rows, (_, embeddings) in zip(rows_by_file.values(), embedded):
+        with self.embedder.backend.session():
+            embedded = list(WindowEmbedder(self.embedder, with_tokens=True).embed_chunks(chunks))
+        for own_rows, (_, embeddings) in zip(rows_of_chunk, embedded):
             if embeddings is not None and embeddings.tokens is not None:
                 found.update(zip(own_rows, embeddings.tokens.half().numpy()))
         return found
-
-    def _is_as_indexed(self, file: int) -> bool:
-        try:
-            self._files.require_as_indexed(file)
-        except MediaError:
-            return False
-        return True
-
-    def _chunk(self, file: int, rows: list[int]) -> Chunk:
-        path = str(self._files.path(file))
-        windows = [ClipRef(path, window["start"], window["end"]) for window in self._lookup.windows[rows]]
-        return Chunk(path, self._lookup.duration_of(file), windows)

@@ -34,10 +34,6 @@ class Plan:
     unrecognised: set[str] = field(default_factory=set)  # The other stored keys.
     replaced: set[str] = field(default_factory=set)  # Unrecognised keys whose files now have other content.
 
-    @property
-    def takes_rows_from_keys(self) -> bool:
-        return any(new is None or new.key != entry.label.key for entry, new in self.relabelled.items())
-
     def is_other_collection(self) -> bool:
         """For files in a new location: whether they are a different collection, and not the stored one moved."""
         new = sum(1 for stamp in self.to_compute.values() if stamp)

@@ -116,7 +116,7 @@ def _write(path: Path, table: pa.Table, by_row: bool) -> None:
 
 
 class ShardWriter:
-    """Adds shards to a table. Any index of writers may share a folder."""
+    """Adds shards to a table. Any number of writers may share a folder."""
 
     def __init__(self, folder: Path, by_row: bool = True) -> None:
         """`by_row` gives each row its own row group. A table that is only ever read whole does not need that."""
