@@ -9,8 +9,8 @@ import os
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, Iterable
 
+from freezeframe.config import RunConfig, require_data, require_models
 from freezeframe.config.loading import ConfigLike, Overrides, load_config
-from freezeframe.config.run_config import RunConfig, require_data, require_models
 from freezeframe.core.console import logger, quiet
 from freezeframe.core.errors import ConfigError
 from freezeframe.core.paths import expand
@@ -19,9 +19,9 @@ from freezeframe.datasets.settings import Source
 from freezeframe.datasets.splits import open_for_scoring, trained_on
 from freezeframe.evaluation.report import require_report_target, write_report
 from freezeframe.models.settings import require_model
+from freezeframe.preprocess.table_builder import UpdatePolicy
 from freezeframe.search.library import find_library
 from freezeframe.search.manifest import IndexManifest
-from freezeframe.store.planning import UpdatePolicy
 from freezeframe.training.run_folder import is_run_config
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from freezeframe.backends.settings import IpuSettings, Placement
+from freezeframe.config import RunConfig
 from freezeframe.config.loading import recipes
-from freezeframe.config.run_config import RunConfig
 from freezeframe.datasets.settings import MixupSettings
 from freezeframe.models.architecture import RerankerConfig
 from freezeframe.models.settings import ScratchText, ScratchVideo, SpeechSettings

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import typer
 
 from freezeframe.cli.commands import app
+from freezeframe.config import RunConfig
 from freezeframe.config.loading import recipes
-from freezeframe.config.run_config import RunConfig
 from freezeframe.datasets.registry import kinds
 from freezeframe.inference.embedder import LoadedModel
 from freezeframe.preprocess.extractors import extractors

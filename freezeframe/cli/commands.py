@@ -175,8 +175,8 @@ def bench(
     json_file: Optional[str] = JSON,
 ) -> None:
     """Measure training throughput on synthetic data."""
+    from freezeframe.config import require_models
     from freezeframe.config.loading import load_config
-    from freezeframe.config.run_config import require_models
 
     require_json_target(json_file)
     job = load_config(config, overrides or [], "bench")
@@ -192,8 +192,8 @@ def plan(config: str = CONFIG, overrides: Optional[List[str]] = OVERRIDES, json_
 
     The status is 1 if PopTorch would refuse the config, or an IPU is estimated not to fit.
     """
+    from freezeframe.config import require_models
     from freezeframe.config.loading import load_config
-    from freezeframe.config.run_config import require_models
 
     require_json_target(json_file)
     job = load_config(config, overrides or [], "plan")

@@ -5,8 +5,10 @@ A setting that such a config leaves out takes the default of its own trainer, no
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any, Dict, Iterator, Mapping
 
+from freezeframe.core.console import logger
 from freezeframe.core.errors import ConfigError, did_you_mean, first_line
 
 Section = Dict[str, Any]
@@ -87,8 +89,8 @@ def is_foreign(values: Section) -> bool:
     return "arch" in values and "data_loader" in values
 
 
-def translate(values: Section) -> tuple[Section, list[str]]:
-    """Our settings, and a line on each of theirs that has no effect or is treated otherwise."""
+def translate(values: Section, path: Path) -> Section:
+    """Our settings for the config in `path`. It logs each of theirs that has no effect or is treated otherwise."""
     root = Foreign(values)
     ours: Section = {name: {} for name in ("data", "model", "loss", "train", "eval")}
     try:
@@ -98,11 +100,13 @@ def translate(values: Section) -> tuple[Section, list[str]]:
         _translate_loss(root, ours)
         _translate_trainer(root, ours)
         _translate_ipu(root, ours)
-    except ConfigError:
-        raise
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
     except (TypeError, ValueError, AttributeError) as error:
-        raise ConfigError(f"a value has the wrong type ({first_line(error)}).") from None
-    return ours, [*root.notes, *(f"{key}: has no effect." for key in root.unread())]
+        raise ConfigError(f"{path}: a value has the wrong type ({first_line(error)}).") from None
+    unread = [f"{key}: has no effect." for key in root.unread()]
+    logger.info("\n  ".join([f"Reading {path} as a config of Frozen in Time:", *root.notes, *unread]))
+    return ours
 
 
 def _translate_model(root: Foreign, ours: Section) -> None:

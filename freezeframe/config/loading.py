@@ -13,9 +13,8 @@ from pydantic import BaseModel, ValidationError
 
 from freezeframe.backends.settings import IpuSettings
 from freezeframe.compat.configs import is_foreign, translate
-from freezeframe.config.run_config import RunConfig, warn_unread
+from freezeframe.config import RunConfig, warn_unread
 from freezeframe.core import limits
-from freezeframe.core.console import logger
 from freezeframe.core.errors import ConfigError, DataError, did_you_mean
 from freezeframe.core.paths import expand
 from freezeframe.core.serialization import json_values, read_text
@@ -51,7 +50,7 @@ def load_config(config: ConfigLike = None, overrides: Overrides = (), command: s
     try:
         checked = RunConfig.model_validate(values)
     except ValidationError as error:
-        raise ConfigError(_explain(error)) from None
+        raise ConfigError("\n".join(dict.fromkeys(map(_describe_error, error.errors()[:10])))) from None
     # `model.init` replaces a recipe's backbones, but someone who types both expects both to take effect.
     for key, _ in pairs:
         if checked.model.init and f"{key}.".startswith(("model.video.", "model.text.", "model.embed_dim.")):
@@ -93,7 +92,7 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise ConfigError(f"{path} must hold settings as `key: value`, such as `extends: frozen-b32`.")
     if is_foreign(values):
-        return _translate(values, path)
+        return translate(values, path)
     return _with_parents(values, path.parent, (*children, path.resolve()))
 
 
@@ -102,15 +101,6 @@ def _parse_json(text: str, path: Path) -> Any:
     if len(values) > 1:
         raise ConfigError(f"{path} holds {len(values)} JSON values, and a config is one.")
     return next(iter(values), None)
-
-
-def _translate(original: dict[str, Any], path: Path) -> dict[str, Any]:
-    try:
-        values, notes = translate(original)
-    except ConfigError as error:
-        raise ConfigError(f"{path}: {error}") from None
-    logger.info("\n  ".join([f"Reading {path} as a config of Frozen in Time:", *notes]))
-    return values
 
 
 def _with_parents(values: dict[str, Any], folder: Path, children: tuple[Path, ...]) -> dict[str, Any]:
@@ -180,10 +170,6 @@ def recipes() -> dict[str, Path]:
     here = Path(__file__).parent
     folder = here / "recipes" if (here / "recipes").is_dir() else here.parents[1] / "configs"
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
-
-
-def _explain(error: ValidationError) -> str:
-    return "\n".join(dict.fromkeys(_describe_error(detail) for detail in error.errors()[:10]))
 
 
 def _describe_error(detail: Any) -> str:

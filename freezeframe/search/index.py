@@ -24,9 +24,9 @@ from freezeframe.inference.embedder import Embedder
 from freezeframe.inference.settings import EmbedSettings
 from freezeframe.models.building import build_model
 from freezeframe.models.settings import ModelSettings
-from freezeframe.search import lookup, media
+from freezeframe.search import lookup
 from freezeframe.search.index_builder import signature_of
-from freezeframe.search.library import Day, Filters, IndexedFiles
+from freezeframe.search.library import Day, Filters, IndexedFiles, Segment
 from freezeframe.search.lookup import MAX_MOMENTS_PER_FILE, Moment, temporal_nms, top_moments
 from freezeframe.search.manifest import NAME, IndexManifest
 from freezeframe.search.windows import QueryReranker
@@ -185,12 +185,7 @@ class Index:
         """
         if not isinstance(hit, Mapping) or not hit.keys() >= {"id", "start", "end"}:
             raise DataError("save_clip takes one hit, as a search gives it.")
-        files = self.indexed_files
-        file = files.number_of(hit["id"])
-        files.require_as_indexed(file, hit.get("version"))
-        duration = self._lookup.duration_of(file)
-        segment = media.Segment.of(files.path(file), files.version(file), duration, hit["start"], hit["end"])
-        return media.save(segment, expand(out))
+        return whole_file(self, hit["id"], hit.get("version")).cut(hit["start"], hit["end"]).save(expand(out))
 
     def _hits(
         self,
@@ -242,3 +237,11 @@ class Index:
             "version": files.version(moment.file),
             "date": day and day.isoformat(),
         }
+
+
+def whole_file(index: Index, file_id: str, version: str | None) -> Segment:
+    """An indexed file from start to end. It raises MediaError if the file has changed, or has another `version`."""
+    files = index.indexed_files
+    number = files.number_of(file_id)
+    files.require_as_indexed(number, version)
+    return Segment(files.path(number), files.version(number), 0, index.duration_of(file_id))

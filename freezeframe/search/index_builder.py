@@ -30,14 +30,13 @@ from freezeframe.models.building import build_model
 from freezeframe.models.dual_encoder import Model
 from freezeframe.models.settings import find_model
 from freezeframe.models.tensors import fingerprint_tensors
-from freezeframe.preprocess.table_builder import BuildResult, Outcome, TableBuilder
+from freezeframe.preprocess.table_builder import BuildResult, Outcome, TableBuilder, UpdatePolicy
 from freezeframe.search import lookup
 from freezeframe.search.library import Scan, scan
 from freezeframe.search.manifest import NAME, WINDOWS, IndexManifest, IndexSettings
 from freezeframe.search.windows import Chunk, WindowEmbedder
 from freezeframe.store.manifest import Listing, read_listing, update_listing, write_listing
-from freezeframe.store.parquet import Row
-from freezeframe.store.planning import UpdatePolicy
+from freezeframe.store.shards import Row
 from freezeframe.training.settings import Job
 
 

@@ -1,4 +1,4 @@
-"""The library, which is the folder that an index covers: listing its files, filtering them and detecting changes."""
+"""The library, which is the folder that an index covers: listing and filtering its files, and saving clips of them."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import math
 import numbers
 import os
 import re
+import shutil
 import unicodedata
 from collections import Counter
 from contextlib import suppress
@@ -19,13 +20,24 @@ from typing import Union
 
 import numpy as np
 
+from freezeframe.core import limits
 from freezeframe.core.console import logger
-from freezeframe.core.errors import ConfigError, DataError, MediaError, MediaErrorKind, did_you_mean, some_of
+from freezeframe.core.errors import (
+    ConfigError,
+    DataError,
+    MediaError,
+    MediaErrorKind,
+    StorageError,
+    did_you_mean,
+    some_of,
+)
+from freezeframe.core.files import replacing
 from freezeframe.core.fingerprints import content_fingerprint, file_state, modified_of, size_of
 from freezeframe.core.paths import escape_name, expand, unescape_name
 from freezeframe.datasets.registry import open_first
 from freezeframe.datasets.settings import Source
 from freezeframe.media.frames import MEDIA_SUFFIXES
+from freezeframe.media.reading import Reader
 from freezeframe.search.manifest import WINDOWS
 from freezeframe.store import shards
 from freezeframe.store.manifest import ListedFile, Listing
@@ -41,6 +53,7 @@ _NOT_MEDIA = {
     *(".srt", ".vtt", ".ass", ".sub", ".nfo", ".xmp", ".aae", ".db", ".ini", ".log", ".moi", ".ifo", ".bup"),
     *(".mp3", ".wav", ".flac", ".m4a", ".aac", ".bin", ".safetensors", ".py", ".zip"),
 }
+_MAX_STEM_CHARACTERS = 50  # A character takes up to four bytes, and a file name may have 255.
 
 Day = Union[str, datetime.date]
 
@@ -137,6 +150,56 @@ class UnknownFileError(DataError):
     """No file of the index has that id."""
 
 
+@dataclass(frozen=True)
+class Segment:
+    """A segment of an indexed file, in seconds from its first frame. For a picture, both times are 0."""
+
+    path: Path
+    version: str
+    start: float
+    end: float
+
+    def cut(self, start: float, end: float) -> Segment:
+        """The part between two times of the file. An `end` that lies beyond this segment is brought forward."""
+        if self.is_picture:
+            return self
+        if not self.start <= start < min(end, self.end):
+            raise ConfigError(
+                f"{start:g} s to {end:g} s is not a segment of {self.path.name}, which lasts {self.end:g} s."
+            )
+        end = min(end, self.end)
+        if end - start > limits.CLIP_SECONDS:
+            raise ConfigError(f"A clip may last {limits.CLIP_SECONDS:,} s, not {end - start:,.0f}.")
+        return Segment(self.path, self.version, start, end)
+
+    @property
+    def is_picture(self) -> bool:
+        return self.end == 0
+
+    @property
+    def file_name(self) -> str:
+        """It includes the content's version and the times, so that saving to a folder replaces only the same clip."""
+        stem = f"{self.path.stem[:_MAX_STEM_CHARACTERS]}_{self.version[:8]}"
+        return f"{stem}{self.path.suffix}" if self.is_picture else f"{stem}_{self.start:g}-{self.end:g}s.mp4"
+
+    def save(self, out: Path) -> Path:
+        """`out` is a file if it has the extension of a video or a picture, and otherwise a folder."""
+        target = out / self.file_name
+        if out.suffix.lower() in MEDIA_SUFFIXES and not out.is_dir():
+            if out.suffix.lower() != target.suffix.lower():
+                raise StorageError(f"This hit is saved as a {target.suffix} file, so it cannot be called {out.name}.")
+            if os.path.lexists(out):
+                raise StorageError(f"{out} exists, and the clip would replace it. Choose another path.")
+            target = out
+        with replacing(target) as draft:
+            if self.is_picture:
+                shutil.copyfile(self.path, draft)
+            else:
+                draft.touch()
+                Reader().transcode(str(self.path), self.start, self.end, draft)
+        return target
+
+
 class IndexedFiles:
     """The files of an index, numbered in the order of `keys`. An index of format version 1 has no `listing`."""
 
@@ -147,12 +210,8 @@ class IndexedFiles:
             listing = {label.key: _listed_file_from(label) for label in labels}
         self._listed = [listing[key] for key in keys]
 
-    def name(self, number: int) -> str:
-        """Its path under the library."""
-        return unescape_name(self._keys[number])
-
     def path(self, number: int) -> Path:
-        return self.library / self.name(number)
+        return self.library / unescape_name(self._keys[number])
 
     def id_of(self, number: int) -> str:
         """A hash of the name alone, so that a shared link still works after indexing again."""

@@ -4,15 +4,17 @@
 import asyncio
 import ipaddress
 import mimetypes
+import os
 import signal
 import socket
+import tempfile
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, AsyncIterator, Dict, List, Optional
+from typing import Any, AsyncIterator, Dict, List, Optional, Tuple
 
 import uvicorn
 from fastapi import Depends, FastAPI, HTTPException, Query, Request, Response
@@ -23,35 +25,132 @@ from starlette.middleware.trustedhost import TrustedHostMiddleware
 from freezeframe.core import limits
 from freezeframe.core.console import logger, printable
 from freezeframe.core.errors import ConfigError, FreezeframeError, MediaError
-from freezeframe.search.index import Hit, Index
-from freezeframe.search.library import UnknownFileError
-from freezeframe.search.media import MediaPool, Segment, Transcode
+from freezeframe.core.host import cores
+from freezeframe.media.frames import encode_jpeg
+from freezeframe.media.reading import Reader
+from freezeframe.search.index import Index, whole_file
+from freezeframe.search.library import Segment, UnknownFileError
 
 _WEB = Path(__file__).with_name("web")
 _PREVIEW_SECONDS = 20
 _MAX_FOLDERS = 500
 _SHUTDOWN_SECONDS = 1
+_CACHED_THUMBNAILS = 1024
+_CACHED_TRANSCODES = 32
+_POLL_SECONDS = 0.05
+_BLOCK_BYTES = 1 << 18
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'; base-uri 'none'",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
+# A browser may cache a response only if the URL identifies the content, by a hit's version.
+_CACHEABLE = {**_HEADERS, "Cache-Control": "private, max-age=3600"}
 _TIME = Query(0.0, ge=0, le=1e7)
 _END = Query(None, gt=0, le=1e7)
 
 
-@dataclass(frozen=True)
-class _File:
-    """An indexed file that has been checked to be unchanged."""
+@dataclass
+class Transcode:
+    """An MP4 that is being written, or has been. It is cancelled when its last waiting client disconnects."""
 
-    name: str
     path: Path
-    version: str
-    duration: float
-    headers: Dict[str, str]
+    job: "Future[None]"
+    clients: int = 0
+    cancelled: bool = False
 
-    def segment(self, start: float, end: Optional[float]) -> Segment:
-        return Segment.of(self.path, self.version, self.duration, start, end or start + _PREVIEW_SECONDS)
+    @property
+    def is_usable(self) -> bool:
+        return not (self.cancelled or (self.job.done() and self.job.exception()))
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        self.job.cancel()
+        self.path.unlink(missing_ok=True)  # The decoder stops when its output file is gone.
+
+    async def wait(self, request: Request, complete: bool) -> None:
+        """Waits for the `complete` file, or else for its first bytes. It raises any error of the decoder."""
+        self.clients += 1
+        try:
+            while not (self.job.done() or self.cancelled or (not complete and self.path.stat().st_size)):
+                if await request.is_disconnected():
+                    if self.clients == 1:
+                        self.cancel()
+                    return
+                await asyncio.sleep(_POLL_SECONDS)
+        finally:
+            self.clients -= 1
+        if self.job.done() and not self.cancelled:
+            self.job.result()
+
+    async def stream(self) -> AsyncIterator[bytes]:
+        """Its bytes, as they are written."""
+        self.clients += 1
+        try:
+            with self.path.open("rb") as file:
+                while True:
+                    was_done = self.job.done()
+                    if block := file.read(_BLOCK_BYTES):
+                        yield block
+                    elif was_done:
+                        return
+                    else:
+                        await asyncio.sleep(_POLL_SECONDS)
+        finally:
+            self.clients -= 1
+            if self.clients == 0 and not self.job.done():
+                self.cancel()
+
+
+class MediaPool:
+    """Runs the server's decoding. Each thread uses one decoder process at a time. Call it from the event loop."""
+
+    def __init__(self) -> None:
+        self._reader = Reader()
+        self._thumbnail_pool = ThreadPoolExecutor(min(max(2, cores()), 4))
+        self._probe_pool = ThreadPoolExecutor(1)  # A click on a hit must not wait behind a page of thumbnails.
+        self._preview_pool = ThreadPoolExecutor(2)
+        self._clip_pool = ThreadPoolExecutor(1)
+        self._scratch: Optional[tempfile.TemporaryDirectory[str]] = None
+        self._transcodes: Dict[Tuple[Segment, bool], Transcode] = {}  # The least recently used comes first.
+        self._cached_thumbnail = lru_cache(maxsize=_CACHED_THUMBNAILS)(self._thumbnail)
+
+    def close(self) -> None:
+        for transcode in self._transcodes.values():
+            transcode.cancel()
+        self._reader.close()
+        for pool in (self._thumbnail_pool, self._probe_pool, self._preview_pool, self._clip_pool):
+            pool.shutdown()
+        if self._scratch is not None:
+            self._scratch.cleanup()
+
+    async def thumbnail(self, file: Segment, position: float, side: int) -> bytes:
+        return await asyncio.wrap_future(self._thumbnail_pool.submit(self._cached_thumbnail, file, position, side))
+
+    def _thumbnail(self, file: Segment, position: float, side: int) -> bytes:
+        """The file's version is part of the cache key, so that other content under the same path is read again."""
+        return encode_jpeg(self._reader.read(str(file.path), [position], side)[0], quality=85)
+
+    async def has_plain_timeline(self, path: Path) -> bool:
+        return await asyncio.wrap_future(self._probe_pool.submit(self._reader.has_plain_timeline, str(path)))
+
+    def transcode(self, segment: Segment, preview: bool) -> Transcode:
+        """Reuses one that is finished or running, or else starts one."""
+        transcode = self._transcodes.pop((segment, preview), None)
+        if transcode is None or not transcode.is_usable:
+            if transcode is not None:
+                transcode.cancel()
+            self._scratch = self._scratch or tempfile.TemporaryDirectory(prefix="freezeframe-")
+            path = Path(self._scratch.name, f"{os.urandom(8).hex()}.mp4")
+            path.touch()
+            pool = self._preview_pool if preview else self._clip_pool
+            job = pool.submit(self._reader.transcode, str(segment.path), segment.start, segment.end, path, preview)
+            transcode = Transcode(path, job)
+        self._transcodes[segment, preview] = transcode
+        for key in list(self._transcodes)[:-_CACHED_TRANSCODES]:
+            if not self._transcodes[key].clients:
+                self._transcodes.pop(key).cancel()
+        return transcode
 
 
 def make_app(index: Index, hosts: Optional[List[str]] = None) -> FastAPI:
@@ -81,14 +180,8 @@ def make_app(index: Index, hosts: Optional[List[str]] = None) -> FastAPI:
 
     latest = Depends(latest_index)
 
-    def indexed_file(file_id: str, v: Optional[str] = None, current: Index = latest) -> _File:
-        files = current.indexed_files
-        number = files.number_of(file_id)
-        files.require_as_indexed(number, v)
-        duration = current.duration_of(file_id)
-        # A browser may cache the response only if the URL identifies the content, by a hit's version.
-        headers = {**_HEADERS, "Cache-Control": "private, max-age=3600"} if v else _HEADERS
-        return _File(files.name(number), files.path(number), files.version(number), duration, headers)
+    def indexed_file(file_id: str, v: Optional[str] = None, current: Index = latest) -> Segment:
+        return whole_file(current, file_id, v)
 
     checked = Depends(indexed_file)
 
@@ -127,37 +220,42 @@ def make_app(index: Index, hosts: Optional[List[str]] = None) -> FastAPI:
         """Searches by the text `q`, or for moments `like` an indexed file at `t` seconds."""
         find = partial(current.search, q) if like is None else partial(current.more_like, like, t)
         job = search_pool.submit(find, k, folder=folder, since=since, until=until, min_score=min_score)
-        return [_for_client(hit, current.library) for hit in await asyncio.wrap_future(job)]
+        return [
+            {**hit, "path": _name_for_client(Path(hit["path"]), current.library), "picture": hit["end"] == 0}
+            for hit in await asyncio.wrap_future(job)
+        ]
 
     @app.get("/api/file/{file_id}")
-    async def describe(file: _File = checked) -> Dict[str, Any]:
+    async def describe(file: Segment = checked, current: Index = latest) -> Dict[str, Any]:
         """`plain` says that a browser's timeline for the file matches the index's. If not, play its preview."""
-        picture = file.duration == 0
         return {
-            "path": printable(file.name),
+            "path": _name_for_client(file.path, current.library),
             "version": file.version,
-            "duration": file.duration,
-            "picture": picture,
-            "plain": not picture and await media.has_plain_timeline(file.path),
+            "duration": file.end,
+            "picture": file.is_picture,
+            "plain": not file.is_picture and await media.has_plain_timeline(file.path),
         }
 
     @app.get("/api/thumbnail/{file_id}")
-    async def thumbnail(file: _File = checked, t: float = _TIME, side: int = Query(240, ge=16, le=1080)) -> Response:
-        jpeg = await media.thumbnail(file.path, file.version, min(t / (file.duration or 1), 0.9999), side)
-        return Response(jpeg, media_type="image/jpeg", headers=file.headers)
+    async def thumbnail(
+        file: Segment = checked, v: Optional[str] = None, t: float = _TIME, side: int = Query(240, ge=16, le=1080)
+    ) -> Response:
+        jpeg = await media.thumbnail(file, min(t / (file.end or 1), 0.9999), side)
+        return Response(jpeg, media_type="image/jpeg", headers=_CACHEABLE if v else _HEADERS)
 
     @app.get("/api/media/{file_id}")
-    def original(file: _File = checked) -> Response:
+    def original(file: Segment = checked, v: Optional[str] = None) -> Response:
         guessed = mimetypes.guess_type(file.path)[0] or ""
         media_type = guessed if guessed.startswith(("video/", "image/")) else "application/octet-stream"
-        return FileResponse(file.path, media_type=media_type, headers=file.headers)
+        return FileResponse(file.path, media_type=media_type, headers=_CACHEABLE if v else _HEADERS)
 
     @app.get("/api/preview/{file_id}")
     async def preview(
-        request: Request, file: _File = checked, t: float = _TIME, end: Optional[float] = _END
+        request: Request, file: Segment = checked, t: float = _TIME, end: Optional[float] = _END
     ) -> Response:
         """A small MP4 from `t`, for a file that a browser cannot play. It streams while it is being transcoded."""
-        segment = file.segment(max(0.0, min(t, file.duration - 0.1)), end)
+        start = max(0.0, min(t, file.end - 0.1))
+        segment = file.cut(start, end or start + _PREVIEW_SECONDS)
         if segment.is_picture:
             raise ConfigError("A picture has no preview. Ask for its thumbnail.")
         # Safari asks for ranges, and those need the whole file.
@@ -165,9 +263,11 @@ def make_app(index: Index, hosts: Optional[List[str]] = None) -> FastAPI:
         return await _send_mp4(media.transcode(segment, preview=True), request, complete=wants_range)
 
     @app.get("/api/clip/{file_id}")
-    async def clip(request: Request, file: _File = checked, t: float = _TIME, end: Optional[float] = _END) -> Response:
+    async def clip(
+        request: Request, file: Segment = checked, t: float = _TIME, end: Optional[float] = _END
+    ) -> Response:
         """From `t` to `end` as an MP4 to save, at full size and with its audio. A picture is sent unchanged."""
-        segment = file.segment(t, end)
+        segment = file.cut(t, end or t + _PREVIEW_SECONDS)
         name = printable(segment.file_name)
         if segment.is_picture:
             return FileResponse(file.path, media_type="application/octet-stream", filename=name, headers=_HEADERS)
@@ -183,7 +283,7 @@ def _add_headers(response: Response) -> None:
 
 async def _send_mp4(transcode: Transcode, request: Request, complete: bool, name: Optional[str] = None) -> Response:
     """Streams from the first bytes, unless it must be `complete`. With a `name`, it is sent as a download."""
-    await transcode.wait(complete, request.is_disconnected)
+    await transcode.wait(request, complete)
     if transcode.cancelled:
         return Response(status_code=204)
     if transcode.job.done():
@@ -192,9 +292,9 @@ async def _send_mp4(transcode: Transcode, request: Request, complete: bool, name
     return StreamingResponse(transcode.stream(), media_type="video/mp4", headers=headers)
 
 
-def _for_client(hit: Hit, library: Path) -> Hit:
+def _name_for_client(path: Path, library: Path) -> str:
     """Makes the path relative, so that it does not reveal where the library is."""
-    return {**hit, "path": printable(Path(hit["path"]).relative_to(library).as_posix()), "picture": hit["end"] == 0}
+    return printable(path.relative_to(library).as_posix())
 
 
 def _refused(request: Request, error: FreezeframeError) -> Response:

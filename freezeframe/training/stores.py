@@ -20,8 +20,8 @@ from freezeframe.models.folder import has_audio
 from freezeframe.preprocess.extractors import Context, Extractor, ModelAudioExtractor, extractor_options
 from freezeframe.preprocess.extractors import extractors as registry
 from freezeframe.preprocess.store_builder import BuiltStore, StoreBuilder
+from freezeframe.preprocess.table_builder import UpdatePolicy
 from freezeframe.store.manifest import is_store, read_splits, write_splits
-from freezeframe.store.planning import UpdatePolicy
 from freezeframe.training.settings import Job
 
 
