@@ -32,12 +32,9 @@ def _run(arguments: Sequence[str] | None) -> None:
     except BrokenPipeError:  # The reader has gone, as under `| head`.
         silence(sys.stdout)
         sys.exit(1)
-    except (FreezeframeError, OSError, MemoryError) as error:
-        logger.error(_describe_error(error))
+    except MemoryError:
+        logger.error("Out of memory.")
         sys.exit(1)
-
-
-def _describe_error(error: Exception) -> str:
-    if isinstance(error, OSError) and error.filename:
-        return f"{error.filename}: {error.strerror}."
-    return "Out of memory." if isinstance(error, MemoryError) else str(error)
+    except (FreezeframeError, OSError) as error:
+        logger.error(f"{error.filename}: {error.strerror}." if isinstance(error, OSError) and error.filename else error)
+        sys.exit(1)

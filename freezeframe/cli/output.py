@@ -30,12 +30,12 @@ _ROW_KEYS = ({"path", "start", "end", "score", "best"}, {"query", "hits"})
 def emit(result: Any, json_file: str | None, describe: Callable[[Any], str]) -> None:
     if result == {}:  # Under DDP, only the main process has a result.
         return
-    if isinstance(result, dict) and "compiled" in result:
-        describe = _describe_compiled
     if json_file == "-":
         print(json.dumps(result, indent=2))
         return
-    if text := describe(result):
+    if isinstance(result, dict) and "compiled" in result:
+        print(printable("Compiled into {cache} in {seconds:.0f} s. Nothing was run.".format(**result["compiled"])))
+    elif text := describe(result):
         print(printable(text))
     if json_file is None:
         return
@@ -123,10 +123,6 @@ def describe_bench(result: Mapping[str, Any]) -> str:
         "{model}, on {backend} ({device})",
     )
     return "\n".join(lines).format(**result)
-
-
-def _describe_compiled(result: Mapping[str, Any]) -> str:
-    return "Compiled into {cache} in {seconds:.0f} s. Nothing was run.".format(**result["compiled"])
 
 
 def describe_plan(plan: Mapping[str, Any]) -> str:

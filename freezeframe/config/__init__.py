@@ -127,7 +127,7 @@ def require_models(config: RunConfig) -> None:
 
 def warn_unread(command: str, config: RunConfig, overrides: Iterable[tuple[str, Any]]) -> None:
     """Warns of overrides that `command` ignores. A config file is not checked, because it serves several commands."""
-    given = sorted({leaf for key, value in overrides for leaf in _leaves(key, value)})
+    given = sorted(set(dotted_keys(overrides)))
     for setting in _FOR_TRAINING_ONLY:
         if command in ("eval", "load", "index") and any(_is_under(key, [setting]) for key in given):
             raise ConfigError(f"'{setting}' is for training only. Embedding reads the eval, model and data settings.")
@@ -145,12 +145,13 @@ def warn_unread(command: str, config: RunConfig, overrides: Iterable[tuple[str, 
                 logger.warning(f"{command} does not read {key} without {condition}.")
 
 
-def _leaves(key: str, value: Any) -> Iterator[str]:
-    if isinstance(value, Mapping) and value:
-        for name, inner in value.items():
-            yield from _leaves(f"{key}.{name}", inner)
-    else:
-        yield key
+def dotted_keys(settings: Iterable[tuple[str, Any]], prefix: str = "") -> Iterator[str]:
+    """The full key of each setting, from pairs of a key and a value that may be a nested section."""
+    for key, value in settings:
+        if isinstance(value, Mapping) and value:
+            yield from dotted_keys(value.items(), f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}"
 
 
 def _is_under(key: str, sections: Iterable[str]) -> bool:

@@ -6,14 +6,14 @@ import difflib
 import os
 import re
 from pathlib import Path
-from typing import Any, Iterable, Iterator, Mapping, Union
+from typing import Any, Iterable, Mapping, Union
 
 import yaml
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from freezeframe.backends.settings import IpuSettings
 from freezeframe.compat.configs import is_foreign, translate
-from freezeframe.config import RunConfig, warn_unread
+from freezeframe.config import RunConfig, dotted_keys, warn_unread
 from freezeframe.core import limits
 from freezeframe.core.errors import ConfigError, DataError, did_you_mean
 from freezeframe.core.paths import expand
@@ -193,20 +193,13 @@ def _describe_unknown_key(location: list[str], key: str, known: list[str]) -> st
         return f"Unknown setting '{full}'. In a file, nest it: `{nested}`."
     if not location:
         known = [*known, "extends"]
-    elsewhere = [name for name in _dotted_keys(RunConfig(ipu=IpuSettings()), "") if name.rpartition(".")[2] == key]
+    defaults = RunConfig(ipu=IpuSettings()).model_dump()
+    elsewhere = [name for name in dotted_keys(defaults.items()) if name.rpartition(".")[2] == key]
     # If another section has this very key, only a near-perfect match in this section is a better suggestion.
     close = difflib.get_close_matches(key, known, n=1, cutoff=0.9 if elsewhere else 0.6)
     options = [".".join([*location, name]) for name in close] or elsewhere
     hint = f"Did you mean {' or '.join(map(repr, options))}?" if options else did_you_mean(key, known)
     return f"Unknown setting '{full}'. {hint}"
-
-
-def _dotted_keys(section: BaseModel, prefix: str) -> Iterator[str]:
-    for name, value in section:
-        if isinstance(value, BaseModel):
-            yield from _dotted_keys(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}"
 
 
 class _YamlLoader(yaml.SafeLoader):

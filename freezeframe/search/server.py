@@ -59,10 +59,6 @@ class Transcode:
     clients: int = 0
     cancelled: bool = False
 
-    @property
-    def is_usable(self) -> bool:
-        return not (self.cancelled or (self.job.done() and self.job.exception()))
-
     def cancel(self) -> None:
         self.cancelled = True
         self.job.cancel()
@@ -137,9 +133,9 @@ class MediaPool:
     def transcode(self, segment: Segment, preview: bool) -> Transcode:
         """Reuses one that is finished or running, or else starts one."""
         transcode = self._transcodes.pop((segment, preview), None)
-        if transcode is None or not transcode.is_usable:
-            if transcode is not None:
-                transcode.cancel()
+        if transcode is not None and transcode.job.done() and not transcode.cancelled and transcode.job.exception():
+            transcode.cancel()
+        if transcode is None or transcode.cancelled:
             self._scratch = self._scratch or tempfile.TemporaryDirectory(prefix="freezeframe-")
             path = Path(self._scratch.name, f"{os.urandom(8).hex()}.mp4")
             path.touch()
