@@ -19,7 +19,7 @@ from freezeframe.datasets.catalogue import SPLIT_VERSION, Catalogue, file_names,
 from freezeframe.datasets.registry import open_first, open_split, warn_unread_options
 from freezeframe.datasets.settings import DataSettings, Source, Split
 from freezeframe.datasets.store import Store
-from freezeframe.store.shards import parquet_writer, read_parquet
+from freezeframe.store.parquet import parquet_writer, read_parquet
 
 _RECORD_FILE = "splits.parquet"
 _RECORD_COLUMNS = ("video", "caption", "split", "fingerprint")

@@ -18,7 +18,8 @@ from freezeframe.datasets.settings import Source, Split
 from freezeframe.media.frames import decode_jpegs, segments_of
 from freezeframe.media.reading import Reader
 from freezeframe.store.manifest import SPLITS, Manifest, is_store, read_splits
-from freezeframe.store.shards import Row, ShardReader, read_parquet, row_bytes
+from freezeframe.store.parquet import Row, read_parquet, row_bytes
+from freezeframe.store.shards import ShardReader
 
 CAPTIONS = "captions.parquet"
 # Features are so small that finding one takes longer than training on it, so they are cached.

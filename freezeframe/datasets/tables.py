@@ -19,7 +19,7 @@ from freezeframe.core.console import logger, warn_once
 from freezeframe.core.errors import DataError, did_you_mean, first_line, some_of
 from freezeframe.core.serialization import encoding_of, json_values
 from freezeframe.datasets.catalogue import CHUNK_SIZE, join_chunks, strings
-from freezeframe.store.shards import open_parquet
+from freezeframe.store.parquet import open_parquet
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
 # A column's role -> its cells.

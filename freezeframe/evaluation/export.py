@@ -12,7 +12,7 @@ import pyarrow as pa
 from freezeframe.core.errors import StorageError
 from freezeframe.core.files import require_writable
 from freezeframe.evaluation.evaluator import FORMAT_VERSION, Evaluation
-from freezeframe.store.shards import open_parquet, write_parquet
+from freezeframe.store.parquet import open_parquet, write_parquet
 
 
 def require_replaceable(folder: Path) -> None:

@@ -31,7 +31,7 @@ from freezeframe.models.building import build_model
 from freezeframe.models.dual_encoder import Model
 from freezeframe.models.settings import ModelSettings, SpeechSettings
 from freezeframe.models.speech import SpeechModel, find_speech_model, mean_over_time
-from freezeframe.store.shards import Row
+from freezeframe.store.parquet import Row
 
 
 class Clip(NamedTuple):

@@ -28,7 +28,7 @@ from freezeframe.media.reading import Reader
 from freezeframe.preprocess.extractors import Clip, Extractor
 from freezeframe.preprocess.table_builder import BuildResult, Outcome, Plan, TableBuilder, UpdatePolicy
 from freezeframe.store.manifest import Manifest, differences, is_store, read_listing, update_listing, write_listing
-from freezeframe.store.shards import write_parquet
+from freezeframe.store.parquet import write_parquet
 
 _CAPTIONS_PER_CLIP = 8  # About this many captions cost as much to encode as one clip.
 

@@ -19,7 +19,8 @@ from freezeframe.core.fingerprints import size_of
 from freezeframe.core.host import deferred_signals
 from freezeframe.store import shards
 from freezeframe.store.manifest import Listing
-from freezeframe.store.shards import DamagedShardError, Label, Row
+from freezeframe.store.parquet import Row
+from freezeframe.store.shards import DamagedShardError, Label
 
 if TYPE_CHECKING:
     from freezeframe.backends.distributed import DistributedContext

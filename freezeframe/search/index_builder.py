@@ -36,7 +36,7 @@ from freezeframe.search.library import Scan, scan
 from freezeframe.search.manifest import NAME, WINDOWS, IndexManifest, IndexSettings
 from freezeframe.search.windows import Chunk, WindowEmbedder
 from freezeframe.store.manifest import Listing, read_listing, update_listing, write_listing
-from freezeframe.store.shards import Row
+from freezeframe.store.parquet import Row
 from freezeframe.training.settings import Job
 
 

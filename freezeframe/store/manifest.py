@@ -11,7 +11,7 @@ import pyarrow as pa
 from freezeframe.core.files import write_json
 from freezeframe.core.fingerprints import content_fingerprints, file_state, modified_of, stamp_in
 from freezeframe.core.serialization import read_record
-from freezeframe.store.shards import read_parquet, write_parquet
+from freezeframe.store.parquet import read_parquet, write_parquet
 
 FORMAT_VERSION = 2
 NAME = "store.json"

@@ -1,4 +1,4 @@
-"""Parquet files, and tables that are folders of Parquet shards with random access to their rows by key.
+"""A table as a folder of Parquet shards, with random access to its rows by key.
 
 Each row is a row group of its own, because a row group is the smallest unit that Parquet can read. A shard's keys and
 stamps are repeated in its footer, so opening a table reads no rows.
@@ -10,9 +10,8 @@ import json
 import os
 import time
 from collections import OrderedDict, defaultdict
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Dict, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -20,10 +19,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from freezeframe.core.errors import StorageError, first_line
-from freezeframe.core.files import replacing
-from freezeframe.core.paths import native_path
-
-Row = Dict[str, Any]  # Its values are NumPy arrays, lists of bytes, or plain scalars.
+from freezeframe.store.parquet import Row, from_cell, open_parquet, parquet_writer, read_parquet, row_bytes, to_column
 
 # A shard is buffered until one of these limits is reached, so they bound both memory and what a kill can lose.
 SHARD_ROWS = 512
@@ -33,59 +29,6 @@ _COPIES_PER_SHARD = 512
 _MAX_OPEN_FILES = 64
 _FOOTER_KEY = b"freezeframe.index"
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError, pa.ArrowException)
-
-
-def open_parquet(path: Path) -> pq.ParquetFile:
-    """Page checksums, if the file has any, are verified as it is read."""
-    with native_path(path) as name:
-        return pq.ParquetFile(name, pre_buffer=False, page_checksum_verification=True)
-
-
-def read_parquet(path: Path) -> pa.Table:
-    with open_parquet(path) as file:
-        return file.read(use_threads=False)
-
-
-@contextmanager
-def parquet_writer(path: Path, schema: pa.Schema, **options: Any) -> Iterator[pq.ParquetWriter]:
-    """Writes atomically: the file appears at `path` only once it is complete."""
-    with replacing(path) as draft, native_path(draft) as name, pq.ParquetWriter(name, schema, **options) as writer:
-        yield writer
-
-
-def write_parquet(path: Path, table: pa.Table) -> None:
-    with parquet_writer(path, table.schema, write_page_checksum=True) as writer:
-        writer.write_table(table)
-
-
-def row_bytes(row: Row) -> int:
-    """The approximate size of a row's values."""
-    return sum(sum(map(len, v)) if isinstance(v, list) else getattr(v, "nbytes", 8) for v in row.values())
-
-
-def _to_column(values: Sequence[Any]) -> pa.Array:
-    """One value from each row -> a column. Arrays may differ in shape, and become one level of lists per axis."""
-    if not isinstance(values[0], np.ndarray):
-        return pa.array(values, pa.list_(pa.binary()) if isinstance(values[0], list) else None)
-    column = pa.array(np.concatenate([value.ravel() for value in values]))
-    for axis in reversed(range(values[0].ndim)):
-        lengths = [np.full(int(np.prod(value.shape[:axis])), value.shape[axis]) for value in values]
-        column = pa.ListArray.from_arrays(np.cumsum(np.concatenate([[0], *lengths])).astype(np.int32), column)
-    return column
-
-
-def _from_cell(column: pa.ChunkedArray) -> Any:
-    """The inverse of `_to_column`, for a column of one row. Bytes are returned as zero-copy Arrow buffers."""
-    array = column.chunk(0)
-    if not pa.types.is_list(array.type):
-        return array[0].as_py()
-    shape = []
-    while pa.types.is_list(array.type):
-        shape.append(len(array[0]) if len(array) else 0)
-        array = array.flatten()
-    if pa.types.is_binary(array.type):
-        return [item.as_buffer() for item in array]
-    return array.to_numpy(zero_copy_only=False).reshape(shape)
 
 
 class DamagedShardError(StorageError):
@@ -198,7 +141,7 @@ class ShardWriter:
         rows = self._rows
         self._start_shard()
         if rows:
-            table = pa.table({name: _to_column([row[name] for row in rows]) for name in rows[0]})
+            table = pa.table({name: to_column([row[name] for row in rows]) for name in rows[0]})
             _write(_new_shard_path(self._folder), table, self._by_row)
 
 
@@ -228,7 +171,7 @@ class ShardReader:
         shard = int(np.searchsorted(self._starts, index, side="right")) - 1
         try:
             group = self._file(shard).read_row_group(index - int(self._starts[shard]), ["key", *columns], False)
-            row = {name: _from_cell(group[name]) for name in ("key", *columns)}
+            row = {name: from_cell(group[name]) for name in ("key", *columns)}
         except (*_UNREADABLE, IndexError) as error:
             raise DamagedShardError(self._paths[shard], first_line(error)) from None
         if row.pop("key") != key:
