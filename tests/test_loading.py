@@ -1,5 +1,10 @@
 """Transforms, the order of samples, and batches."""
 
+import gc
+import multiprocessing
+import os
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -128,3 +133,27 @@ def test_a_bad_clip_is_replaced_together_with_its_caption(clips):
         assert 1 not in batch["video_id"] and batch["frames"].flatten(1).any(dim=1).all()
         for video, tokens, mask in zip(batch["video_id"], batch["input_ids"], batch["attention_mask"]):
             assert tokens[mask.bool()].tolist() == tokenizer.encode(tiny.CAPTIONS[video])
+
+
+class CollectsGarbage:
+    def __init__(self, garbage):
+        self.garbage = garbage
+
+    def __getitem__(self, key):
+        gc.collect()
+        return os.getpid(), self.garbage() is not None
+
+    def collate(self, samples):
+        return samples[0]
+
+
+@pytest.mark.skipif(multiprocessing.get_start_method() != "fork", reason="only forked workers inherit garbage")
+def test_a_worker_leaves_its_parents_garbage_alone():
+    cycle = CollectsGarbage(None)
+    cycle.garbage = cycle
+    dataset = CollectsGarbage(weakref.ref(cycle))
+    gc.collect()  # It is now in the oldest generation, which is seldom collected.
+    del cycle
+    with load_batches(dataset, [0, 1], 1, workers=1) as batches:
+        worker, survived = next(batches)
+    assert worker != os.getpid() and survived

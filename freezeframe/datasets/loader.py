@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import mmap
 import os
 import pickle
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Iterator, NamedTuple
 
@@ -84,6 +85,19 @@ def ignore_signals_in_worker(worker: int) -> None:
     ignore_signals()
 
 
+@contextmanager
+def forking_workers() -> Iterator[None]:
+    """Hides this process's objects from the garbage collectors of the workers that are forked in the block.
+
+    A worker would otherwise free its parent's garbage, and wait for ever on threads that it lacks, such as FFmpeg's.
+    """
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
 class _Batches(Dataset):
     """Whole batches by their keys, in a form that can leave a worker."""
 
@@ -140,7 +154,8 @@ def load_batches(dataset: Any, keys: Any, batch_size: int, workers: int, pin: bo
         worker_init_fn=ignore_signals_in_worker,
         generator=torch.Generator(),  # Otherwise it would draw a seed from the caller's random numbers.
     )
-    batches = iter(loader)
+    with forking_workers() if workers else nullcontext():
+        batches = iter(loader)
     try:
         yield map(source.received, batches)
     except RuntimeError as error:  # torch raises it from a signal handler, wherever the main process is.

@@ -30,7 +30,7 @@ from freezeframe.batch import FlatBatch
 from freezeframe.core.console import logger
 from freezeframe.core.errors import ConfigError
 from freezeframe.datasets.clips import EvalSamples, TrainingSamples
-from freezeframe.datasets.loader import ignore_signals_in_worker, stop_workers
+from freezeframe.datasets.loader import forking_workers, ignore_signals_in_worker, stop_workers
 from freezeframe.models.dual_encoder import DualEncoder
 from freezeframe.models.objective import Objective
 
@@ -123,7 +123,7 @@ def _load_batches(
     if len(keys) == 0:  # An asynchronous loader fails if it has no batch to load.
         yield iter(())
         return
-    with sdk.explained("starting its loader"), _no_short_batch_warning():
+    with sdk.explained("starting its loader"), _no_short_batch_warning(), forking_workers():
         loader = poptorch.DataLoader(
             options,
             samples,
@@ -142,7 +142,7 @@ def _load_batches(
             async_options={"load_indefinitely": False, "sharing_strategy": poptorch.SharingStrategy.Fork},
             rebatched_worker_size=micro_batch if mode == "async-rebatched" else None,
         )
-    batches = iter(loader)
+        batches = iter(loader)
     try:
         yield batches
     finally:
