@@ -39,7 +39,7 @@ def stock(clips: np.ndarray) -> Iterator[Call]:
 
 @contextmanager
 def ours(clips: np.ndarray, precision: str) -> Iterator[Call]:
-    model = freezeframe.load(MODEL, {"backend": "cpu", "eval.precision": precision})._embedder
+    model = freezeframe.load(MODEL, {"backend": "cpu", "eval.precision": precision}).embedder
     with model.backend.session(), kept_heap():  # As in `freezeframe eval` and `freezeframe index`.
         yield lambda: model.encode_clips(torch.from_numpy(clips)).vector.numpy()
 

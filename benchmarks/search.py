@@ -1,6 +1,5 @@
-"""Search: how well it finds moments, what indexing costs, and how fast a large index answers.
+"""Search: what indexing costs, and how fast a large index answers.
 
-python -m benchmarks.search moments ../shared/data/msrvtt400/queries.csv
 python -m benchmarks.search indexing runs/demo
 python -m benchmarks.search length runs/demo
 python -m benchmarks.search hits runs/demo
@@ -23,39 +22,13 @@ import numpy as np
 
 import freezeframe
 from benchmarks.timing import cost_of, in_turn
-from freezeframe.datasets import Source
-from freezeframe.datasets.registry import open_first
 from freezeframe.datasets.sources import synthetic
 from freezeframe.media.writing import write_video
 from freezeframe.search import lookup
 from freezeframe.search.lookup import WINDOW, Lookup
 
-SIGLIP, CLIPS, RATE = "google/siglip-base-patch16-224", 30, 3
+RATE = 3
 MINUTES, FRAME_RATE = 12, 25
-
-
-def moments(table: str, folder: Path) -> None:
-    """Clips joined into one video, against the same clips as files, each embedded whole."""
-    catalogue, _ = open_first(Source(path=table), ["train"])
-    paths = [catalogue.path(video) for video in range(CLIPS)]
-    queries = [catalogue.caption(catalogue.caption_rows(video)[0]) for video in range(CLIPS)]
-    clips = []
-    for path in paths:
-        with av.open(path) as container:
-            clips.append([f.to_ndarray(format="rgb24", width=298, height=224) for f in container.decode(video=0)])
-    (folder / "library").mkdir()
-    write_video(folder / "library/joined.mp4", np.concatenate(clips), RATE)
-    freezeframe.make_index(SIGLIP, folder / "library", folder / "index")
-    ends = np.cumsum([len(clip) for clip in clips]) / RATE
-    middles = [
-        (hit["start"] + hit["end"]) / 2 for (hit,) in freezeframe.open_index(folder / "index").search_many(queries, 1)
-    ]
-    model = freezeframe.load(SIGLIP)
-    separate = (model.encode_text(queries) @ model.encode_video(paths).T).argmax(dim=1).numpy()
-    right = [(found == np.arange(CLIPS)).sum() for found in (np.searchsorted(ends, middles), separate)]
-    print(
-        f"The first hit is in the right clip for {right[0]} of {CLIPS} queries; among separate clips, for {right[1]}."
-    )
 
 
 def indexing(model: str, folder: Path) -> None:
@@ -143,13 +116,12 @@ def time_lookup(count: int = 1_000_000, width: int = 768, clusters: int = 2000) 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     tasks: dict[str, Callable[[str, Path], None]] = {
-        "moments": moments,
         "indexing": indexing,
         "length": length,
         "hits": hits,
     }
     parser.add_argument("what", choices=[*tasks, "lookup"])
-    parser.add_argument("source", nargs="?", help="A caption table for moments, and otherwise a model.")
+    parser.add_argument("source", nargs="?", help="A model.")
     arguments = parser.parse_args()
     if arguments.what == "lookup":
         return time_lookup()

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 from freezeframe.core.plugins import lazy_names
 
 if TYPE_CHECKING:
-    from freezeframe.api import evaluate, load, make_index, make_stores, open_index, train
+    from freezeframe.api import compare, evaluate, load, make_index, make_stores, open_index, train
     from freezeframe.core.errors import FreezeframeError
     from freezeframe.evaluation.metrics import retrieval_metrics
+    from freezeframe.evaluation.moments import moment_metrics
     from freezeframe.media.reading import read_frames
     from freezeframe.training.callbacks import Callback
 
@@ -17,10 +18,12 @@ __version__ = "0.1.0"
 __all__ = [
     "Callback",
     "FreezeframeError",
+    "compare",
     "evaluate",
     "load",
     "make_index",
     "make_stores",
+    "moment_metrics",
     "open_index",
     "read_frames",
     "retrieval_metrics",
@@ -29,9 +32,10 @@ __all__ = [
 __getattr__ = lazy_names(
     __name__,
     {
-        "api": ["evaluate", "load", "make_index", "make_stores", "open_index", "train"],
+        "api": ["compare", "evaluate", "load", "make_index", "make_stores", "open_index", "train"],
         "core.errors": ["FreezeframeError"],
         "evaluation.metrics": ["retrieval_metrics"],
+        "evaluation.moments": ["moment_metrics"],
         "media.reading": ["read_frames"],
         "training.callbacks": ["Callback"],
     },

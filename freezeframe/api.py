@@ -7,25 +7,33 @@ from __future__ import annotations
 
 import os
 from contextlib import closing
-from typing import TYPE_CHECKING, Any, Iterable
+from typing import TYPE_CHECKING, Any, Iterable, Mapping, Sequence
 
 from freezeframe.config import RunConfig, require_data, require_models
 from freezeframe.config.loading import ConfigLike, Overrides, load_config
 from freezeframe.core.console import logger, quiet
-from freezeframe.core.errors import ConfigError
+from freezeframe.core.errors import ConfigError, DataError
 from freezeframe.core.paths import expand
 from freezeframe.datasets.registry import warn_unread_options
 from freezeframe.datasets.settings import Source
 from freezeframe.datasets.splits import open_for_scoring, trained_on
-from freezeframe.evaluation.report import require_report_target, write_report
+from freezeframe.evaluation.comparison import Entry, checked_results, compare_results, read_results, require_metrics
+from freezeframe.evaluation.pages import require_report_target
+from freezeframe.evaluation.paper_table import write_comparison
+from freezeframe.evaluation.report import write_report
+from freezeframe.media.reading import Reader
 from freezeframe.models.settings import require_model
 from freezeframe.preprocess.table_builder import UpdatePolicy
 from freezeframe.search.library import find_library
 from freezeframe.search.manifest import IndexManifest
-from freezeframe.training.run_folder import is_run_config
+from freezeframe.training.run_folder import RunFolder, recipe_of, run_of
 
 if TYPE_CHECKING:
     from freezeframe.backends.base import Backend
+    from freezeframe.datasets.catalogue import Catalogue
+    from freezeframe.evaluation.external import Encoder
+    from freezeframe.evaluation.moments import MomentEvaluation
+    from freezeframe.evaluation.scoring import Evaluation
     from freezeframe.inference.embedder import Embedder, LoadedModel
     from freezeframe.search.index import Index
     from freezeframe.training.callbacks import Callback
@@ -92,19 +100,26 @@ def load(model: str | os.PathLike[str], overrides: Overrides = ()) -> LoadedMode
     config = _inference_config(model, overrides, "load")
     from freezeframe.inference.embedder import LoadedModel
 
-    return LoadedModel(_embedder(model, config))
+    return LoadedModel(_embedder(model, config), os.fspath(model))
 
 
 def evaluate(
-    model: str | os.PathLike[str],
+    model: str | os.PathLike[str] | LoadedModel | Encoder,
     data: str | os.PathLike[str],
     overrides: Overrides = (),
     *,
     export: str | os.PathLike[str] | None = None,
     report: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
-    """Scores `model` on `data`. `export` is a folder for Parquet files, `report` a path for an HTML page."""
-    config = _inference_config(model, overrides, "eval")
+    """Scores `model` on `data`. `export` is a folder for Parquet files, `report` a path for an HTML page.
+
+    `model` is what `load` takes or returns, any object with `encode_text(texts)` and `encode_video(paths)`, or the
+    path of saved embeddings.
+    """
+    if isinstance(model, (str, os.PathLike)):
+        config = _inference_config(model, overrides, "eval")
+    else:
+        config = load_config(None, overrides, "eval")
     require_data(config)
     if report is not None:
         require_report_target(expand(report))
@@ -112,27 +127,104 @@ def evaluate(
     warn_unread_options(config.data, [source])
     catalogue = open_for_scoring(config.data.complete(source), config.seed)
     from freezeframe.evaluation import export as exporting
-    from freezeframe.evaluation.evaluator import Evaluator
 
     if export is not None:
         exporting.require_replaceable(expand(export))
-    embedder = _embedder(model, config, use_torchrun=True)
-    is_main = embedder.backend.distributed.is_main
-    about: dict[str, Any] = {"model": os.fspath(model), "model_fingerprint": embedder.model.fingerprint()}
-    for run in (expand(model), *list(expand(model).parents)[:2]):  # A run, its model, or one of its checkpoints.
-        if is_main and is_run_config(run / "config.yaml") and (seen := trained_on(run, catalogue)) is not None:
-            about["videos_trained_on"] = seen
-            break
-    with closing(Evaluator(embedder, config.eval, config.model.grow_frames)) as evaluator, quiet(not is_main):
-        logger.info(f"Back end: {embedder.backend.summary()}")
-        evaluation = evaluator.evaluate(catalogue, about, embedder.model.bank)
-    if not is_main:
+    evaluation = _evaluation(model, catalogue, config)
+    if evaluation is None:
         return {}
     if export is not None:
         exporting.export(evaluation, expand(export))
     if report is not None:
-        write_report(expand(report), os.fspath(model), evaluation, embedder.reader)
+        reader = Reader(config.data.reader, config.data.deadline)
+        write_report(expand(report), evaluation.results["protocol"]["model"], evaluation, reader)
     return evaluation.results
+
+
+def _evaluation(model: Any, catalogue: Catalogue, config: RunConfig) -> Evaluation | MomentEvaluation | None:
+    """None in any process but the main one."""
+    from freezeframe.evaluation import external
+    from freezeframe.evaluation.evaluator import Evaluator
+    from freezeframe.inference.embedder import LoadedModel
+
+    is_named = isinstance(model, (str, os.PathLike))
+    if is_named and not external.holds_embeddings(expand(model)):
+        name, embedder = os.fspath(model), _embedder(model, config, use_torchrun=True)
+    elif config.model.model_fields_set:
+        raise ConfigError("model settings apply when a model is loaded. Pass them to load, or give the model's path.")
+    elif is_named:
+        return external.evaluate_saved(expand(model), catalogue, config.eval, config.data)
+    elif isinstance(model, LoadedModel):
+        name, embedder = model.name, model.embedder.with_settings(config.eval, config.data)
+    elif isinstance(model, external.Encoder):
+        return external.evaluate_encoder(model, catalogue, config.eval, config.data, config.windows)
+    else:
+        raise ConfigError(f"A model is a path, or has encode_text and encode_video; {model!r:.80} is neither.")
+
+    is_main = embedder.backend.distributed.is_main
+    about: dict[str, Any] = {"model": name, "model_fingerprint": embedder.model.fingerprint()}
+    run = run_of(expand(name))
+    if is_main and run is not None and (seen := trained_on(run, catalogue)) is not None:
+        about["videos_trained_on"] = seen
+    settings = config.eval.model_copy(update=dict(embedder.settings))
+    with closing(Evaluator(embedder, settings, config.model.grow_frames)) as evaluator, quiet(not is_main):
+        logger.info(f"Back end: {embedder.backend.summary()}")
+        evaluation = evaluator.evaluate(catalogue, about, embedder.model.bank, config.windows)
+    return evaluation if is_main else None
+
+
+def compare(
+    models: Sequence[Any],
+    data: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
+    overrides: Overrides = (),
+    *,
+    labels: Sequence[str] = (),
+    metrics: Sequence[str] = (),
+    report: str | os.PathLike[str] | None = None,
+) -> dict[str, Any]:
+    """The scores of several models, with paired tests against the first. `report` is a path for an HTML page.
+
+    Each of `models` is saved results, or what `evaluate` takes, which is scored on each of `data`. Without `data`,
+    a run gives its own results. Runs that differ only in their seed are one row, and so are those of one label.
+    """
+    datasets = [data] if isinstance(data, (str, os.PathLike)) else list(data)
+    if isinstance(models, (str, os.PathLike)) or not models:
+        raise ConfigError("compare takes a list of models, runs or results.")
+    if labels and len(labels) != len(models):
+        raise ConfigError(f"There are {len(labels)} label(s) for {len(models)} models. Give one for each, in order.")
+    if overrides and not datasets:
+        raise ConfigError("Settings have no effect on saved results. Name the data to score again, with --data.")
+    require_metrics(metrics)
+    if report is not None:
+        require_report_target(expand(report))
+    entries, runs = [], {}
+    for number, model in enumerate(models):
+        is_path = isinstance(model, (str, os.PathLike))
+        name = os.fspath(model) if is_path else f"model {number + 1}"
+        for results in _results_of(model, name, datasets, overrides):
+            run = run_of(expand(name)) or run_of(expand(results["protocol"].get("model") or name))
+            entries.append(Entry(name, results, labels[number] if labels else None, recipe_of(run) if run else None))
+            if run is not None:
+                runs[str(run)] = RunFolder(str(run)).metrics
+    comparison = compare_results(entries, metrics)
+    if report is not None:
+        from freezeframe.training.callbacks import read_history
+
+        write_comparison(expand(report), comparison, {name: read_history(path) for name, path in runs.items()})
+    return comparison
+
+
+def _results_of(model: Any, name: str, datasets: Sequence[Any], overrides: Overrides) -> list[Mapping[str, Any]]:
+    path = expand(name)
+    if isinstance(model, Mapping):
+        return [checked_results(model, name)]
+    if path.suffix == ".json" and not path.is_dir():
+        return [read_results(path)]
+    if datasets:
+        return [evaluate(model, dataset, overrides) for dataset in datasets]
+    if not RunFolder(name).results.is_file():
+        raise DataError(f"{name} is not saved results or a finished run. To score a model, name the data with --data.")
+    return [read_results(RunFolder(name).results)]
 
 
 def make_index(

@@ -54,11 +54,12 @@ class Mix(NamedTuple):
 
 
 class Targets(NamedTuple):
-    """Caption i belongs to clip i. Samples that share either id are not each other's negatives."""
+    """Caption i belongs to clip i. Samples that share an id or overlap in a file are not each other's negatives."""
 
     video_id: Tensor  # (B,) int32
     caption_id: Tensor  # (B,) int32
     mix: Mix | None = None
+    span: Tensor | None = None  # (B, 3) int32: each clip's file number, and its start and end in milliseconds
 
 
 class Batch(NamedTuple):
@@ -72,7 +73,7 @@ class Batch(NamedTuple):
     @classmethod
     def from_flat(cls, flat: FlatBatch) -> Batch:
         mix = Mix(flat["mix_partner"], flat["mix_weight"]) if "mix_weight" in flat else None
-        targets = Targets(flat["video_id"], flat["caption_id"], mix)
+        targets = Targets(flat["video_id"], flat["caption_id"], mix, flat.get("span"))
         return cls(video_of(flat), text_of(flat), targets, audio_of(flat))
 
 
@@ -90,6 +91,11 @@ def text_of(flat: FlatBatch) -> Text | Features:
 
 def audio_of(flat: FlatBatch) -> Audio | None:
     return Audio(flat["audio_features"], flat["has_audio"]) if "audio_features" in flat else None
+
+
+def overlap(first: Tensor, second: Tensor) -> Tensor:
+    """Whether the clips of two `Targets.span`s (..., 3) share any time of one file. They broadcast."""
+    return (first[..., 0] == second[..., 0]) & (first[..., 1] < second[..., 2]) & (second[..., 1] < first[..., 2])
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Tensors) -> Tensors:

@@ -113,7 +113,7 @@ def test_fusion_tells_clips_apart_by_sound(tmp_path, siglip, speech, real):
 
     model, mute = freezeframe.load("run"), test.with_name("mute.mp4")
     before = model.encode_video(mute)
-    model._embedder.model.network.video.fusion.gate.data.zero_()
+    model.embedder.model.network.video.fusion.gate.data.zero_()
     assert_same(model.encode_video(mute), before)
     with pytest.raises(ConfigError, match=r"data\.store"):
         freezeframe.train(

@@ -17,17 +17,13 @@ from tests.conftest import SHARED
 pytestmark = pytest.mark.shared
 FOLDER = SHARED / "data/awkward"
 EXPECTED = json.loads((FOLDER / "expected.json").read_text()) if FOLDER.is_dir() else {}
-UNSUPPORTED = {"frame-folder": "a folder of frames is not read", "keyed-json": "JSON keyed by video is not read"}
 
 
 def cases(key):
-    for name, facts in EXPECTED.items():
-        if name != "_how" and key in facts:
-            reason = UNSUPPORTED.get(facts["kind"])
-            yield pytest.param(name, facts, id=name, marks=[pytest.mark.xfail(reason=reason)] if reason else [])
+    return [pytest.param(name, facts, id=name) for name, facts in EXPECTED.items() if name != "_how" and key in facts]
 
 
-@pytest.mark.parametrize(("name", "facts"), list(cases("frame_numbers")))
+@pytest.mark.parametrize(("name", "facts"), cases("frame_numbers"))
 def test_frames(name, facts):
     frames = freezeframe.read_frames(FOLDER / name, 8).permute(0, 2, 3, 1).numpy().astype(float)
     height, width = frames.shape[1:3]
@@ -43,13 +39,13 @@ def test_frames(name, facts):
         assert Reader().duration(str(FOLDER / name)) == pytest.approx(facts["seconds"], abs=0.5)
 
 
-@pytest.mark.parametrize(("name", "facts"), list(cases("videos")))
+@pytest.mark.parametrize(("name", "facts"), cases("videos"))
 def test_tables(name, facts):
     result = check_clips(open_whole(Source(path=str(FOLDER / name)), 0), DataSettings())
     assert (result["videos"], result["captions"]) == (facts["videos"], facts["captions"])
 
 
-@pytest.mark.parametrize(("name", "facts"), list(cases("indexed")))
+@pytest.mark.parametrize(("name", "facts"), cases("indexed"))
 def test_libraries(name, facts, trained, close_folder):
     if "closed" in facts:
         close_folder(FOLDER / name / facts["closed"])
@@ -59,7 +55,7 @@ def test_libraries(name, facts, trained, close_folder):
     assert sorted(map(str, found)) == facts["indexed"]
 
 
-@pytest.mark.parametrize(("name", "facts"), list(cases("same_vector")))
+@pytest.mark.parametrize(("name", "facts"), cases("same_vector"))
 def test_tokenizers(name, facts, siglip):
     shutil.copytree(siglip, "model")
     for path in (FOLDER / name).iterdir():

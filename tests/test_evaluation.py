@@ -89,9 +89,9 @@ def test_rescoring_is_named_and_the_bank_travels_with_the_model(trained, clips, 
 
 def test_offsets_average_shifted_views(trained, clips):
     path, model = str(clips.with_name("clip00.mp4")), freezeframe.load(trained, ["eval.offsets=2"])
-    transform = eval_transform(model._embedder.model)
+    transform = eval_transform(model.embedder.model)
     views = [read_clip(Reader(), path, at, transform.decode_side) for at in ([0.125, 0.625], [0.375, 0.875])]
-    each = model._embedder.model.network.encode_video(torch.stack([transform(view) for view in views])).vector
+    each = model.embedder.model.network.encode_video(torch.stack([transform(view) for view in views])).vector
     assert_same(model.encode_video(path)[0], l2_normalize(each.mean(dim=0)), atol=1e-6)
 
 
@@ -104,12 +104,10 @@ def test_inputs_of_any_count(trained, clips):
 
 def test_a_non_finite_embedding_names_its_item(trained, clips):
     model = freezeframe.load(trained)
-    model._embedder.model.network.text.embed.words.data[model._embedder.model.tokenizer.encode("once")[1]] = float(
-        "nan"
-    )
+    model.embedder.model.network.text.embed.words.data[model.embedder.model.tokenizer.encode("once")[1]] = float("nan")
     with pytest.raises(ModelError, match="once more"):
         model.encode_text(["clip", "once more"])
-    model._embedder.model.network.video.head.norm.bias.data[0] = float("nan")
+    model.embedder.model.network.video.head.norm.bias.data[0] = float("nan")
     with pytest.raises(ModelError, match=r"clip03\.mp4"):
         model.encode_video(clips.with_name("clip03.mp4"))
 

@@ -171,7 +171,7 @@ def test_a_model_of_the_wrong_kind_says_where_it_goes(tmp_path):
 def test_all_that_a_model_needs_travels_with_it(tmp_path, clips, kind):
     pretrained.save(kind, tmp_path / "theirs")
     before = freezeframe.load("theirs", ["model.num_frames=3", "model.temporal_layers=1", "model.image_size=24"])
-    ModelSaver(tiny.shaken(before._embedder.model), tmp_path / "scratch").save(tmp_path / "ours", 0, {})
+    ModelSaver(tiny.shaken(before.embedder.model), tmp_path / "scratch").save(tmp_path / "ours", 0, {})
     (tmp_path / "theirs").rename(tmp_path / "gone")
     after = freezeframe.load("ours")
     assert_same(after.encode_text(tiny.CAPTIONS), before.encode_text(tiny.CAPTIONS))

@@ -49,6 +49,6 @@ def test_int8_stays_close_and_follows_the_weights(siglip, clips, monkeypatch):
         cosines = (rough.encode_video(paths) * exact.encode_video(paths)).sum(dim=1)
         assert 0.999 < cosines.min() < 1 - 1e-6
         for model in (exact, rough):
-            tiny.shaken(model._embedder.model)
-            model._embedder.encoder.pause()
+            tiny.shaken(model.embedder.model)
+            model.embedder.encoder.pause()
     tiny.assert_same(rough.encode_video(paths[:1]), rough.encode_video(paths)[:1], atol=1e-3)

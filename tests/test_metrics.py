@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from freezeframe import retrieval_metrics
 from freezeframe.core.errors import DataError
 from freezeframe.evaluation import metrics
-from freezeframe.evaluation.metrics import Ranks, intervals, rank_both_ways
+from freezeframe.evaluation.metrics import Ranks, Relevance, intervals, rank_both_ways
 from freezeframe.inference import rescoring
 from freezeframe.inference.rescoring import cosine_scorer
 
@@ -18,9 +18,9 @@ from freezeframe.inference.rescoring import cosine_scorer
 def test_a_worked_example():
     scores = [[0.9, 0.1, 0.0], [0.8, 0.2, 0.3], [0.95, 0.1, 0.5]]
     metrics = retrieval_metrics(torch.tensor(scores, requires_grad=True), [0, 1, 2])
-    assert metrics["t2v"] == pytest.approx(
-        {"R1": 100 / 3, "R5": 100, "R10": 100, "R50": 100, "MedR": 2, "MeanR": 2, "GeoMean": (1e6 / 3) ** (1 / 3)}
-    )
+    recalls = {"R1": 100 / 3, "R5": 100, "R10": 100, "R50": 100, "GeoMean": (1e6 / 3) ** (1 / 3)}
+    others = {"MedR": 2, "MeanR": 2, "MRR": 100 * 11 / 18, "nDCG@10": 100 * (1.5 + 1 / np.log2(3)) / 3}
+    assert metrics["t2v"] == pytest.approx({**recalls, **others})
     assert (metrics["v2t"]["R1"], metrics["v2t"]["MeanR"]) == pytest.approx((200 / 3, 4 / 3))
 
 
@@ -36,21 +36,39 @@ def test_a_perfect_model_with_uneven_captions():
 
 
 def ranks_under_every_order(scores, true):
+    """(orders, positives): the ranks of the positives."""
     orders = (sorted(order, key=lambda item: -scores[item]) for order in itertools.permutations(range(len(scores))))
-    return np.array([1 + [true[item] for item in order].index(True) for order in orders])
+    return np.array([1 + np.flatnonzero(true[order]) for order in orders])
 
 
-@given(seed=st.integers(0, 10_000), captions=st.integers(1, 6), videos=st.integers(1, 4))
+@given(seed=st.integers(0, 10_000), captions=st.integers(1, 5), videos=st.integers(1, 4))
 def test_ties_count_as_if_broken_at_random(seed, captions, videos):
     rng = np.random.default_rng(seed)
-    scores, targets = rng.integers(3, size=(captions, videos)).astype(float), rng.integers(videos, size=captions)
-    true = targets[:, None] == np.arange(videos)
-    both = rank_both_ways(lambda rows, columns: scores[rows, columns], targets, videos)
+    scores = rng.integers(3, size=(captions, videos)).astype(float)
+    true = (rng.integers(videos, size=(captions, 2, 1)) == np.arange(videos)).any(axis=1)
+    both = rank_both_ways(lambda rows, columns: scores[rows, columns], Relevance(*np.nonzero(true), true.shape))
     for ranks, matrix, truth in zip(both, (scores, scores.T), (true, true.T)):
-        plain = [ranks_under_every_order(row, list(own)) for row, own in zip(matrix, truth) if own.any()]
-        assert ranks.expected() == pytest.approx([one.mean() for one in plain])
+        plain = [ranks_under_every_order(row, own) for row, own in zip(matrix, truth) if own.any()]
+        assert ranks.expected() == pytest.approx([one[:, 0].mean() for one in plain])
+        assert ranks.reciprocal() == pytest.approx([(1 / one[:, 0]).mean() for one in plain])
+        gains = [(1 / np.log2(one + 1)).sum(axis=1).mean() for one in plain]
+        ideal = [(1 / np.log2(np.arange(one.shape[1]) + 2)).sum() for one in plain]
+        assert ranks.ndcg == pytest.approx(np.divide(gains, ideal))
         for k in (1, 2, 3):
-            assert ranks.hits(k) == pytest.approx([(one <= k).mean() for one in plain])
+            assert ranks.hits(k) == pytest.approx([(one[:, 0] <= k).mean() for one in plain])
+
+
+def test_mrr_and_ndcg_equal_trec_evals():
+    pytrec_eval = pytest.importorskip("pytrec_eval", reason="it has no wheel for this Python")
+    rng = np.random.default_rng(0)
+    true = np.eye(60, 40, dtype=bool) | (rng.random((60, 40)) < np.linspace(0.05, 0.4, 60)[:, None])
+    scores = rng.normal(size=true.shape) + true
+    for ours, matrix, truth in zip(retrieval_metrics(scores, true).values(), (scores, scores.T), (true, true.T)):
+        judged = {str(query): {str(item): 1 for item in np.flatnonzero(row)} for query, row in enumerate(truth)}
+        run = {str(query): dict(zip(map(str, range(len(row))), row.tolist())) for query, row in enumerate(matrix)}
+        theirs = pytrec_eval.RelevanceEvaluator(judged, {"recip_rank", "ndcg_cut", "success"}).evaluate(run).values()
+        for name, measure in {"MRR": "recip_rank", "nDCG@10": "ndcg_cut_10", "R5": "success_5"}.items():
+            assert ours[name] == pytest.approx(100 * np.mean([query[measure] for query in theirs]))
 
 
 def test_blocks_change_nothing(monkeypatch):
@@ -66,7 +84,7 @@ def test_memory_is_bounded():
         rng = np.random.default_rng(0)
         scorer = cosine_scorer(rng.normal(size=(captions, 4)), rng.normal(size=(670, 4)))
         tracemalloc.start()
-        rank_both_ways(scorer, np.arange(captions) % 670, 670)
+        rank_both_ways(scorer, Relevance(np.arange(captions), np.arange(captions) % 670, (captions, 670)))
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         return most
@@ -107,7 +125,7 @@ def test_qb_norm_and_dual_softmax_follow_their_definitions(monkeypatch):
 
 
 def interval_of(hits, groups):
-    return intervals(Ranks(np.where(hits, 0, 99), np.zeros(len(hits)), np.ones(len(hits))), groups)["R1"]
+    return intervals(Ranks(np.where(hits, 0, 99), np.zeros(len(hits)), np.ones(len(hits)), hits), groups)["R1"]
 
 
 def test_the_interval_is_wilsons_and_copies_do_not_narrow_it():

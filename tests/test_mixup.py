@@ -38,7 +38,7 @@ def mixed(count=8, micro_batch=4, seed=0, with_audio=None, captions=range(12), *
             "frames": torch.full((2, 3, 16, 16), 20 * n, dtype=torch.uint8),
             "audio_features": np.full(3, n, np.float32),
             "has_audio": with_audio is None or n in with_audio,
-            "video_id": n,
+            "span": torch.tensor([n, 0, 1]),
             "caption_id": captions[n],
         }
         for n in range(count)

@@ -75,11 +75,11 @@ def test_only_the_shortlist_moves(scores, count, seed):
 
 def test_scoring_equals_reranking_written_out(reranking, clips):
     model, catalogue = freezeframe.load(reranking), open_first(Source(path=str(clips)), ["train"])[0]
-    text = model._embedder.encode_text(catalogue.captions.to_pylist(), with_tokens=True)
-    video = encode_videos([model._embedder], catalogue, None, with_tokens=True)[0].embeddings
+    text = model.embedder.encode_text(catalogue.captions.to_pylist(), with_tokens=True)
+    video = encode_videos([model.embedder], catalogue, None, with_tokens=True)[0].embeddings
     first = text.vector @ video.vector.T
     with torch.no_grad():
-        second = first + model._embedder.model.network.rerank_all_pairs(text, video)
+        second = first + model.embedder.model.network.rerank_all_pairs(text, video)
     expected = []
     for row, own in enumerate(catalogue.video_of_caption):
         order = first[row].argsort(descending=True).tolist()

@@ -17,13 +17,13 @@ from PIL import Image
 import freezeframe
 from freezeframe import make_index, open_index
 from freezeframe.core.errors import DataError, MediaError, MediaErrorKind, ModelError, StorageError
+from freezeframe.inference.moments import window_bounds
 from freezeframe.media import decoding, pyav_reader
 from freezeframe.media.reading import Reader
 from freezeframe.models.backbones import VideoBackbone
 from freezeframe.search import lookup
 from freezeframe.search.library import Filters
-from freezeframe.search.lookup import Moment, temporal_nms, top_moments
-from freezeframe.search.windows import window_bounds
+from freezeframe.search.lookup import top_moments
 from tests import tiny, videos
 from tests.tiny import assert_same
 
@@ -152,16 +152,20 @@ def test_ipus_and_two_ranks_give_the_same_index(library, trained, rack):
 
 def merged(scores_by_file, count):
     rows = [(file, 2 * n, 2 * n + 4, 0) for file, scores in enumerate(scores_by_file) for n in range(len(scores))]
-    scores = np.concatenate(scores_by_file)
-    order = np.argsort(-scores, kind="stable")
-    return [
-        (m.file, m.start, m.end)
-        for m in top_moments(temporal_nms(np.array(rows, lookup.WINDOW)[order], scores[order]), count)[0]
-    ]
+    vectors, query = np.concatenate(scores_by_file, dtype=np.float32)[:, None], np.ones(1, np.float32)
+    windows = lookup.Lookup([str(file) for file in range(len(scores_by_file))], np.array(rows, lookup.WINDOW), vectors)
+    moments = windows.moments(query, False, *windows.top(query, len(rows), False))
+    return [moment[:3] for moment in top_moments(moments, count)[0]]
 
 
-def test_neighbours_merge_and_one_video_does_not_fill_the_list():
-    assert merged([[0, 5, 9, 10, 9.5, 4, 0, 0, 1, 7, 1], [6]], 9) == [(0, 4, 12), (0, 18, 22), (1, 0, 4)]
+def test_a_moment_is_its_peaks_width_at_half_maximum_and_bridges_a_dip():
+    assert merged([[0, 0, 0, 0, 0, 5, 10, 10, 4, 10, 0, 0, 0, 0, 0, 0, 0]], 1) == [(0, 12, 21)]
+    assert merged([[7, 8, 7], [0] * 9], 1) == [(0, 0, 8)]  # A short file of one scene is one moment.
+    assert merged([[3] * 6], 9) == [(0, 0, 14)]
+
+
+def test_a_slope_is_no_moment_and_one_video_does_not_fill_the_list():
+    assert [file for file, *_ in merged([[0, 1, 2, 3, 4, 20, 4, 3, 2, 1, 0], [1]], 9)] == [0, 1]
     assert [file for file, *_ in merged([[9, 0, 0, 0] * 6, [1], [2]], 5)] == [0, 0, 0, 2, 1]
 
 
@@ -173,41 +177,14 @@ def test_a_long_video_leaves_places_for_other_files(library, trained):
     index._lookup = lookup.Lookup(index._lookup.files, np.array(rows, lookup.WINDOW), scores[:, None])
     hits = index._hits(np.ones(1, np.float32), 10, False, Filters())
     assert len({hit["id"] for hit in hits}) == 8 and hits[0]["best"] == 2 * scores.argmax() + 2
-    assert max(hit["end"] - hit["start"] for hit in hits) <= 32
+    assert max(hit["end"] - hit["start"] for hit in hits) <= 68
 
 
 @given(scores=st.lists(st.integers(0, 9), min_size=1, max_size=40))
 def test_moments_never_overlap(scores):
     spans = sorted(moment[1:] for moment in merged([scores], 99))
+    assert all(0 <= start < end <= 2 * len(scores) + 2 for start, end in spans)
     assert spans and all(before[1] <= after[0] for before, after in zip(spans, spans[1:]))
-
-
-def merge_plainly(windows, scores):
-    """Compares each window with every moment of its file."""
-    moments = []
-    for (file, start, end, _), score in zip(windows.tolist(), scores.tolist()):
-        own = [moment for moment in moments if moment.file == file]
-        near = next((moment for moment in own if start <= moment.extent[1] and end >= moment.extent[0]), None)
-        if near is None:
-            moments.append(Moment(file, start, end, score, round((start + end) / 2, 3), (start, end)))
-            continue
-        near.extent = (min(start, near.extent[0]), max(end, near.extent[1]))
-        close = near.score - score <= 0.15 * (near.score - scores[-1])
-        apart = all(moment is near or end <= moment.start or start >= moment.end for moment in own)
-        short = max(end, near.end) - min(start, near.start) <= 8 * (end - start)
-        if close and apart and short and start <= near.end and end >= near.start:
-            near.start, near.end = min(start, near.start), max(end, near.end)
-    return moments
-
-
-@given(durations=st.lists(st.floats(0, 200), min_size=1, max_size=3), stride=st.floats(0.3, 4), seed=st.integers(0, 99))
-def test_merging_by_cells_equals_comparing_with_every_moment(durations, stride, seed):
-    bounds = [window_bounds(duration, 4, stride).round(3).tolist() for duration in durations]
-    windows = np.array([(file, *pair, 0) for file, own in enumerate(bounds) for pair in own], lookup.WINDOW)
-    rng = np.random.default_rng(seed)
-    windows = windows[rng.permutation(len(windows))[: 1 + 2 * len(windows) // 3]]
-    scores = np.sort(rng.random(len(windows)) ** 0.2)[::-1]
-    assert temporal_nms(windows, scores) == merge_plainly(windows, scores)
 
 
 @pytest.fixture

@@ -124,7 +124,7 @@ def test_the_best_model_is_kept_not_the_last(clips, monkeypatch):
 
 def test_frozen_layers_stay_as_they_were(clips, trained):
     train(clips, RUN, {"model.init": str(trained), "train.freeze_video": 1, "train.freeze_text": 0})
-    before = freezeframe.load(trained)._embedder.model.network.state_dict()
+    before = freezeframe.load(trained).embedder.model.network.state_dict()
     for name, value in last_weights(RUN).items():
         frozen = name.startswith(("video.embed", "video.blocks.0", "text.embed", "logit_"))
         assert torch.equal(value, before[name]) == frozen, name

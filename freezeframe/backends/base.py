@@ -77,6 +77,7 @@ class SampleShape:
             "attention_mask": torch.ones(size, self.tokens, dtype=torch.int32),
             "video_id": torch.zeros(size, dtype=torch.int32),
             "caption_id": torch.zeros(size, dtype=torch.int32),
+            "span": torch.zeros(size, 3, dtype=torch.int32),
         }
         if self.mixup:
             batch.update(mix_partner=torch.zeros(size, dtype=torch.int32), mix_weight=torch.ones(size))

@@ -197,7 +197,7 @@ class TorchLearner(Learner):
                 moments[number] = {key: state[f"{key}/{names[parameter]}"].clone() for key in _ADAM_STATE}
         self._optimizer.load_state_dict({**self._optimizer.state_dict(), "state": moments})
         for number, bank in enumerate(self._memory_banks):
-            bank.load_state_dict(under_prefix(f"queue/{number}/", state))
+            bank.restore(under_prefix(f"queue/{number}/", state))
         if "loss_scale" in state and self._scaler.is_enabled():
             scale, streak = state["loss_scale"].tolist()
             self._scaler.load_state_dict({**self._scaler.state_dict(), "scale": scale, "_growth_tracker": int(streak)})

@@ -10,7 +10,7 @@ from freezeframe.cli import output
 from freezeframe.cli.output import require_json_target
 from freezeframe.core import limits
 from freezeframe.core.console import logger
-from freezeframe.core.errors import ConfigError, DataError, MediaError
+from freezeframe.core.errors import ConfigError, DataError, MediaError, did_you_mean
 from freezeframe.core.host import Interrupted
 from freezeframe.core.paths import expand
 
@@ -51,6 +51,9 @@ MOVED_MODEL = typer.Option(None, "--model", metavar="MODEL", help="Where the ind
 EXACT = typer.Option(False, "--exact", help="Compare with every window, even if the index has FAISS.")
 RESCORE = typer.Option("bank", metavar="bank|none", help="QB-Norm, if the model has a query bank, or plain cosines.")
 RERANK = typer.Option(None, metavar="N", help="Windows that the model's reranker reorders. Default: 20, if it has one.")
+COMPARED = typer.Argument(..., metavar="MODEL... [KEY=VALUE]...", help="Runs, models or results files, baseline first.")
+DATASETS = typer.Option(None, "--data", metavar="DATA", help="Score on this; repeatable. Default: the runs' results.")
+LABELS = typer.Option(None, metavar="NAME", help="A row's name: one for each MODEL, in order. Equal ones are seeds.")
 
 
 def _show_version(asked: bool) -> None:
@@ -91,7 +94,7 @@ def train(
 
 @app.command("eval", epilog="Example: freezeframe eval runs/demo shapes --report scores.html")
 def evaluate(
-    model: str = MODEL,
+    model: str = typer.Argument(..., metavar="MODEL", help=f"{MODEL.help} Or saved embeddings: .npy, or an export."),
     data: str = DATA,
     overrides: Optional[List[str]] = OVERRIDES,
     videos: Optional[str] = VIDEOS,
@@ -99,7 +102,7 @@ def evaluate(
     report: Optional[str] = typer.Option(None, metavar="FILE", help="Write a self-contained HTML report."),
     json_file: Optional[str] = JSON,
 ) -> None:
-    """Evaluate retrieval (R@K, MedR, MeanR), zero-shot or after training."""
+    """Evaluate retrieval (R@K, MedR, MRR, nDCG) or moment retrieval (R1, mAP), zero-shot or after training."""
     from freezeframe import api
 
     exported = [] if export is None else [f"{export}/captions.parquet", f"{export}/videos.parquet"]
@@ -108,12 +111,36 @@ def evaluate(
     output.emit(results, json_file, output.describe_scores)
 
 
+@app.command(epilog="Example: freezeframe compare runs/baseline-* runs/mixup-* --format latex")
+def compare(
+    arguments: List[str] = COMPARED,
+    data: Optional[List[str]] = DATASETS,
+    label: Optional[List[str]] = LABELS,
+    metrics: str = typer.Option("", metavar="LIST", help="Such as R@1,MRR,v2t/R@1. Default: R@1,R@5,R@10,MedR."),
+    form: str = typer.Option("text", "--format", metavar="text|markdown|latex|csv", help="The table's format."),
+    report: Optional[str] = typer.Option(None, metavar="FILE", help="Write a page with the table and the curves."),
+    json_file: Optional[str] = JSON,
+) -> None:
+    """Print a paper's table: mean and deviation over seeds, and a paired significance test."""
+    from freezeframe import api
+    from freezeframe.evaluation.paper_table import FORMATS
+
+    if form not in FORMATS:
+        raise ConfigError(f"There is no format '{form}'. {did_you_mean(form, FORMATS)}")
+    require_json_target(json_file, reserved=map(expand, [*filter(None, [report]), *arguments]))
+    overrides = [one for one in arguments if "=" in one and not expand(one).exists()]
+    models = [one for one in arguments if one not in overrides]
+    names = [name for name in metrics.split(",") if name]
+    comparison = api.compare(models, data or (), overrides, labels=label or (), metrics=names, report=report)
+    output.emit(comparison, json_file, FORMATS[form])
+
+
 @app.command(epilog="Example: freezeframe check clips/captions.csv")
 def check(
     data: str = DATA,
     overrides: Optional[List[str]] = OVERRIDES,
     videos: Optional[str] = VIDEOS,
-    list_rows: bool = typer.Option(False, "--list", help="Only print video<TAB>caption rows, as they were read."),
+    list_rows: bool = typer.Option(False, "--list", help="Only print each row's video, caption and any times."),
     json_file: Optional[str] = JSON,
 ) -> None:
     """List the unreadable clips, by decoding three frames of each.
@@ -130,10 +157,11 @@ def check(
     warn_unread_options(config.data, [Source(path=data)])
     catalogue = open_whole(config.data.complete(Source(path=data)), config.seed)
     if list_rows:
-        rows = [
-            {"video": catalogue.path(video), "caption": catalogue.caption(row)}
-            for row, video in enumerate(catalogue.video_of_caption)
-        ]
+        rows = []
+        for row, video in enumerate(catalogue.video_of_caption):
+            path, start, end = catalogue.clip(video)
+            times = {"start": start, "end": end} if catalogue.has_segments else {}
+            rows.append({"video": path, "caption": catalogue.caption(row), **times})
         output.emit(rows, json_file, output.describe_rows)
         return
     result = check_clips(catalogue, config.data)

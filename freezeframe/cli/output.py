@@ -16,6 +16,8 @@ _HIT_FORMATS = {"path": "{}", "start": "{:.1f}", "end": "{:.1f}", "score": "{:.3
 # Each set of keys identifies one command's JSON result, or a row of it. No input file has all the keys of a set.
 _RESULT_KEYS = (
     {"t2v", "protocol"},
+    {"moments", "protocol"},
+    {"rows", "datasets", "notes"},
     {"format_version", "run"},
     {"videos", "captions", "skipped"},
     {"kept", "stores"},
@@ -47,15 +49,16 @@ def emit(result: Any, json_file: str | None, describe: Callable[[Any], str]) -> 
 
 
 def describe_scores(results: Mapping[str, Any]) -> str:
-    from freezeframe.evaluation.report import COLUMNS, DIRECTIONS, headline
+    from freezeframe.evaluation.report import columns_of, headline, tasks_in
 
     lines = []
-    if "t2v" in results:
-        lines = [headline(results), " " * 14 + "".join(f"{label:>11}" for label in COLUMNS.values())]
-        for direction, label in DIRECTIONS.items():
-            bounds = results["intervals"][direction].values()
-            lines.append(f"{label:<14}" + "".join(f"{results[direction][name]:>11.1f}" for name in COLUMNS))
-            lines.append("  95% interval" + "".join(f"{f'{low:.1f}-{high:.1f}':>11}" for low, high in bounds))
+    columns = columns_of(results)
+    if tasks_in(results):
+        lines = [headline(results), " " * 14 + "".join(f"{label:>11}" for label in columns.values())]
+    for task, label in tasks_in(results).items():
+        bounds = results["intervals"][task].values()
+        lines.append(f"{label:<14}" + "".join(f"{results[task][name]:>11.1f}" for name in columns))
+        lines.append("  95% interval" + "".join(f"{f'{low:.1f}-{high:.1f}':>11}" for low, high in bounds))
     if "sweep" in results:
         lines.append("\nFrames    Size" + "".join(f"{label:>11}" for label in ("R@1", "R@5", "R@10", "clips/s")))
         for row in results["sweep"]:
@@ -148,9 +151,13 @@ def describe_plan(plan: Mapping[str, Any]) -> str:
     return "\n".join([*lines, f"Placement: 'ipu.placement={json.dumps(plan['placement'])}'"])
 
 
-def describe_rows(rows: list[dict[str, str]]) -> str:
+def _as_cell(value: str | float | None) -> str:
+    return "" if value is None else str(value)
+
+
+def describe_rows(rows: list[dict[str, Any]]) -> str:
     # A tab or a line break inside a caption would start another column or row.
-    return "\n".join("\t".join(re.sub(r"[\t\r\n]+", " ", cell) for cell in row.values()) for row in rows)
+    return "\n".join("\t".join(re.sub(r"[\t\r\n]+", " ", _as_cell(cell)) for cell in row.values()) for row in rows)
 
 
 def require_json_target(json_file: str | None, reserved: Iterable[Path] = (), listing_of: str | None = None) -> None:
@@ -182,7 +189,7 @@ def _is_listing(content: Any, text: str, path: Path, data: str) -> bool:
     """Whether `check --list` wrote exactly this, and is not reading it now."""
     if expand(data).resolve() in (path.resolve(), path.resolve().parent) or not isinstance(content, list):
         return False
-    if not all(isinstance(row, dict) and list(row) == ["video", "caption"] for row in content):
+    if not all(isinstance(row, dict) and list(row)[:2] == ["video", "caption"] for row in content):
         return False
     has_absolute_paths = all(str(row["video"]).startswith("/") for row in content)
     return has_absolute_paths and text == f"{json.dumps(content, indent=2)}\n"

@@ -23,6 +23,7 @@ def _keys_in(section: str, names: Iterable[str]) -> list[str]:
 
 _MODEL = ["backend", "threads", "products", "ipu", "seed", "model"]
 _EMBEDDING = _keys_in("eval", ["frames", "sizes", "batch_size", "precision"])
+_WINDOWS = ["index.window", "index.stride"]
 _DECODING = _keys_in("data", ["reader", "deadline", "workers"])
 _BAD_CLIPS = _keys_in("data", ["strict", "max_skipped"])
 _DATASET = _keys_in("data", SourceOptions.model_fields)
@@ -34,8 +35,8 @@ _TRAINING_STEP = ["loss", *_keys_in("train", TrainSettings.model_fields.keys() -
 
 # The keys and whole sections that each command reads.
 READ_BY = {
-    "train": list(Job.model_fields),
-    "eval": [*_MODEL, "eval", *_DATASET, *_DECODING, *_BAD_CLIPS],
+    "train": [*Job.model_fields, *_WINDOWS],
+    "eval": [*_MODEL, "eval", *_WINDOWS, *_DATASET, *_DECODING, *_BAD_CLIPS],
     "load": [*_MODEL, *_EMBEDDING, "eval.offsets", *_DECODING],
     "index": [*_MODEL, "index", *_EMBEDDING, *_DECODING, *_BAD_CLIPS],
     "check": ["seed", *_DATASET, *_DECODING, "data.strict"],
@@ -56,6 +57,10 @@ _FOR_TRAINING_ONLY = [
 
 class RunConfig(Job):
     index: IndexSettings = IndexSettings()
+
+    @property
+    def windows(self) -> IndexSettings:
+        return self.index
 
     @model_validator(mode="after")
     def _sections_agree(self) -> RunConfig:

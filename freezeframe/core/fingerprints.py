@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Iterable, Sequence
 
+from freezeframe.core.archives import open_file, status_of
 from freezeframe.core.console import ProgressBar
 from freezeframe.core.host import map_ahead
 
@@ -27,20 +28,30 @@ def content_fingerprint(path: str | os.PathLike[str]) -> str:
     A smaller file is hashed whole. The result is empty if the file cannot be read.
     """
     try:
-        status = Path(path).stat()
-        if not stat.S_ISREG(status.st_mode):  # Opening a pipe would wait for ever.
+        status = status_of(path)
+        if stat.S_ISDIR(status.on_disk.st_mode):
+            return _folder_fingerprint(Path(path))
+        if not stat.S_ISREG(status.on_disk.st_mode):  # Opening a pipe would wait for ever.
             return ""
-        digest = hashlib.blake2b(f"{status.st_size}\0".encode(), digest_size=16)
-        with Path(path).open("rb") as file:
-            if status.st_size <= _BLOCKS * _BLOCK_BYTES:
+        digest = hashlib.blake2b(f"{status.size}\0".encode(), digest_size=16)
+        with open_file(path) as file:
+            if status.size <= _BLOCKS * _BLOCK_BYTES:
                 digest.update(file.read())
             else:
                 for block in range(_BLOCKS):
-                    file.seek(block * (status.st_size - _BLOCK_BYTES) // (_BLOCKS - 1))
+                    file.seek(block * (status.size - _BLOCK_BYTES) // (_BLOCKS - 1))
                     digest.update(file.read(_BLOCK_BYTES))
     except (OSError, ValueError):
         return ""
     return digest.hexdigest()
+
+
+def _folder_fingerprint(folder: Path) -> str:
+    """Of a folder of frames: every file's name and size, and the content of a few."""
+    files = sorted(path for path in folder.iterdir() if path.is_file())
+    parts = [f"{path.name}\0{path.stat().st_size}" for path in files]
+    parts += map(content_fingerprint, files[:: len(files) // _BLOCKS + 1])
+    return hashlib.blake2b(os.fsencode("\0".join(parts)), digest_size=16).hexdigest()
 
 
 def content_fingerprints(paths: Sequence[str]) -> list[str]:
@@ -56,10 +67,10 @@ def content_fingerprints(paths: Sequence[str]) -> list[str]:
 def file_state(path: str | os.PathLike[str]) -> str:
     """`size:mtime:ctime:inode`, which changes whenever a file is edited or replaced; empty if it does not exist."""
     try:
-        status = Path(path).stat()
+        size, status = status_of(path)
     except (OSError, ValueError):
         return ""
-    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{status.st_ino}"
+    return f"{size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{status.st_ino}"
 
 
 def stamp_of(path: str | os.PathLike[str]) -> str:

@@ -6,15 +6,17 @@ import hashlib
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
-from typing import Any, Iterable, Iterator, NamedTuple, Protocol, Sequence
+from typing import Any, Iterable, Iterator, Literal, NamedTuple, Protocol, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from freezeframe.core import limits
+from freezeframe.core.clips import FRAGMENT, ClipRef
 from freezeframe.core.errors import DataError
 from freezeframe.core.paths import distinct_names, shared_folder_length, unescape_name
+from freezeframe.core.seeding import rng_for
 from freezeframe.media.frames import MAYBE_ANIMATED_SUFFIXES, PICTURE_SUFFIXES, is_animation
 
 # The version of the rules for hold-outs and subsampling. A resumed run keeps the version that it began with.
@@ -23,20 +25,12 @@ SPLIT_VERSION = 2
 CHUNK_SIZE = 4096
 
 
-class ClipRef(NamedTuple):
-    """A whole video or picture file, or the segment of a video from `start` to `end` seconds."""
+Queries = Literal["caption", "paragraph", "distinct", "moment"]
 
-    path: str
-    start: float | None = None
-    end: float | None = None
 
-    def positions_in_file(self, positions: np.ndarray, duration: float) -> np.ndarray:
-        """Converts fractions of this clip's length to fractions of its file's `duration`."""
-        if self.start is None or self.end is None:
-            return positions
-        # Rounding lets overlapping segments find that they share a frame.
-        seconds = (self.start + (self.end - self.start) * positions).round(6)
-        return seconds / (duration or 1)
+class Size(NamedTuple):
+    videos: int
+    queries: int
 
 
 class FrameSource(Protocol):
@@ -46,15 +40,22 @@ class FrameSource(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Catalogue:
-    """V videos and C captions. Each caption has the index of its video, and a video may have many captions."""
+    """V videos and C captions. Each caption has the index of its video, and a video may have many captions.
+
+    A video here is a clip: a file, or a segment of one.
+    """
 
     name: str
-    paths: pa.Array  # (V,) distinct, as `escape_name` gives them
+    paths: pa.Array  # (V,) distinct keys of `ClipRef`s, as `escape_name` gives them
     captions: pa.Array  # (C,)
     video_of_caption: np.ndarray  # (C,) into `paths`
     # Stores and generated datasets supply their own frames. None stands for the file system.
     sources: tuple[FrameSource | None, ...]
     source_of_video: np.ndarray  # (V,) into `sources`
+    queries: Queries = "caption"  # What `data.queries` has made of the captions.
+    # (C,): captions with the same number are one query, which each of their videos answers. None gives each its own.
+    query_of_caption: np.ndarray | None = None
+    standard_size: Size | None = None  # That of a benchmark's whole split, as papers score it.
 
     @classmethod
     def from_rows(cls, name: str, paths: Any, captions: Any, frames: FrameSource | None = None) -> Catalogue:
@@ -84,6 +85,11 @@ class Catalogue:
             source_of_video[indices] = part.source_of_video + len(sources)
             sources += part.sources
         video_of_caption = [indices[part.video_of_caption] for part, indices in zip(parts, new_indices)]
+        query_of_caption = None
+        if any(part.query_of_caption is not None for part in parts):
+            offsets = np.cumsum([0, *(len(part.captions) for part in parts)])
+            query_of_caption = np.concatenate([part.query_numbers + offset for part, offset in zip(parts, offsets)])
+        kinds = {part.queries for part in parts}
         return cls(
             " + ".join(part.name for part in parts),
             encoded.dictionary,
@@ -91,22 +97,32 @@ class Catalogue:
             np.concatenate(video_of_caption).astype(np.int64),
             tuple(sources),
             source_of_video,
+            kinds.pop() if len(kinds) == 1 else "caption",
+            query_of_caption,
         )
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def path(self, video: int) -> str:
+        """Its key, which readers and stores take. For a segment, that ends in the times."""
         return unescape_name(self.paths[int(video)].as_py())
 
     def clip(self, video: int) -> ClipRef:
-        return ClipRef(self.path(video))
+        return ClipRef.from_key(self.path(video))
 
     def caption(self, row: int) -> str:
         return self.captions[int(row)].as_py()
 
     def source(self, video: int) -> FrameSource | None:
         return self.sources[self.source_of_video[video]]
+
+    def query_texts(self) -> list[str]:
+        return self.captions.take(self.query_rows).to_pylist()
+
+    def sample_rows(self, count: int) -> np.ndarray:
+        """A fixed choice of at most `count` captions, as for a query bank."""
+        return np.sort(rng_for("bank").permutation(len(self.captions))[:count])
 
     def caption_rows(self, video: int) -> np.ndarray:
         order, starts = self._captions_by_video
@@ -117,6 +133,29 @@ class Catalogue:
         """Caption rows sorted by video, and where each video's rows start."""
         counts = np.bincount(self.video_of_caption, minlength=len(self))
         return np.argsort(self.video_of_caption, kind="stable"), np.concatenate([[0], np.cumsum(counts)])
+
+    @cached_property
+    def query_numbers(self) -> np.ndarray:
+        """(C,): each caption's query, numbered from 0 in order of first appearance."""
+        if self.query_of_caption is None:
+            return np.arange(len(self.captions))
+        return pa.array(self.query_of_caption).dictionary_encode().indices.to_numpy().astype(np.int64)
+
+    @property
+    def query_rows(self) -> np.ndarray:
+        """(Q,): the first caption of each query."""
+        return np.unique(self.query_numbers, return_index=True)[1]
+
+    @cached_property
+    def has_segments(self) -> bool:
+        return bool(pc.any(pc.match_substring_regex(self.paths, FRAGMENT)).as_py())
+
+    @cached_property
+    def files(self) -> tuple[pa.Array, np.ndarray]:
+        """The distinct files (F,), and each video's index into them (V,)."""
+        if not self.has_segments:
+            return self.paths, np.arange(len(self))
+        return factorize(without_times(self.paths))
 
     @cached_property
     def is_picture(self) -> np.ndarray:
@@ -145,22 +184,52 @@ class Catalogue:
             captions=self.captions.filter(pa.array(rows)),
             video_of_caption=(np.cumsum(keep) - 1)[self.video_of_caption[rows]],
             source_of_video=self.source_of_video[keep],
+            query_of_caption=None if self.query_of_caption is None else self.query_of_caption[rows],
         )
+
+    def with_queries(self, queries: Queries) -> Catalogue:
+        """The catalogue under that setting of `data.queries`."""
+        if queries == self.queries:
+            return self
+        if queries == "paragraph":
+            return self._paragraphs()
+        query_of_caption = None
+        if queries == "distinct":
+            _, query_of_caption = factorize(self.captions)
+        elif queries == "moment":
+            if not self.has_segments:
+                raise DataError(f"data.queries=moment needs start and end times, and {self.name} has none.")
+            _, texts = factorize(self.captions)
+            query_of_caption = self.files[1][self.video_of_caption] * len(texts) + texts
+        return replace(self, queries=queries, query_of_caption=query_of_caption, standard_size=None)
+
+    def _paragraphs(self) -> Catalogue:
+        """Each whole file, with all its captions joined in the order of their rows."""
+        files, file_of_video = self.files
+        file_of_caption = file_of_video[self.video_of_caption]
+        starts = np.concatenate([[0], np.cumsum(np.bincount(file_of_caption, minlength=len(files)))])
+        sentences = pa.LargeListArray.from_arrays(
+            starts, self.captions.take(np.argsort(file_of_caption, kind="stable"))
+        )
+        joined = Catalogue.from_rows(self.name, files, pc.binary_join(sentences, pa.scalar(" ", pa.large_string())))
+        source_of_file = self.source_of_video[np.unique(file_of_video, return_index=True)[1]]
+        return replace(joined, sources=self.sources, source_of_video=source_of_file, queries="paragraph")
 
     def reading_from(self, source: FrameSource) -> Catalogue:
         """The same videos and captions, with all frames from `source`."""
         return replace(self, sources=(source,), source_of_video=np.zeros(len(self), np.int16))
 
     def draw(self, count: int, purpose: str, seed: int, version: int = SPLIT_VERSION) -> np.ndarray:
-        """(V,) bool, true for a seeded choice of `count` videos.
+        """(V,) bool, true for a seeded choice of `count` files, each with all its segments.
 
-        The choice is by a hash of each video's name, so sorting a table or adding to it hardly changes it.
+        The choice is by a hash of each file's name, so sorting a table or adding to it hardly changes it.
         """
-        names = self._version_1_names() if version == 1 else self.names()
-        hashes = np.fromiter(_hashes(texts_of(names), f"{purpose} {seed}"), np.uint64, len(self))
-        chosen = np.zeros(len(self), bool)
+        files, file_of_video = self.files
+        names = self._version_1_names() if version == 1 else _distinct_names(files)
+        hashes = np.fromiter(_hashes(texts_of(names), f"{purpose} {seed}"), np.uint64, len(files))
+        chosen = np.zeros(len(files), bool)
         chosen[np.argsort(hashes, kind="stable")[:count]] = True
-        return chosen
+        return chosen[file_of_video]
 
     def fingerprint(self, ordered: bool = True) -> str:
         """Changes with any file name, caption or pairing, but not when the folder moves."""
@@ -172,8 +241,11 @@ class Catalogue:
 
     def names(self) -> pa.Array:
         """(V,) unique names: file names, with parent folders added to those that collide."""
-        names = file_names(self.paths)
-        return names if _all_distinct(names) else strings(distinct_names(self.paths.to_pylist()))
+        return _distinct_names(self.paths)
+
+    def file_names(self) -> pa.Array:
+        """(F,): likewise for `files`."""
+        return _distinct_names(self.files[0])
 
     def _version_1_names(self) -> pa.Array:
         """Like `names`, but one collision makes every name a relative path. Stored fingerprints depend on this."""
@@ -182,6 +254,16 @@ class Catalogue:
             return names
         first_and_last = list(pc.min_max(self.paths).as_py().values())
         return pc.utf8_slice_codeunits(self.paths, shared_folder_length(first_and_last))
+
+
+def _distinct_names(paths: pa.Array) -> pa.Array:
+    names = file_names(paths)
+    return names if _all_distinct(names) else strings(distinct_names(paths.to_pylist()))
+
+
+def without_times(keys: pa.Array) -> pa.Array:
+    """The file of each clip."""
+    return pc.replace_substring_regex(keys, FRAGMENT, "")
 
 
 def require_caption(text: str, which: str) -> None:

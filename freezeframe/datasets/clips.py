@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 
 from freezeframe.batch import FlatBatch
+from freezeframe.core import limits
 from freezeframe.core.errors import MediaError, MediaErrorKind
 from freezeframe.core.seeding import rng_for
 from freezeframe.datasets.catalogue import Catalogue
@@ -88,6 +89,7 @@ class TrainingSamples(Dataset):
 
     def __post_init__(self) -> None:
         self.clips.catalogue.caption_rows(0)  # This groups the captions, so that forked workers share the result.
+        _, self._file_of_video = self.clips.catalogue.files
 
     def __len__(self) -> int:
         return len(self.clips.catalogue)
@@ -99,7 +101,13 @@ class TrainingSamples(Dataset):
         else:
             video, sample = -1, self.clips.blank(key.frames)
         error = pack_error(self._errors.get(key.video))
-        return {**sample, "key": key, "video_id": np.int32(video), "video_index": np.int32(key.video), "error": error}
+        targets = {"video_id": np.int32(video), "span": self._span(video)}
+        return {**sample, **targets, "key": key, "video_index": np.int32(key.video), "error": error}
+
+    def _span(self, video: int) -> Tensor:
+        _, start, end = self.clips.catalogue.clip(video)
+        milliseconds = [round(1000 * seconds) for seconds in (start or 0, end or limits.SEGMENT_SECONDS)]
+        return torch.tensor([self._file_of_video[video], *milliseconds], dtype=torch.int32)
 
     def _candidates(self, key: SampleKey) -> Iterator[int]:
         yield key.video

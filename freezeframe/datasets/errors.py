@@ -69,11 +69,11 @@ def open_whole(source: Source, seed: int) -> Catalogue:
     return Catalogue.join(parts) if parts else open_for_scoring(source, seed)
 
 
-def check_clips(catalogue: Catalogue, data: DataSettings) -> dict[str, Any]:
-    """The readable `videos` and their `captions`, and the `skipped` with reasons."""
+def find_unreadable(catalogue: Catalogue, data: DataSettings) -> dict[int, MediaError]:
+    """By video, from decoding a few frames of each."""
     files = Reader(data.reader, data.deadline)
 
-    def find_problem(video: int) -> str | None:
+    def find_problem(video: int) -> MediaError | None:
         try:
             source = catalogue.source(video) or files
             if isinstance(source, Store):
@@ -81,18 +81,24 @@ def check_clips(catalogue: Catalogue, data: DataSettings) -> dict[str, Any]:
             else:
                 source.read(catalogue.path(video), _CHECK_POSITIONS, 32)
         except MediaError as error:
-            return error.reason
+            return error
         return None
 
-    skipped = []
-    lost_captions = 0
+    errors = {}
     # Threads are enough: each one only waits for its decoder process.
     with ThreadPoolExecutor(data.workers or min(cores(), 16)) as pool, ProgressBar("checking", len(catalogue)) as bar:
-        for video, reason in enumerate(map_ahead(pool, find_problem, range(len(catalogue)), _CHECKS_IN_FLIGHT)):
-            if reason is not None:
-                skipped.append({"path": catalogue.path(video), "reason": reason})
-                lost_captions += len(catalogue.caption_rows(video))
+        for video, error in enumerate(map_ahead(pool, find_problem, range(len(catalogue)), _CHECKS_IN_FLIGHT)):
+            if error is not None:
+                errors[video] = error
             bar.advance()
+    return errors
+
+
+def check_clips(catalogue: Catalogue, data: DataSettings) -> dict[str, Any]:
+    """The readable `videos` and their `captions`, and the `skipped` with reasons."""
+    errors = find_unreadable(catalogue, data)
+    skipped = [{"path": catalogue.path(video), "reason": error.reason} for video, error in errors.items()]
+    lost_captions = sum(len(catalogue.caption_rows(video)) for video in errors)
     return {
         "data": catalogue.name,
         "videos": len(catalogue) - len(skipped),

@@ -46,7 +46,7 @@ class DecodedVideo:
 
     def load(self, catalogue: Catalogue, video: int, positions: Any, rng: Any = None, may_flip: bool = True) -> Sample:
         source = catalogue.source(video) or self.files
-        clip = read_clip(source, catalogue.clip(video).path, positions, self.transform.decode_side)
+        clip = read_clip(source, catalogue.path(video), positions, self.transform.decode_side)
         if isinstance(self.transform, TrainTransform):
             return {"frames": self.transform(clip, rng, may_flip)}
         return {"frames": self.transform(clip)}
@@ -61,7 +61,7 @@ class StoredVideo:
     with_tokens: bool
 
     def load(self, catalogue: Catalogue, video: int, positions: Any, rng: Any = None, may_flip: bool = True) -> Sample:
-        store, path = store_of(catalogue, video), catalogue.clip(video).path
+        store, path = store_of(catalogue, video), catalogue.path(video)
         sample = {"video_features": torch.from_numpy(store.video_features("vectors", path, positions))}
         if self.with_tokens:
             sample["video_tokens"] = torch.from_numpy(store.video_features("patches", path, positions))
@@ -123,7 +123,7 @@ class AudioInput:
     max_seconds: float = 0.0
 
     def load(self, catalogue: Catalogue, video: int) -> Sample:
-        sample, path = self.blank(), catalogue.clip(video).path
+        sample, path = self.blank(), catalogue.path(video)
         if self.stored:
             sample["audio_features"], sample["has_audio"] = store_of(catalogue, video).audio_features(path)
         if self.files is not None and (sample["has_audio"] or not self.stored):

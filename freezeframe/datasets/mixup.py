@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from freezeframe.batch import overlap
 from freezeframe.core.seeding import rng_for
 from freezeframe.datasets.inputs import Sample
 from freezeframe.datasets.loader import SampleKey
@@ -45,7 +46,7 @@ class Mixup:
         # Unless both have audio, nothing of the partner would be in the clip, so its caption must not be a target.
         lacks_audio = settings.modality == "audio" and not (own["has_audio"] and other["has_audio"])
         # Both captions would be wholly true of such a pair, and soft targets would say half true.
-        related = own["video_id"] == other["video_id"] or own["caption_id"] == other["caption_id"]
+        related = overlap(own["span"], other["span"]) or own["caption_id"] == other["caption_id"]
         if rng.random() >= settings.probability or lacks_audio or related:
             weight = 1.0
         sample = dict(own)

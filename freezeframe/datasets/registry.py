@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Callable, Iterable, Optional, Sequence
 
-from freezeframe.core.console import logger
+from freezeframe.core.console import logger, warn_once
 from freezeframe.core.errors import DataError, did_you_mean
 from freezeframe.core.paths import expand
 from freezeframe.core.plugins import load_plugins
@@ -16,7 +16,7 @@ from freezeframe.datasets.settings import DataSettings, Source, SourceOptions, S
 
 Opener = Callable[[Source, Split], Optional[Catalogue]]
 PLUGIN_GROUP = "freezeframe.datasets"
-_COMMON_OPTIONS = {"kind", "split", "subsample"}
+_COMMON_OPTIONS = {"kind", "split", "subsample", "queries"}
 
 
 @dataclass(frozen=True)
@@ -24,23 +24,28 @@ class _Kind:
     open: Opener
     detect: Callable[[Path], bool] | None
     options: frozenset[str]
+    detect_file: Callable[[Path], bool] | None
 
 
 _kinds: dict[str, _Kind] = {}
 
 
 def register_dataset(
-    name: str, detect: Callable[[Path], bool] | None = None, options: Iterable[str] | None = None
+    name: str,
+    detect: Callable[[Path], bool] | None = None,
+    options: Iterable[str] | None = None,
+    detect_file: Callable[[Path], bool] | None = None,
 ) -> Callable[[Opener], Opener]:
     """Registers a function from (source, split) to a Catalogue, or to None if there is no such split.
 
     `detect` says whether a folder holds this dataset. Without it, the name itself serves as the path.
+    `detect_file` says so of a file, which is otherwise read as a caption table.
     `options` are the fields of the source that the function reads, by default all. Setting another gets a warning.
     """
     read = frozenset(SourceOptions.model_fields if options is None else {*options, *_COMMON_OPTIONS})
 
     def register(opener: Opener) -> Opener:
-        _kinds[name] = _Kind(opener, detect, read)
+        _kinds[name] = _Kind(opener, detect, read, detect_file)
         return opener
 
     return register
@@ -67,6 +72,10 @@ def kind_of(source: Source) -> str:
     if source.path in built_in:
         return source.path
     path = expand(source.path)
+    if not path.is_dir():
+        for known, kind in _kinds.items():
+            if kind.detect_file is not None and kind.detect_file(path):
+                return known
     if path.is_file():
         return "table"
     if not path.is_dir():
@@ -78,11 +87,14 @@ def kind_of(source: Source) -> str:
     load_plugins(PLUGIN_GROUP)
     folder = expand(source.metadata or source.path)
     # Any folder with one table in it passes for a table, so that kind is tried last.
-    for known, kind in sorted(_kinds.items(), key=lambda item: item[0] == "table"):
-        if kind.detect is not None and kind.detect(folder):
-            return known
+    found = [known for known, kind in _kinds.items() if known != "table" and kind.detect and kind.detect(folder)]
+    if len(found) > 1 and "store" not in found:
+        warn_once(f"{folder} holds {' and '.join(found)}, and is read as {found[0]}. Set data.kind for another.")
+    is_table = _kinds["table"].detect
+    if found or (is_table and is_table(folder)):
+        return (found or ["table"])[0]
     raise DataError(
-        f"{folder} holds no store, no annotations of MSR-VTT or WebVid, and not exactly one caption table. "
+        f"{folder} holds no store, no shards, no annotations of a known benchmark, and not exactly one caption table. "
         "Name the table itself, or set data.metadata to the folder of the annotations."
     )
 
@@ -104,11 +116,14 @@ def open_split(source: Source, split: Split, seed: int = 0, version: int = SPLIT
     catalogue = kinds()[kind_of(source)].open(source, split)
     if not isinstance(catalogue, (Catalogue, type(None))):
         raise DataError(f"The dataset '{kind_of(source)}' must return a Catalogue or None, not {catalogue!r:.80}.")
+    if catalogue is not None and source.queries is not None:
+        catalogue = catalogue.with_queries(source.queries)
     if catalogue is None or source.subsample is None or source.subsample == 1:
         return catalogue
-    count = source.subsample * len(catalogue) if source.subsample < 1 else source.subsample
+    files, _ = catalogue.files
+    count = source.subsample * len(files) if source.subsample < 1 else source.subsample
     part = catalogue.select(catalogue.draw(max(1, round(count)), "subsample", seed, version))
-    return replace(part, name=f"{catalogue.name}, {len(part)} of {len(catalogue)} videos")
+    return replace(part, name=f"{catalogue.name}, {len(part.files[0])} of {len(files)} videos")
 
 
 def open_first(
@@ -124,5 +139,5 @@ def open_first(
             return catalogue, split
     raise DataError(
         f"{source.path} has no {' or '.join(wanted)} split. Check that its annotation files are all "
-        "there, or choose with data.cut and data.split."
+        "there, or choose with data.cut and data.split. data.kind=table reads a file as one plain table."
     )

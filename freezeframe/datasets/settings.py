@@ -26,6 +26,10 @@ class SourceOptions(Settings):
     """The split to read, if not the one that `data.train`, `data.val` or `data.test` implies."""
     subsample: float | None = Field(None, gt=0)
     """A seeded random subset: a fraction of the videos (up to 1), or a number of them (2 or more)."""
+    queries: Literal["caption", "paragraph", "distinct", "moment"] | None = None
+    """The [protocol](benchmarks.md#queries). A query is each `caption`; a video's captions joined into a `paragraph`;
+    each `distinct` text, with all its videos as positives; or a `moment` to find within its video. Default: a
+    benchmark's own, or `caption`."""
     size: int | None = Field(None, gt=0)
     """The number of clips of a generated dataset."""
     video_column: str | None = None

@@ -13,9 +13,9 @@ import pyarrow.compute as pc
 
 from freezeframe.core.console import logger
 from freezeframe.core.errors import DataError
-from freezeframe.core.fingerprints import content_fingerprints
+from freezeframe.core.fingerprints import content_fingerprints, file_state
 from freezeframe.core.paths import escape_name, unescape_name
-from freezeframe.datasets.catalogue import SPLIT_VERSION, Catalogue, file_names, strings, texts_of
+from freezeframe.datasets.catalogue import SPLIT_VERSION, Catalogue, file_names, strings, texts_of, without_times
 from freezeframe.datasets.registry import open_first, open_split, warn_unread_options
 from freezeframe.datasets.settings import DataSettings, Source, Split
 from freezeframe.datasets.store import Store
@@ -161,11 +161,12 @@ def _join(parts: list[Catalogue | None]) -> Catalogue | None:
 def _hold_out(catalogue: Catalogue, amount: float, seed: int, version: int) -> TrainingSet:
     if amount == 0:
         return TrainingSet(catalogue, None)
+    files, _ = catalogue.files  # Segments of one file look alike, so they must stay on one side.
     # Among fewer than two videos, every query finds the right one.
-    count = max(2, round(amount * len(catalogue) if amount < 1 else amount))
-    if count >= len(catalogue):
+    count = max(2, round(amount * len(files) if amount < 1 else amount))
+    if count >= len(files):
         raise DataError(
-            f"{catalogue.name} has {len(catalogue)} video(s), too few to hold out {count} for validation. "
+            f"{catalogue.name} has {len(files)} video(s), too few to hold out {count} for validation. "
             "Add videos, set data.val, or lower data.holdout (0 skips validation)."
         )
     held = catalogue.draw(count, "holdout", seed, version)
@@ -175,7 +176,7 @@ def _hold_out(catalogue: Catalogue, amount: float, seed: int, version: int) -> T
 def _require_files(catalogue: Catalogue) -> None:
     """A wrong folder should fail now, not at the first validation."""
     probes = np.unique(np.linspace(0, len(catalogue) - 1, 1000).astype(int))
-    if not any(catalogue.source(video) or Path(catalogue.path(video)).exists() for video in probes):
+    if not any(catalogue.source(video) or file_state(catalogue.clip(video).path) for video in probes):
         raise DataError(
             f"The files of {catalogue.name} are not where expected, such as {catalogue.path(0)}. "
             "Set data.videos to their folder."
@@ -187,42 +188,47 @@ def write_record(run: Path, splits: Splits) -> None:
     with parquet_writer(run / _RECORD_FILE, schema, compression="zstd") as file:
         for split, part in splits.items():
             labels = strings(pa.repeat(split, len(part.captions)))
-            fingerprinted = split == "train" and len(part) <= _MAX_FINGERPRINTED
-            fingerprints = strings(content_fingerprints(_paths(part)) if fingerprinted else pa.repeat("", len(part)))
+            files, file_of_video = part.files
+            fingerprinted = split == "train" and len(files) <= _MAX_FINGERPRINTED
+            fingerprints = strings(content_fingerprints(_paths(files)) if fingerprinted else pa.repeat("", len(files)))
             videos = part.video_of_caption
-            columns = [part.paths.take(videos), part.captions, labels, fingerprints.take(videos)]
+            columns = [part.paths.take(videos), part.captions, labels, fingerprints.take(file_of_video[videos])]
             file.write_table(pa.table(columns, schema=schema))
 
 
 def trained_on(run: Path, catalogue: Catalogue) -> int | None:
-    """How many of the catalogue's videos the run trained on, under any name; None if `run` has no such record."""
+    """How many of the catalogue's videos the run trained on, under any name; None if `run` has no such record.
+
+    A segment counts if any part of its file was trained on.
+    """
     try:
         record = read_parquet(run / _RECORD_FILE)
     except (OSError, pa.ArrowException):
         return None
     record = record.filter(pc.equal(record["split"], "train"))
-    train_paths = strings(record["video"])
+    train_paths = without_times(strings(record["video"]))
     train_fingerprints = _recorded_fingerprints(record)
-    paths = _paths(catalogue)
+    files, file_of_video = catalogue.files
+    paths = _paths(files)
     fingerprints = strings(content_fingerprints(paths))
     real_paths = strings([escape_name(os.path.realpath(path)) for path in paths])
-    seen = _is_in(catalogue.paths, train_paths) | _is_in(real_paths, train_paths)
+    seen = _is_in(files, train_paths) | _is_in(real_paths, train_paths)
     seen |= _is_in(fingerprints, train_fingerprints)
 
     # Where either side has no fingerprint, a video with the same file name and caption is taken to be the same.
-    videos = catalogue.video_of_caption
-    pairs = _name_and_caption(catalogue.paths.take(videos), catalogue.captions)
+    videos = file_of_video[catalogue.video_of_caption]
+    pairs = _name_and_caption(files.take(videos), catalogue.captions)
     train_pairs = _name_and_caption(train_paths, strings(record["caption"]))
     no_fingerprint = pc.equal(fingerprints, "").to_numpy(zero_copy_only=False)[videos]
     same_pair = _is_in(pairs, train_pairs.filter(pc.equal(train_fingerprints, "")))
     if no_fingerprint.any():
         same_pair |= no_fingerprint & _is_in(pairs, train_pairs)
     seen[videos[same_pair]] = True
-    return int(seen.sum())
+    return int(seen[file_of_video].sum())
 
 
-def _paths(catalogue: Catalogue) -> list[str]:
-    return [unescape_name(path) for path in texts_of(catalogue.paths)]
+def _paths(files: pa.Array) -> list[str]:
+    return [unescape_name(path) for path in texts_of(files)]
 
 
 def _recorded_fingerprints(record: pa.Table) -> pa.Array:
@@ -232,7 +238,7 @@ def _recorded_fingerprints(record: pa.Table) -> pa.Array:
     videos = strings(record["video"]).dictionary_encode()
     if len(videos.dictionary) > _MAX_FINGERPRINTED:
         return strings(pa.repeat("", len(record)))
-    fingerprints = content_fingerprints([unescape_name(path) for path in texts_of(videos.dictionary)])
+    fingerprints = content_fingerprints(_paths(videos.dictionary))
     return strings(fingerprints).take(videos.indices)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Sequence
@@ -12,7 +13,7 @@ import pyarrow.compute as pc
 
 from freezeframe.core.errors import MediaError, StorageError, first_line
 from freezeframe.core.paths import escape_name, expand
-from freezeframe.datasets.catalogue import Catalogue
+from freezeframe.datasets.catalogue import Catalogue, Size
 from freezeframe.datasets.registry import register_dataset
 from freezeframe.datasets.settings import Source, Split
 from freezeframe.media.frames import decode_jpegs, segments_of
@@ -60,7 +61,10 @@ class Store:
         return {number: self._catalogue_of(table.filter(pc.equal(table["data_set"], number))) for number in numbers}
 
     def _catalogue_of(self, table: pa.Table) -> Catalogue:
-        return Catalogue.from_rows(f"{self.manifest.data} (stored)", table["video"], table["caption"], self)
+        manifest: Any = self.manifest
+        catalogue = Catalogue.from_rows(f"{manifest.data} (stored)", table["video"], table["caption"], self)
+        standard_size = Size(*manifest.standard_size) if manifest.standard_size else None
+        return replace(catalogue.with_queries(manifest.queries), standard_size=standard_size)
 
     def row(self, table: str, key: str, columns: Sequence[str]) -> Row:
         """Raises MediaError for what was rejected when the store was filled."""

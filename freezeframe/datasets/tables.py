@@ -30,7 +30,7 @@ Row = Tuple[int, List[str]]
 _MAX_HEADER_ROW = 50
 _EXCEL_MAX_ROWS = 1 << 20
 _CAPTION_LIKE = re.compile(r"(caption|sentence|text|description|label)\d*")
-_START_TIME_LIKE = re.compile(r"start(time|s|sec|seconds|frame)?")
+_TIME_LIKE = re.compile(r"(start|end)(time|s|sec|seconds|frame|ms)?")
 _SURROGATE = re.compile("[\ud800-\udfff]")  # A JSON escape can give a lone surrogate, which is not a character.
 
 
@@ -56,12 +56,17 @@ VIDEO = Column(
     (
         ("video",),
         ("path", "file", "filename", "filepath", "video_path", "video_file", "video_name", "clip", "clip_name"),
+        ("video_file_name", "image_file_name"),
         ("image", "picture", "image_path"),
         ("video_id", "clip_id", "image_id"),
         ("id",),
     ),
 )
 CAPTION = Column("caption", (("caption", "captions"), ("sentence", "sentences", "text"), ("description",), ("name",)))
+START = Column("start", (("start", "start_time", "start_s", "start_sec", "start_seconds", "begin"),), required=False)
+END = Column("end", (("end", "end_time", "end_s", "end_sec", "end_seconds", "stop"),), required=False)
+# In JSON, a `[start, end]` for each of a list of captions. Reading it gives the roles `start` and `end`.
+TIMESTAMPS = Column.called("timestamps", required=False)
 
 
 def read_table(path: Path, columns: Sequence[Column], encoding: str | None = None, sheet: str | None = None) -> Table:
@@ -99,14 +104,15 @@ def from_records(records: Any, columns: Sequence[Column], where: object) -> Tabl
     if indices is None:
         raise _header_error(header, columns, where, has_header_row=False)
 
+    roles = [role for role in indices if role != "timestamps"]
+    if "timestamps" in indices:
+        roles = list(dict.fromkeys([*roles, "start", "end"]))
+
     def flat_rows() -> Iterator[list[str]]:
         for number, record in enumerate(records, 1):
             cells = {role: record.get(header[index]) for role, index in indices.items()}
-            captions = cells.get("caption")
-            if not isinstance(captions, list):
-                captions = [captions]
-            for caption in captions or [None]:
-                values = [caption if role == "caption" else cell for role, cell in cells.items()]
+            for row in _row_for_each_caption(cells, f"{where}, row {number}"):
+                values = [row.get(role) for role in roles]
                 if any(isinstance(value, (dict, list, bytes)) for value in values):
                     raise DataError(f"{where}, row {number}: expected text, found {str(values)[:200]}.")
                 texts = [_as_text(value) for value in values]
@@ -116,11 +122,28 @@ def from_records(records: Any, columns: Sequence[Column], where: object) -> Tabl
                     )
                 yield texts
 
-    return _collect(flat_rows(), {role: index for index, role in enumerate(indices)})
+    return _collect(flat_rows(), {role: index for index, role in enumerate(roles)})
+
+
+def _row_for_each_caption(cells: dict[str, Any], where: str) -> list[dict[str, Any]]:
+    captions = cells.get("caption")
+    rows = [
+        {**cells, "caption": caption} for caption in (captions or [None] if isinstance(captions, list) else [captions])
+    ]
+    times = cells.get("timestamps")
+    if not times:
+        return rows
+    if (
+        not isinstance(times, list)
+        or len(times) != len(rows)
+        or any(not isinstance(pair, list) or len(pair) != 2 for pair in times)
+    ):
+        raise DataError(f"{where}: timestamps must hold a [start, end] for each caption, not {times!r:.100}.")
+    return [{**row, "start": start, "end": end} for row, (start, end) in zip(rows, times)]
 
 
 def _json_records(content: Any, columns: Sequence[Column], path: Path) -> Any:
-    """The rows in a JSON value: itself, the one list of rows that it holds, its columns, or its captions by video."""
+    """The rows in a JSON value: itself, the one list of rows that it holds, its columns, or its entries by video."""
     if not isinstance(content, dict):
         return content
     if all(isinstance(value, (list, dict)) for value in content.values()) and _match_header(
@@ -135,10 +158,24 @@ def _json_records(content: Any, columns: Sequence[Column], path: Path) -> Any:
     lists = [records for records in lists if _match_header(list(records[0]), columns, path)]
     if len(lists) > 1:
         raise DataError(f"{path} holds several lists of captions. Save the one you mean by itself.")
+    if not lists and (keyed := _keyed_by_video(content, columns, path)):
+        return keyed
     by_video = all(isinstance(value, (str, list)) for value in content.values())
     if not lists and by_video and not any(_match_header(list(content), [column], path) for column in columns):
         return [{"video": video, "caption": captions} for video, captions in content.items()]
     return _with_file_names(lists[0], content.get("images")) if lists else [content]
+
+
+def _keyed_by_video(content: dict[str, Any], columns: Sequence[Column], path: Path) -> list[Any]:
+    """From `{video: {...}}` or `{video: [{...}, ...]}`, where the objects hold captions. It is empty otherwise."""
+    video, *_ = columns[0].names[0]
+    entries = [
+        (name, entry) for name, value in content.items() for entry in (value if isinstance(value, list) else [value])
+    ]
+    if not entries or not all(isinstance(entry, dict) for _, entry in entries):
+        return []
+    records = [{video: name, **entry} for name, entry in entries]
+    return records if _match_header(list(records[0]), columns, path) else []
 
 
 def _with_file_names(records: list[Any], images: Any) -> list[Any]:
@@ -414,8 +451,10 @@ def _warn_of_unused_columns(
         warn_once(
             f"{where}: captions come from '{used['caption']}' (data.caption_column), not from {some_of(captions)}."
         )
-    if any(_START_TIME_LIKE.fullmatch(_normalize(name)) for name in unused):
-        warn_once(f"{where}: start and end times are not read, so each caption stands for its whole file.")
+    if START in columns and (times := [repr(name) for name in unused if _TIME_LIKE.fullmatch(_normalize(name))]):
+        warn_once(f"{where}: {some_of(times)} is not read. A segment takes columns start and end, in seconds.")
+    if "timestamps" in unused and START in columns:
+        warn_once(f"{where}: each caption stands for its whole video. data.queries=moment would read 'timestamps'.")
     for column in columns:
         # A column called `id` or `name` could hold anything, so the user should check the guess.
         is_guess = column.required and len(column.names) > 1

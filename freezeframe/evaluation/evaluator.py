@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,43 +13,31 @@ from torch import Tensor
 
 from freezeframe import __version__
 from freezeframe.batch import Embeddings, Features, batch_size_of, select
-from freezeframe.core.console import logger, warn_once
+from freezeframe.core.console import warn_once
 from freezeframe.core.errors import ConfigError, DataError, MediaError, MediaErrorKind, TrainingError
 from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.errors import SkippedClips
 from freezeframe.datasets.inputs import StoredVideo
-from freezeframe.datasets.registry import open_first
-from freezeframe.datasets.settings import Source
 from freezeframe.datasets.store import Store
-from freezeframe.evaluation.metrics import Ranks, intervals, rank_both_ways, summarise
+from freezeframe.evaluation.moments import MomentEvaluation, score_moments
+from freezeframe.evaluation.scoring import (
+    MOST_IN_A_BANK,
+    Evaluation,
+    Rescoring,
+    describe_data,
+    readable_videos,
+    retrieval_per_video,
+    score_retrieval,
+)
 from freezeframe.inference.embedder import Embedder, encode_videos, free_device_for
 from freezeframe.inference.inputs import eval_transform
-from freezeframe.inference.rescoring import (
-    Scorer,
-    Scorers,
-    cosine_scorer,
-    dual_softmax_scorers,
-    query_bank_scorers,
-    reranked_scorers,
-)
-from freezeframe.inference.settings import EvalSettings
+from freezeframe.inference.rescoring import reranked_scorers
+from freezeframe.inference.settings import EvalSettings, WindowSettings
+from freezeframe.inference.windows import WindowEmbedder
 from freezeframe.models.weights import ResizedModel
 
-FORMAT_VERSION = 1
-_MOST_IN_A_BANK = 8192
 _SECONDS_TIMED = 0.3
 _MOST_TIMINGS = 5
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    catalogue: Catalogue  # The videos that could be read.
-    texts: np.ndarray  # (C, E)
-    videos: np.ndarray  # (V, E)
-    t2v: Ranks
-    v2t: Ranks
-    scorer: Scorer  # What `t2v` ranked by.
-    results: dict[str, Any]  # As `results.json` has it.
 
 
 class Sweep:
@@ -112,25 +101,45 @@ class Evaluator:
     def close(self) -> None:
         self._sweep.close()
 
-    def evaluate(self, catalogue: Catalogue, about: dict[str, Any], bank: Tensor | None) -> Evaluation:
-        """`about` goes into the protocol. `bank` is the model's query bank, which `eval.bank` replaces."""
-        settings, data = self._settings, self.embedder.data
-        if settings.rescore != "bank":
-            bank = None
-        elif settings.bank is not None:
-            bank = self.embedder.encode_query_bank(open_bank(settings.bank), _MOST_IN_A_BANK)
-        elif bank is None:
-            raise ConfigError("This model has no query bank. Set eval.bank to a table of captions, not the test's own.")
-        evaluation = self._score(catalogue, settings, SkippedClips(catalogue, data.strict, data.max_skipped), bank)
-        evaluation.results["protocol"] = {**about, **evaluation.results["protocol"]}
-        if settings.time_order:
-            evaluation.results["time_order"] = self._time_order(evaluation)
-        return evaluation
+    def evaluate(
+        self, catalogue: Catalogue, about: dict[str, Any], bank: Tensor | None, windows: WindowSettings
+    ) -> Evaluation | MomentEvaluation:
+        """`about` goes into the protocol. `bank` is the model's query bank, which `eval.bank` replaces.
+
+        `windows` are those in which the queries of a moment benchmark are looked for.
+        """
+        embedder, settings = self.embedder, self._settings
+        rescoring = Rescoring.of(
+            settings,
+            embedder.model.temperature,
+            None if bank is None else bank.numpy(),
+            lambda captions: embedder.encode_query_bank(captions, MOST_IN_A_BANK).numpy(),
+        )
+        skipped = SkippedClips(catalogue, embedder.data.strict, embedder.data.max_skipped)
+        evaluation: Evaluation | MomentEvaluation
+        if catalogue.queries == "moment":
+            evaluation = self._score_moments(catalogue, skipped, rescoring, windows)
+        else:
+            evaluation = self._score(catalogue, settings, skipped, rescoring)
+            evaluation.results["per_video"] = retrieval_per_video(evaluation)
+            if settings.time_order:
+                evaluation.results["time_order"] = self._time_order(evaluation)
+        scored = evaluation.catalogue
+        results = describe_data(scored, skipped, sum(map(embedder.model.tokenizer.truncates, scored.query_texts())))
+        results["protocol"] = {
+            **about,
+            **results["protocol"],
+            **self._protocol(scored),
+            **rescoring.protocol(evaluation.texts),
+            **evaluation.results.pop("protocol", {}),
+        }
+        return replace(evaluation, results={**results, **evaluation.results})
 
     def validate(self, catalogue: Catalogue, skipped: SkippedClips) -> dict[str, float]:
         """Metrics by name, such as `t2v/R1`, without rescoring. One `skipped` for all calls names a bad clip once."""
         skipped.errors.clear()  # Every clip is tried again, and only what fails now is left out.
-        results = self._score(catalogue, self._settings.model_copy(update={"rescore": "none"}), skipped).results
+        settings = self._settings.model_copy(update={"rescore": "none"})
+        results = self._score(catalogue, settings, skipped, Rescoring("none", 1.0)).results
         self._sweep.pause()
         self._require_agreement(skipped)
         groups = {"t2v": results["t2v"], "v2t": results["v2t"]}
@@ -162,98 +171,62 @@ class Evaluator:
         return 0
 
     def _score(
-        self, catalogue: Catalogue, settings: EvalSettings, skipped: SkippedClips, bank: Tensor | None = None
+        self, catalogue: Catalogue, settings: EvalSettings, skipped: SkippedClips, rescoring: Rescoring
     ) -> Evaluation:
         sweep, shortlist = self._sweep, self._shortlist_length(settings)
         sweep.refresh()
         embedded = encode_videos(sweep.embedders, catalogue, skipped.add, with_tokens=shortlist > 0)
-        readable = np.ones(len(catalogue), bool)
-        readable[list(skipped.errors)] = False
-        if not readable.any():
-            raise DataError(
-                f"None of the {len(catalogue)} clips of {catalogue.name} can be read; the first is "
-                f"{skipped.errors[0]}. If they are in another folder, set data.videos."
-            )
+        readable = readable_videos(catalogue, skipped)
         catalogue = catalogue.select(readable)
         kept = slice(None) if readable.all() else torch.from_numpy(readable)  # A slice makes no copy.
         sweep.pause()
-        text = self.embedder.encode_captions(catalogue, np.arange(len(catalogue.captions)), with_tokens=shortlist > 0)
-        each = [self._rank(catalogue, text, select(videos, kept), settings, bank) for videos, _ in embedded]
-        evaluation = each[sweep.headline]
-        results = {
-            "format_version": FORMAT_VERSION,
-            **evaluation.results,
-            "videos": len(catalogue),
-            "captions": len(catalogue.captions),
-            "skipped": skipped.as_json(),
-            "protocol": self._protocol(evaluation, settings, bank),
-        }
+        text = self.embedder.encode_captions(catalogue, catalogue.query_rows, with_tokens=shortlist > 0)
+
+        def score(video: Embeddings) -> Evaluation:
+            rerank = partial(reranked_scorers, embedder=self.embedder, text=text, video=video, count=shortlist)
+            vectors = text.vector.numpy(), video.vector.numpy()
+            return score_retrieval(catalogue, *vectors, rescoring, rerank if shortlist else None)
+
+        each = [score(select(videos, kept)) for videos, _ in embedded]
+        results = dict(each[sweep.headline].results)
         if settings.is_sweep:
             sweep.pause()
             results["sweep"] = [
                 self._sweep_row(embedder, row, first_batch, with_tokens=shortlist > 0)
                 for embedder, row, (_, first_batch) in zip(sweep.embedders, each, embedded)
             ]
-        return replace(evaluation, results=results)
+        return replace(each[sweep.headline], results=results)
 
-    def _rank(
-        self, catalogue: Catalogue, text: Embeddings, video: Embeddings, settings: EvalSettings, bank: Tensor | None
-    ) -> Evaluation:
-        texts, videos, owners = text.vector.numpy(), video.vector.numpy(), catalogue.video_of_caption
-        if bank is not None:
-            scorers = query_bank_scorers(texts, videos, bank.numpy(), self._temperature)
-        elif settings.rescore == "dual-softmax":
-            scorers = dual_softmax_scorers(texts, videos, self._temperature)
-        else:
-            cosine = cosine_scorer(texts, videos)
-            scorers = Scorers(cosine, cosine)
-        t2v, v2t = rank_both_ways(scorers.t2v, owners, len(catalogue), scorers.v2t)
-        first_stage = {}
-        if shortlist := self._shortlist_length(settings):
-            first_stage = {"first_stage": {"t2v": summarise(t2v), "v2t": summarise(v2t)}}
-            scorers = reranked_scorers(scorers, self.embedder, text, video, shortlist)
-            t2v, v2t = rank_both_ways(scorers.t2v, owners, len(catalogue), scorers.v2t)
-        bounds = {"t2v": intervals(t2v, owners), "v2t": intervals(v2t, np.arange(len(catalogue)))}
-        scores = {"t2v": summarise(t2v), "v2t": summarise(v2t), "intervals": bounds, **first_stage}
-        return Evaluation(catalogue, texts, videos, t2v, v2t, scorers.t2v, scores)
+    def _score_moments(
+        self, catalogue: Catalogue, skipped: SkippedClips, rescoring: Rescoring, windows: WindowSettings
+    ) -> MomentEvaluation:
+        embedder, settings = self.embedder, self._settings
+        if settings.is_sweep or settings.time_order or settings.rerank or settings.offsets > 1:
+            raise ConfigError("Moment retrieval takes no sweep, eval.offsets, eval.rerank or eval.time_order.")
+        texts = embedder.encode_text(catalogue.query_texts()).vector.numpy()
+        embed = partial(WindowEmbedder(embedder, with_tokens=False).embed_whole_files, settings=windows)
+        with embedder.backend.session():
+            distributed = embedder.backend.distributed
+            evaluation = score_moments(catalogue, texts, embed, windows, rescoring, skipped, distributed)
+        evaluation.results["protocol"].update(reader=embedder.data.reader, rerank=0)
+        return evaluation
 
-    @property
-    def _temperature(self) -> float:
-        return self._settings.rescore_temperature or self.embedder.model.temperature
-
-    def _protocol(self, evaluation: Evaluation, settings: EvalSettings, bank: Tensor | None) -> dict[str, Any]:
-        embedder, catalogue = self._sweep.embedders[self._sweep.headline], evaluation.catalogue
+    def _protocol(self, catalogue: Catalogue) -> dict[str, Any]:
+        embedder = self._sweep.embedders[self._sweep.headline]
         transform = eval_transform(embedder.model)
-        protocol = {
-            "data": catalogue.name,
-            "data_fingerprint": catalogue.fingerprint(ordered=False),
+        return {
             "frames": embedder.frames,
-            "offsets": settings.offsets,
+            "offsets": self._settings.offsets,
             "image_size": transform.size,
             "resize": f"{transform.mode}, {'centre crop' if transform.crop else 'squashed'}",
             "max_tokens": embedder.model.tokenizer.max_tokens,
             "reader": _describe_source(embedder, catalogue),
-            "queries": "every caption; a video's rank is that of its best caption",
-            "ties": "expected value under a random order",
-            "interval": "95% Wilson, with each video's captions as a cluster",
             "backend": embedder.backend.name,
             "precision": embedder.encoder.precision,
             "products": embedder.encoder.matmul_library,
             "versions": {"freezeframe": __version__, "torch": str(torch.__version__)},
-            "rescore": settings.rescore,
-            "rerank": self._shortlist_length(settings),
+            "rerank": self._shortlist_length(self._settings),
         }
-        if settings.rescore != "none":
-            protocol["rescore_temperature"] = round(self._temperature, 6)
-        if bank is not None:
-            protocol.update(bank=settings.bank or "the model's", bank_captions=len(bank))
-            sample = evaluation.texts[:1000]
-            leaked = int(((sample @ bank.numpy().T).max(axis=1) > 1 - 1e-6).sum())
-            if leaked > len(sample) / 2:
-                logger.warning(
-                    f"the query bank holds {leaked:,} or more of these very captions, so the score leans high."
-                )
-        return protocol
 
     def _sweep_row(
         self, embedder: Embedder, evaluation: Evaluation, batch: Tensor | Features | None, with_tokens: bool
@@ -291,14 +264,11 @@ class Evaluator:
         embedder, catalogue = self._sweep.embedders[self._sweep.headline], evaluation.catalogue
         (backwards,) = encode_videos([embedder], catalogue, refuse, reverse=True)
         difference = evaluation.videos - backwards.embeddings.vector.numpy()
-        margin = np.einsum("ce,ce->c", evaluation.texts, difference[catalogue.video_of_caption])
+        margin = np.einsum(
+            "ce,ce->c", evaluation.texts[catalogue.query_numbers], difference[catalogue.video_of_caption]
+        )
         # A model that is blind to order differs from itself by rounding alone, and earns a half.
         return 100 * float(np.where(abs(margin) < 1e-6, 0.5, margin > 0).mean())
-
-
-def open_bank(table: str) -> Catalogue:
-    """The captions that `eval.bank` names."""
-    return open_first(Source(path=table), ["train"])[0]
 
 
 def _describe_source(embedder: Embedder, catalogue: Catalogue) -> str:

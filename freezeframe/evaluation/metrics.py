@@ -1,10 +1,10 @@
-"""Retrieval metrics: ranks with fair ties, recall at K, median and mean rank, and confidence intervals."""
+"""Retrieval metrics: ranks with fair ties, recall at K, median and mean rank, MRR, nDCG, and confidence intervals."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from freezeframe.core.errors import DataError
 from freezeframe.inference.rescoring import Scorer
 
 RECALLS = (1, 5, 10, 50)
+NDCG_DEPTH = 10
 _BLOCK_SCORES = 1 << 22  # The similarity matrix is computed in blocks of this size, to bound memory.
 _Z95 = 1.959964
 
@@ -23,6 +24,7 @@ class Ranks:
     better: np.ndarray  # Negatives that score higher.
     tied: np.ndarray  # Negatives that score the same.
     true_tied: np.ndarray  # Positives with that score: at least one.
+    ndcg: np.ndarray  # At NDCG_DEPTH, over all positives, if ties are broken at random.
 
     def expected(self) -> np.ndarray:
         """(Q,) the mean rank, from 1, if ties are broken at random."""
@@ -37,28 +39,57 @@ class Ranks:
             missed *= np.where(self.better + place < k, negatives / (negatives + self.true_tied), 1.0)
         return 1 - missed
 
+    def reciprocal(self) -> np.ndarray:
+        """(Q,) the mean reciprocal rank of the first positive, if ties are broken at random."""
+        reciprocal = 1 / (self.better + 1)
+        for query in np.flatnonzero(self.tied):
+            negatives_left = np.arange(self.tied[query], -1, -1)
+            still_missed = np.cumprod(negatives_left / (negatives_left + self.true_tied[query]))
+            first_hit = -np.diff(still_missed, prepend=1)
+            reciprocal[query] = (first_hit / (self.better[query] + 1 + np.arange(len(first_hit)))).sum()
+        return reciprocal
 
-def rank_both_ways(
-    score: Scorer, video_of_caption: np.ndarray, videos: int, reverse: Scorer | None = None
-) -> tuple[Ranks, Ranks]:
-    """Text-to-video, and video-to-text by `reverse` if given. A video without a caption is only a candidate."""
-    everything = slice(None)
-    columns = np.arange(videos)
-    by_caption = []
-    for rows in _blocks(len(video_of_caption), videos):
-        block = score(rows, everything)
+
+class Relevance(NamedTuple):
+    """The P true pairs among `shape`, which is (queries, videos). A query may have several videos, and vice versa."""
+
+    query: np.ndarray  # (P,)
+    video: np.ndarray  # (P,)
+    shape: tuple[int, int]
+
+    def transposed(self) -> Relevance:
+        return Relevance(self.video, self.query, (self.shape[1], self.shape[0]))
+
+    def mask(self, rows: slice) -> np.ndarray:
+        """(rows, videos) bool"""
+        start, stop, _ = rows.indices(self.shape[0])
+        within = (self.query >= start) & (self.query < stop)
+        mask = np.zeros((stop - start, self.shape[1]), bool)
+        mask[self.query[within] - start, self.video[within]] = True
+        return mask
+
+
+def rank_both_ways(score: Scorer, relevance: Relevance, reverse: Scorer | None = None) -> tuple[Ranks, Ranks]:
+    """Text-to-video, and video-to-text by `reverse` if given. Whatever has no positive is only a candidate."""
+
+    def t2v(rows: slice) -> np.ndarray:
+        block = score(rows, slice(None))
         if not np.isfinite(block).all():
             caption, video = np.argwhere(~np.isfinite(block))[0]
             raise DataError(f"The score of caption {rows.start + caption} with video {video} is not finite.")
-        by_caption.append(_rank(block, video_of_caption[rows, None] == columns))
-    by_video = [
-        _rank((reverse or score)(everything, clips).T, columns[clips, None] == video_of_caption)
-        for clips in _blocks(videos, len(video_of_caption))
-    ]
-    t2v = np.concatenate(by_caption, axis=1)
-    v2t = np.concatenate(by_video, axis=1)
-    has_caption = v2t[2] > 0
-    return Ranks(*t2v), Ranks(*v2t[:, has_caption])
+        return block
+
+    def v2t(rows: slice) -> np.ndarray:
+        return (reverse or score)(slice(None), rows).T
+
+    return _rank_in_blocks(t2v, relevance), _rank_in_blocks(v2t, relevance.transposed())
+
+
+def _rank_in_blocks(scores_of: Callable[[slice], np.ndarray], relevance: Relevance) -> Ranks:
+    blocks = [_rank(scores_of(rows), relevance.mask(rows)) for rows in _blocks(*relevance.shape)]
+    better, tied, true_tied, ndcg = (np.concatenate(parts) for parts in zip(*blocks))
+    has_positive = true_tied > 0
+    return Ranks(better[has_positive], tied[has_positive], true_tied[has_positive], ndcg[has_positive])
 
 
 def _blocks(queries: int, candidates: int) -> list[slice]:
@@ -66,34 +97,64 @@ def _blocks(queries: int, candidates: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, queries, size)]
 
 
-def _rank(scores: np.ndarray, positive: np.ndarray) -> np.ndarray:
-    """Scores and a mask of the positives (Q, N) -> better, tied, true_tied (3, Q)."""
+def _rank(scores: np.ndarray, positive: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The fields of `Ranks`, from scores and a mask of the positives (Q, N)."""
     best = scores.max(axis=1, where=positive, initial=-np.inf, keepdims=True)
     ties = scores == best
+    better = np.count_nonzero(scores > best, axis=1)
     true_tied = np.count_nonzero(ties & positive, axis=1)
-    return np.stack([np.count_nonzero(scores > best, axis=1), np.count_nonzero(ties, axis=1) - true_tied, true_tied])
+    ndcg = np.zeros(len(scores))
+    in_reach = (better < NDCG_DEPTH) & (true_tied > 0)
+    ndcg[in_reach] = _ndcg(scores[in_reach], positive[in_reach])
+    return better, np.count_nonzero(ties, axis=1) - true_tied, true_tied, ndcg
+
+
+def _ndcg(scores: np.ndarray, positive: np.ndarray) -> np.ndarray:
+    """(Q,) with binary gains. Each place earns the share of positives among the items that tie for it."""
+    depth = min(NDCG_DEPTH, scores.shape[1])
+    discounts = 1 / np.log2(np.arange(depth) + 2)
+    top = -np.sort(np.partition(-scores, depth - 1, axis=1)[:, :depth], axis=1)
+    rows, columns = np.nonzero(scores >= top[:, -1:])
+    values, is_positive = scores[rows, columns], positive[rows, columns]
+    gain = np.zeros(len(scores))
+    for place, discount in enumerate(discounts):
+        ties = values == top[rows, place]
+        gain += discount * np.bincount(rows, ties & is_positive, len(top)) / np.bincount(rows, ties, len(top))
+    ideal = np.cumsum(discounts)[np.minimum(np.count_nonzero(positive, axis=1), depth) - 1]
+    return gain / ideal
 
 
 def retrieval_metrics(scores: Any, video_of_caption: Any) -> dict[str, dict[str, float]]:
     """`t2v` and `v2t` from scores (captions, videos) and each caption's column, as arrays or tensors.
 
-    Each has R1, R5, R10, R50 and GeoMean (of the first three) in percent, and MedR and MeanR from 1.
+    Where a caption has several right videos, `video_of_caption` is a boolean matrix of the scores' shape.
+    Each has R1, R5, R10, R50, GeoMean (of the first three), MRR and nDCG@10 in percent, and MedR and MeanR from 1.
     """
-    matrix, targets = _to_numpy(scores), _to_numpy(video_of_caption)
+    matrix = to_numpy(scores)
     if matrix.ndim != 2 or matrix.size == 0:
         raise DataError(f"scores must be a matrix of captions by videos, not of shape {matrix.shape}.")
-    if targets.shape != matrix.shape[:1]:
-        raise DataError(
-            f"scores has {len(matrix)} rows, one for each caption, but video_of_caption has shape {targets.shape}."
-        )
-    if targets.dtype.kind not in "iu" or targets.min() < 0 or targets.max() >= matrix.shape[1]:
-        raise DataError(f"video_of_caption must hold column numbers from 0 to {matrix.shape[1] - 1}.")
+    relevance = _relevance_of(to_numpy(video_of_caption), *matrix.shape)
     dtype = matrix.dtype if matrix.dtype.kind == "f" else np.float64
-    t2v, v2t = rank_both_ways(lambda rows, columns: np.asarray(matrix[rows, columns], dtype), targets, matrix.shape[1])
+    t2v, v2t = rank_both_ways(lambda rows, columns: np.asarray(matrix[rows, columns], dtype), relevance)
     return {"t2v": summarise(t2v), "v2t": summarise(v2t)}
 
 
-def _to_numpy(value: Any) -> np.ndarray:
+def _relevance_of(targets: np.ndarray, captions: int, videos: int) -> Relevance:
+    if targets.dtype == bool and targets.shape == (captions, videos):
+        if not targets.any(axis=1).all():
+            raise DataError(f"Caption {targets.any(axis=1).argmin()} has no right video.")
+        rows, columns = np.nonzero(targets)
+        return Relevance(rows, columns, (captions, videos))
+    if targets.shape != (captions,):
+        raise DataError(
+            f"scores has {captions} rows, one for each caption, but video_of_caption has shape {targets.shape}."
+        )
+    if targets.dtype.kind not in "iu" or targets.min() < 0 or targets.max() >= videos:
+        raise DataError(f"video_of_caption must hold column numbers from 0 to {videos - 1}.")
+    return Relevance(np.arange(captions), targets, (captions, videos))
+
+
+def to_numpy(value: Any) -> np.ndarray:
     if hasattr(value, "detach"):
         value = value.detach().cpu()
         if value.is_floating_point() and value.element_size() < 4:  # NumPy has no bfloat16.
@@ -109,16 +170,23 @@ def summarise(ranks: Ranks) -> dict[str, float]:
         "MedR": float(np.median(expected)),
         "MeanR": float(expected.mean()),
         "GeoMean": (recalls["R1"] * recalls["R5"] * recalls["R10"]) ** (1 / 3),
+        "MRR": 100 * float(ranks.reciprocal().mean()),
+        "nDCG@10": 100 * float(ranks.ndcg.mean()),
     }
     return {name: round(value, 10) for name, value in summary.items()}
 
 
+def per_query(ranks: Ranks) -> dict[str, np.ndarray]:
+    """(Q,) from 0 to 1, for the metrics that are means over queries and that papers compare."""
+    return {**{f"R{k}": ranks.hits(k) for k in (1, 5, 10)}, "MRR": ranks.reciprocal(), "nDCG@10": ranks.ndcg}
+
+
 def intervals(ranks: Ranks, video_of_query: np.ndarray) -> dict[str, list[float]]:
     """The 95% interval of each recall, in percent, over other draws of queries against this gallery."""
-    return {f"R{k}": _wilson(ranks.hits(k), video_of_query) for k in RECALLS}
+    return {f"R{k}": wilson_interval(ranks.hits(k), video_of_query) for k in RECALLS}
 
 
-def _wilson(hits: np.ndarray, groups: np.ndarray) -> list[float]:
+def wilson_interval(hits: np.ndarray, groups: np.ndarray) -> list[float]:
     """The Wilson score interval, at the effective sample size.
 
     Captions of one video succeed and fail together, so counting each in full would make it too narrow.

@@ -3,71 +3,93 @@
 from __future__ import annotations
 
 import base64
-import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Mapping, Sequence, Tuple
+from typing import TYPE_CHECKING, Any, Mapping, Sequence
 
-import jinja2
 import numpy as np
 from PIL import Image, ImageOps
 
-from freezeframe.core.errors import ConfigError, MediaError
-from freezeframe.core.files import require_writable, write_text
+from freezeframe.core.errors import MediaError
 from freezeframe.core.paths import unescape_name
 from freezeframe.datasets.catalogue import Catalogue, FrameSource
+from freezeframe.evaluation.pages import curve, line_chart, write_page
+from freezeframe.evaluation.scoring import Evaluation
 from freezeframe.media.frames import encode_jpeg, uniform_positions
 
-if TYPE_CHECKING:  # A wrong path for a report is refused before torch is imported.
-    from freezeframe.evaluation.evaluator import Evaluation
+if TYPE_CHECKING:
+    from freezeframe.evaluation.moments import MomentEvaluation
 
-DIRECTIONS = {"t2v": "Text to video", "v2t": "Video to text"}
-COLUMNS = {"R1": "R@1", "R5": "R@5", "R10": "R@10", "R50": "R@50", "MedR": "MedR", "MeanR": "MeanR"}
-# A line of a chart, as (x, y) pairs.
-Points = Sequence[Tuple[float, float]]
+TASKS = {"t2v": "Text to video", "v2t": "Video to text", "moments": "Moments"}
+COLUMNS = {
+    "R1": "R@1",
+    "R5": "R@5",
+    "R10": "R@10",
+    "R50": "R@50",
+    "MedR": "MedR",
+    "MeanR": "MeanR",
+    "MRR": "MRR",
+    "nDCG@10": "nDCG@10",
+}
+MOMENT_COLUMNS = {name: name for name in ("R1@0.5", "R1@0.7", "mAP@0.5", "mAP@0.75", "mAP")}
 
 _EXAMPLE_QUERIES = 6
 _VIDEOS_PER_QUERY = 3
 _THUMBNAIL_SIDE = 96
-_MAX_POINTS = 400
-# The report's Content-Security-Policy. It also identifies reports of earlier releases, so it must not change.
-POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-_OTHER_FORMATS = ".md .txt .rst .tex .csv .tsv .json .yaml .xlsx .docx .pdf .png .svg".split()  # noqa: SIM905
 
 
 def write_report(
     path: Path,
     title: str,
-    evaluation: Evaluation | None,
+    evaluation: Evaluation | MomentEvaluation | None,
     files: FrameSource,
     history: Sequence[Mapping[str, Any]] = (),
 ) -> None:
     """`history` is the rows of a run's `metrics.jsonl`."""
     results = evaluation.results if evaluation else {}
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    page = environment.get_template("report.html.jinja").render(
+    write_page(
+        path,
+        "report.html.jinja",
         title=title,
-        policy=POLICY,
-        directions=DIRECTIONS,
-        columns=COLUMNS,
+        tasks=tasks_in(results),
+        columns=columns_of(results),
         results=results,
         headline=headline(results) if results else "",
+        data=data_title(results) if results else "",
         sweep_charts=_sweep_charts(results.get("sweep", [])),
         training_charts=_training_charts(history),
-        examples=_examples(evaluation, files) if evaluation else {},
+        examples=_examples(evaluation, files) if isinstance(evaluation, Evaluation) else {},
     )
-    write_text(path, page + "\n")
+
+
+def tasks_in(results: Mapping[str, Any]) -> dict[str, str]:
+    return {task: label for task, label in TASKS.items() if task in results}
+
+
+def columns_of(results: Mapping[str, Any]) -> dict[str, str]:
+    return MOMENT_COLUMNS if "moments" in results else COLUMNS
+
+
+def data_title(results: Mapping[str, Any]) -> str:
+    """The data's name, with a warning if it is a benchmark's split of another size than papers score."""
+    name, standard = results["protocol"]["data"], results.get("standard_size")
+    if standard is None or all(count == results[key] for key, count in standard.items()):
+        return name
+    return f"{name}, NOT the standard {standard['videos']:,} videos and {standard['queries']:,} queries"
 
 
 def headline(results: Mapping[str, Any]) -> str:
     """What was scored, and what a reader must know before quoting the score."""
     protocol = results["protocol"]
-    text = f"{protocol['data']}: {results['videos']:,} videos, {results['captions']:,} captions."
+    # A protocol's description begins with the name of its queries, unless they are plain captions.
+    noun = "paragraphs" if protocol["queries"].startswith("paragraph") else "captions"
+    if "moments" in results or results["queries"] != results["captions"]:
+        noun = "queries"
+    text = f"{data_title(results)}: {results['videos']:,} videos, {results['queries']:,} {noun}."
+    if "moments" in results:
+        text += f" Each is looked for within its video, in windows of {protocol['window']:g} s."
+    if results["truncated"]:
+        limit = f" to {protocol['max_tokens']} tokens" if "max_tokens" in protocol else ""
+        text += f" {results['truncated']:,} of them were truncated{limit}."
     if results["skipped"]:
         text += f" {len(results['skipped']):,} unreadable clip(s) were left out."
     if protocol["rescore"] != "none":
@@ -92,7 +114,8 @@ def headline(results: Mapping[str, Any]) -> str:
 def _examples(evaluation: Evaluation, files: FrameSource) -> dict[str, list[dict[str, Any]]]:
     """The best and the worst queries, each with its top videos and its ground truth."""
     catalogue = evaluation.catalogue
-    targets = catalogue.video_of_caption
+    targets = catalogue.video_of_caption[catalogue.query_rows]
+    texts = catalogue.query_texts()
     names = catalogue.names()
     ranks = evaluation.t2v.expected()
 
@@ -103,12 +126,12 @@ def _examples(evaluation: Evaluation, files: FrameSource) -> dict[str, list[dict
             {
                 "name": unescape_name(names[video].as_py()),
                 "score": scores[video],
-                "is_target": video == targets[row],
+                "is_target": video in catalogue.video_of_caption[catalogue.query_numbers == row],
                 **_thumbnail(catalogue, video, files),
             }
             for video in dict.fromkeys([*top, int(targets[row])])
         ]
-        return {"caption": catalogue.caption(row), "rank": ranks[row], "videos": videos}
+        return {"caption": texts[row], "rank": ranks[row], "videos": videos}
 
     target_scores = np.einsum("ce,ce->c", evaluation.texts, evaluation.videos[targets])
     order = np.lexsort((-target_scores, ranks))
@@ -144,51 +167,14 @@ def _sweep_charts(sweep: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
         series = {
             name: [(row["clips_per_second"], row["t2v"][f"R{k}"]) for row in rows] for name, rows in by_size.items()
         }
-        charts.append(_chart(f"R@{k} against clips a second", series, labels))
+        charts.append(line_chart(f"R@{k} against clips a second", series, labels))
     return [chart for chart in charts if chart]
 
 
 def _training_charts(history: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    def curve(key: str) -> Points:
-        return [(row["step"], row[key]) for row in history if key in row]
-
     charts = [
-        _chart("Training loss by step", {"loss": curve("loss")}),
-        _chart("Validation, text to video", {f"R@{k}": curve(f"val/t2v/R{k}") for k in (1, 5, 10)}),
-        _chart("Clips a second", {"clips/s": curve("clips_per_second")}),
+        line_chart("Training loss by step", {"loss": curve(history, "loss")}),
+        line_chart("Validation, text to video", {f"R@{k}": curve(history, f"val/t2v/R{k}") for k in (1, 5, 10)}),
+        line_chart("Clips a second", {"clips/s": curve(history, "clips_per_second")}),
     ]
     return [chart for chart in charts if chart]
-
-
-def _chart(title: str, series: Mapping[str, Points], labels: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """A line chart whose axes start at zero; empty if there are no points. `labels` has a label for each point."""
-    lines = {name: _downsample(points) for name, points in series.items() if points}
-    if not lines:
-        return {}
-    max_x, max_y = np.concatenate(list(lines.values())).max(axis=0)
-    return {"title": title, "lines": lines, "labels": labels or {}, "x_ticks": _ticks(max_x), "y_ticks": _ticks(max_y)}
-
-
-def _downsample(points: Points) -> np.ndarray:
-    groups = np.array_split(np.array(points, float), min(len(points), _MAX_POINTS))
-    return np.array([group.mean(axis=0) for group in groups])
-
-
-def _ticks(top: float) -> list[float]:
-    """Round numbers from zero to `top` or just beyond."""
-    top = top if top > 0 else 1.0
-    unit = 10 ** math.floor(math.log10(top / 5))
-    step = next(unit * factor for factor in (1, 2, 5, 10) if top / (unit * factor) <= 5 + 1e-9)
-    return [step * count for count in range(math.ceil(top / step - 1e-9) + 1)]
-
-
-def require_report_target(path: Path) -> None:
-    if path.suffix.lower() in _OTHER_FORMATS:
-        raise ConfigError(f"A report is an HTML page, so it cannot be called {path.name}. Name it {path.stem}.html.")
-    require_writable(path, _is_report)
-
-
-def _is_report(path: Path) -> bool:
-    with path.open("rb") as file:
-        head = file.read(512)
-    return head.startswith(b"<!doctype html>") and POLICY.encode() in head

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 from dataclasses import replace
-from typing import Callable, Iterable, NamedTuple, Sequence, Union
+from typing import Any, Callable, Iterable, NamedTuple, Sequence, Union
 
 import numpy as np
 import torch
@@ -28,10 +28,10 @@ from freezeframe.batch import (
     text_of,
     video_of,
 )
+from freezeframe.core.clips import ClipRef
 from freezeframe.core.console import ProgressBar
 from freezeframe.core.errors import ConfigError, DataError, MediaError, ModelError
 from freezeframe.core.paths import escape_name, expand
-from freezeframe.core.seeding import rng_for
 from freezeframe.datasets.catalogue import Catalogue, require_caption
 from freezeframe.datasets.clips import ClipDataset, EvalSamples, EvalView, errors_in
 from freezeframe.datasets.inputs import StoredText, StoredVideo
@@ -47,6 +47,7 @@ from freezeframe.models.layers import l2_normalize
 from freezeframe.models.speech import SpeechModel
 
 Paths = Union[str, "os.PathLike[str]", Iterable[Union[str, "os.PathLike[str]"]]]
+Times = Union[float, str, Iterable[Union[float, str, None]], None]  # One time for all videos, or one for each.
 _STORED_CAPTIONS_AT_ONCE = 1024
 _PAIRS_AT_ONCE = 256
 
@@ -84,6 +85,17 @@ class Embedder:
             other.planner = InputPlanner(model, self.backend.capabilities, self.planner.training)
             other.encoder = self.backend.encoder(model.network, self.settings.batch_size, self.settings.precision)
         return other
+
+    def with_settings(self, settings: EmbedSettings, data: DataSettings) -> Embedder:
+        """Another embedder of the same model. What those settings leave unset stays as it is in this one."""
+        self.encoder.pause()  # Two compiled programs cannot share IPUs.
+        changes = [{name: getattr(given, name) for name in given.model_fields_set} for given in (settings, data)]
+        return Embedder(
+            self.model,
+            self.backend,
+            self.settings.model_copy(update=changes[0]),
+            self.data.model_copy(update=changes[1]),
+        )
 
     @property
     def dim(self) -> int:
@@ -139,8 +151,7 @@ class Embedder:
 
     def encode_query_bank(self, catalogue: Catalogue, count: int) -> Tensor:
         """(count at most, E): a fixed choice of a catalogue's captions."""
-        rows = np.sort(rng_for("bank").permutation(len(catalogue.captions))[:count])
-        return self.encode_captions(catalogue, rows).vector
+        return self.encode_captions(catalogue, catalogue.sample_rows(count)).vector
 
     def encode_clips(
         self, video: Tensor | Features, audio: Audio | None = None, with_tokens: bool = False, views: int = 1
@@ -172,13 +183,14 @@ class Embedder:
         features = [select(self.encoder.run(network.video.features, batch[None], with_patches), 0) for batch in batches]
         return self.encode_clips(select(concatenate(features), layout), with_tokens=with_tokens)
 
-    def encode_files(self, paths: Paths) -> Tensor:
+    def encode_files(self, paths: Paths, start: Times = None, end: Times = None) -> Tensor:
         """(N, E). An unreadable file raises."""
         listed = [paths] if isinstance(paths, (str, os.PathLike)) else list(paths)
         for number, path in enumerate(listed):
             if not isinstance(path, (str, os.PathLike)):
                 raise DataError(f"Video {number} is a {type(path).__name__}, not a file's path.")
-        names = [escape_name(str(expand(path))) for path in listed]
+        times = zip(_one_each(start, len(listed), "start"), _one_each(end, len(listed), "end"))
+        names = [escape_name(ClipRef.of(str(expand(path)), *own).key) for path, own in zip(listed, times)]
         catalogue = Catalogue.from_rows("the given files", names, [""] * len(names))
 
         def refuse(video: int, error: MediaError) -> None:
@@ -282,6 +294,15 @@ def encode_videos(
     return [EmbeddedVideos(embeddings, first_batches.get(number)) for number, embeddings in enumerate(gathered)]
 
 
+def _one_each(times: Times, count: int, name: str) -> list[Any]:
+    if isinstance(times, str) or not isinstance(times, Iterable):
+        return [times] * count
+    listed = times.tolist() if hasattr(times, "tolist") else list(times)
+    if len(listed) != count:
+        raise DataError(f"{name} has {len(listed)} times for {count} video(s). Give one, or one for each.")
+    return listed
+
+
 def _reversed(video: Tensor | Features, views: int) -> Tensor | Features:
     return map_tensors(lambda tensor: tensor.unflatten(1, (views, -1)).flip(2).flatten(1, 2), video)
 
@@ -336,26 +357,30 @@ def require_finite(embeddings: Embeddings, name_of: Callable[[int], str]) -> Emb
 class LoadedModel:
     """What `freezeframe.load` returns. It embeds text and video in one space, where a dot product is a score."""
 
-    def __init__(self, embedder: Embedder) -> None:
-        self._embedder = embedder
+    def __init__(self, embedder: Embedder, name: str) -> None:
+        self.embedder = embedder
+        self.name = name
 
     @property
     def dim(self) -> int:
-        return self._embedder.dim
+        return self.embedder.dim
 
     def encode_text(self, texts: str | Iterable[str]) -> Tensor:
         """L2-normalised float32 embeddings (N, dim), on the CPU."""
-        return self._embedder.encode_text(texts).vector
+        return self.embedder.encode_text(texts).vector
 
-    def encode_video(self, paths: Paths) -> Tensor:
-        """L2-normalised float32 embeddings (N, dim), on the CPU. Pictures work too. An unreadable file raises."""
-        return self._embedder.encode_files(paths)
+    def encode_video(self, paths: Paths, start: Times = None, end: Times = None) -> Tensor:
+        """L2-normalised float32 embeddings (N, dim), on the CPU. Pictures work too. An unreadable file raises.
+
+        `start` and `end`, in seconds or as clock times, make segments of them: one time for all, or one for each.
+        """
+        return self.embedder.encode_files(paths, start, end)
 
     def scores(self, texts: Tensor, videos: Tensor, rescore: str = "none") -> Tensor:
         """(N, M) from the results of `encode_text` and `encode_video`: cosines, or with `rescore="bank"` QB-Norm."""
         if not all(isinstance(rows, Tensor) and rows.shape[1:] == (self.dim,) for rows in (texts, videos)):
             raise DataError(f"scores takes what encode_text and encode_video give: tensors (N, {self.dim}).")
-        model = self._embedder.model
+        model = self.embedder.model
         if rescore == "none":
             return texts @ videos.T
         if rescore != "bank" or model.bank is None:
@@ -365,4 +390,4 @@ class LoadedModel:
 
     def close(self) -> None:
         """Frees the IPUs, if it holds any."""
-        self._embedder.close()
+        self.embedder.close()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, List, Literal
 
-from pydantic import Field, PositiveInt, TypeAdapter, field_validator
+from pydantic import Field, PositiveInt, TypeAdapter, field_validator, model_validator
 
 from freezeframe.backends.settings import EmbedPrecision
 from freezeframe.core.settings import Settings
@@ -64,3 +64,22 @@ class EvalSettings(EmbedSettings):
     one."""
     time_order: bool = False
     """Also report how often a caption scores its clip above the same clip played backwards."""
+
+
+class WindowSettings(Settings):
+    """The part of the `index` section that moment benchmarks use too."""
+
+    window: float = Field(4.0, ge=0.1, le=3600)
+    """Sliding window length, in seconds. Each window gets one embedding."""
+    stride: float | None = Field(None, ge=0.05)
+    """Sliding window stride, in seconds. Default: half a window."""
+
+    @model_validator(mode="after")
+    def _no_gaps(self) -> WindowSettings:
+        if self.effective_stride > self.window:
+            raise ValueError("a stride longer than the window would leave moments that cannot be found")
+        return self
+
+    @property
+    def effective_stride(self) -> float:
+        return self.stride or self.window / 2

@@ -16,7 +16,9 @@ from typing import Any, BinaryIO, Callable, Iterator, NamedTuple
 import av
 
 from freezeframe.core import limits
+from freezeframe.core.archives import Member, open_file, status_of
 from freezeframe.core.errors import MediaError, MediaErrorKind
+from freezeframe.core.fingerprints import file_state
 from freezeframe.media.display import Crop, require_size_limits
 
 _MIN_COMPLETE_FRACTION = 0.98  # Some muxers misstate the file's size by a few bytes.
@@ -70,16 +72,19 @@ _Parser = Callable[[BinaryIO, int, int], Iterator[_Element]]
 def inspect_file(path: str) -> ContainerFamily:
     """Raises MediaError for a file that is missing, empty, truncated or not media at all."""
     try:
-        status = Path(path).stat()
+        size, status = status_of(path)
+        member = Member.of(path)
+        if member is not None and size < member.size:
+            raise MediaError(path, f"its shard is cut short, and holds {size:,} of its {member.size:,} bytes")
         if not stat.S_ISREG(status.st_mode):
             raise MediaError(path, "it is a folder or a device, not a file")
-        if status.st_size == 0:
+        if size == 0:
             raise MediaError(path, "the file is empty")
-        with Path(path).open("rb") as file:
+        with open_file(path) as file:
             head = file.read(64)
             family = ContainerFamily.of(head)
-            declared = _declared_size(file, family, status.st_size)
-            changes_pid = family is ContainerFamily.TRANSPORT_STREAM and _changes_video_pid(file, status.st_size)
+            declared = _declared_size(file, family, size)
+            changes_pid = family is ContainerFamily.TRANSPORT_STREAM and _changes_video_pid(file, size)
     except (FileNotFoundError, NotADirectoryError):
         raise MediaError(path, f"the file does not exist{_similar_name(Path(path))}", MediaErrorKind.MISSING) from None
     except (OSError, ValueError) as error:
@@ -92,8 +97,8 @@ def inspect_file(path: str) -> ContainerFamily:
         raise MediaError(path, "it is a playlist, not a video")
     if family is ContainerFamily.GIF:  # FFmpeg would refuse a huge GIF too, but would not say why.
         require_size_limits(path, int.from_bytes(head[6:8], "little"), int.from_bytes(head[8:10], "little"))
-    if status.st_size < declared * _MIN_COMPLETE_FRACTION:  # It would decode, and pass for a shorter clip.
-        raise MediaError(path, f"the file is cut short: {status.st_size:,} of {declared:,} bytes")
+    if size < declared * _MIN_COMPLETE_FRACTION:  # It would decode, and pass for a shorter clip.
+        raise MediaError(path, f"the file is cut short: {size:,} of {declared:,} bytes")
     if changes_pid:
         raise MediaError(path, "it joins recordings with different stream ids (PIDs); use them as separate files")
     return family
@@ -106,7 +111,7 @@ def media_errors(path: str) -> Iterator[None]:
         yield
     except av.FFmpegError as error:
         # FFmpeg reports some damage with the same codes as a drive that was unmounted during the read.
-        is_gone = isinstance(error, OSError) and not Path(path).exists()
+        is_gone = isinstance(error, OSError) and not file_state(path)
         kind = MediaErrorKind.MISSING if is_gone else MediaErrorKind.CORRUPT
         raise MediaError(path, f"the file cannot be decoded ({error.strerror})", kind) from None
 
@@ -115,10 +120,15 @@ def open_container(path: str, family: ContainerFamily) -> Any:
     """`family` is what `inspect_file` returned."""
     # Given options, PyAV 12 crashes on a stream that appears after the header, as FLV's do.
     header_lists_streams = family in (ContainerFamily.MP4, ContainerFamily.MATROSKA, ContainerFamily.GIF)
+    # With the whitelist, the protocol keeps FFmpeg from taking any name for a URL.
+    url, protocols = f"file:{Path(path).absolute()}", "file"
+    if member := Member.of(path):
+        byte_range = f"start,{member.offset},end,{member.offset + member.size}"
+        url, protocols = f"subfile,,{byte_range},,:file:{Path(member.shard).absolute()}", "subfile,file"
     container = av.open(
-        f"file:{Path(path).absolute()}",  # With the whitelist, this keeps FFmpeg from taking any name for a URL.
+        url,
         options=dict(_DECODER_LIMITS) if header_lists_streams else {},
-        container_options={"protocol_whitelist": "file"},
+        container_options={"protocol_whitelist": protocols},
         metadata_errors="ignore",
     )
     if container.format.name in _REFUSED_DEMUXERS:
@@ -160,8 +170,8 @@ def declared_crop(path: str, family: ContainerFamily, stream: Any, width: int, h
     whole = Crop(0, 0, width, height)
     if family not in (ContainerFamily.MP4, ContainerFamily.MATROSKA):
         return whole
-    with Path(path).open("rb") as file:
-        root = _Element(b"", 0, os.fstat(file.fileno()).st_size)
+    with open_file(path) as file:
+        root = _Element(b"", 0, file.seek(0, os.SEEK_END))
         read = _mp4_clean_aperture if family is ContainerFamily.MP4 else _matroska_pixel_crop
         crop = read(file, root, stream, width, height)
     # Players ignore a crop that does not lie within the frame.

@@ -15,6 +15,7 @@ from typing import Any, BinaryIO, Callable, Iterator, Sequence
 
 import numpy as np
 
+from freezeframe.core.archives import Member
 from freezeframe.core.errors import MediaError, MediaErrorKind, first_line
 from freezeframe.core.fingerprints import file_state
 from freezeframe.core.host import ignore_signals
@@ -22,39 +23,45 @@ from freezeframe.core.paths import native_path
 from freezeframe.media.containers import inspect_file, opened
 from freezeframe.media.display import display_size
 from freezeframe.media.frames import FrameTimes, ShortSides, has_picture_suffix, is_picture
-from freezeframe.media.pictures import Animation, read_exif_date, read_picture
+from freezeframe.media.pictures import Animation, read_exif_date, read_frame_folder, read_picture
 from freezeframe.media.pyav_reader import Video, read_audio
 from freezeframe.media.reading import IDLE_DECODER_SECONDS
 from freezeframe.media.writing import transcode_clip
 
+# ruff: noqa: PTH112 - unlike Path.is_dir, os.path.isdir never raises.
+
 _KEEP_OPEN_SECONDS = 2.0  # A file that stayed open for longer would keep its drive from being unmounted.
+_REMEMBERED_VIDEOS = 64
 _FIRST_PLAUSIBLE_YEAR = 1971  # A camera whose clock was never set counts from 1904 or 1970.
 
 
 class _VideoCache:
-    """Keeps the last video open. Indexing reads one many times in a row, and opening it may take a full scan."""
+    """Keeps the last video open, and what is known of the ones before it.
+
+    Opening a video may take a full scan, which its many windows or shuffled segments must not each repeat.
+    """
 
     def __init__(self) -> None:
-        self._video: Video | Animation | None = None
-        self._state = ""
+        self._videos: dict[tuple[str, str], Video | Animation] = {}  # By path and state, the latest last.
 
     @contextmanager
     def open(self, path: str) -> Iterator[Video | Animation]:
-        state = file_state(path)
-        try:
-            if self._video is None or (self._video.path, self._state) != (path, state):
-                self.close()
-                self._video = Animation(path) if has_picture_suffix(path) else Video(path)
-                self._state = state
-            yield self._video
-        except BaseException:
+        key = (path, file_state(path))
+        if key != next(reversed(self._videos), None):
             self.close()
-            self._video = None  # An error may have left it in any state.
+        video = self._videos.pop(key, None) or (Animation(path) if has_picture_suffix(path) else Video(path))
+        try:
+            yield video
+        except BaseException:
+            video.close()  # It is forgotten too, since an error may have left it in any state.
             raise
+        self._videos[key] = video
+        if len(self._videos) > _REMEMBERED_VIDEOS:
+            del self._videos[next(iter(self._videos))]
 
     def close(self) -> None:
-        if self._video is not None:
-            self._video.close()
+        if self._videos:
+            self._videos[next(reversed(self._videos))].close()
 
 
 _cache = _VideoCache()
@@ -62,11 +69,15 @@ _cache = _VideoCache()
 
 def decode(path: str, positions: Sequence[float], sides: ShortSides, reader: str = "pyav") -> list[np.ndarray]:
     """Upright uint8 (len(positions), H, W, 3) for each short side. A still image is repeated."""
+    if os.path.isdir(path):
+        return [read_frame_folder(path, positions, side) for side in sides]
     if is_picture(path):
         return [np.repeat(read_picture(path, side)[None], len(positions), axis=0) for side in sides]
     with _cache.open(path) as video:
         # decord mishandles cover art, timestamp discontinuities, mirroring, crops and HDR, so PyAV reads those files.
-        if reader == "decord" and isinstance(video, Video) and video.has_one_timeline and video.converter.only_rotates:
+        # It also cannot open a shard's member.
+        is_for_decord = reader == "decord" and Member.of(path) is None
+        if is_for_decord and isinstance(video, Video) and video.has_one_timeline and video.converter.only_rotates:
             return [_decode_with_decord(video, positions, side) for side in sides]
         ascending = sorted(set(positions))
         frames = dict(zip(ascending, list(video.frames(ascending, sides))))
@@ -94,15 +105,22 @@ def _decode_with_decord(video: Video, positions: Sequence[float], short_side: in
         raise MediaError(video.path, "decord cannot decode it; try data.reader=pyav", MediaErrorKind.CRASHED) from None
 
 
-def decode_audio(path: str, seconds: float) -> np.ndarray:
+def decode_audio(path: str, seconds: float, start: float | None = None) -> np.ndarray:
     """float32 (n,), in mono at 16 kHz. It is empty for a file that is silent or has no audio."""
+    if os.path.isdir(path):
+        return np.empty(0, np.float32)
     if has_picture_suffix(path):
         inspect_file(path)
         return np.empty(0, np.float32)
-    return read_audio(path, seconds)
+    if start is None:
+        return read_audio(path, seconds)
+    with _cache.open(path) as video:
+        return video.read_mono(start, seconds) if isinstance(video, Video) else np.empty(0, np.float32)
 
 
 def duration(path: str) -> float:
+    if os.path.isdir(path):
+        raise MediaError(path, "it is a folder of frames, which has no frame rate, and so no start and end times")
     with _cache.open(path) as video:
         return video.seconds
 

@@ -6,11 +6,13 @@ A position is a time in a video, given as a fraction of its duration from 0 to 1
 from __future__ import annotations
 
 import io
+import stat
 import statistics
-from pathlib import Path
 from typing import Any, Optional, Sequence
 
 import numpy as np
+
+from freezeframe.core.archives import open_file, status_of
 
 VIDEO_SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".qt", ".3gp", ".3g2", ".3gpp", ".f4v", ".mkv", ".webm", ".avi", ".divx", ".gif"),
@@ -42,9 +44,9 @@ def is_animation(path: str) -> bool:
     if not path.lower().endswith(MAYBE_ANIMATED_SUFFIXES):
         return False
     try:
-        if not Path(path).is_file():
+        if not stat.S_ISREG(status_of(path).on_disk.st_mode):
             return False
-        with Path(path).open("rb") as file:
+        with open_file(path) as file:
             head = file.read(21)
             if head[8:16] == b"WEBPVP8X":
                 return len(head) == 21 and bool(head[20] & _WEBP_ANIMATION_FLAG)

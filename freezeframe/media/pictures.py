@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
@@ -12,10 +13,11 @@ import numpy as np
 from PIL import Image, ImageCms
 
 from freezeframe.core import limits
+from freezeframe.core.archives import open_file
 from freezeframe.core.errors import MediaError, first_line
 from freezeframe.media.containers import inspect_file
 from freezeframe.media.display import Orientation, composite_on_white, display_size, require_size_limits
-from freezeframe.media.frames import FrameTimes, ShortSides
+from freezeframe.media.frames import FrameTimes, ShortSides, has_picture_suffix, segments_of
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "HEIF", "AVIF")
 _JPEGS = ("JPEG", "MPO")
@@ -33,7 +35,8 @@ def read_picture(path: str, short_side: int | None) -> np.ndarray:
         try:
             return _read(path, path, short_side)
         except OSError:
-            data = Path(path).read_bytes()
+            with open_file(path) as file:
+                data = file.read()
             if not data.startswith(b"\xff\xd8"):
                 raise
             # Some cameras omit a JPEG's end marker. Such a file is complete if bytes appended to it change no pixel.
@@ -42,6 +45,28 @@ def read_picture(path: str, short_side: int | None) -> np.ndarray:
             if not np.array_equal(terminated, padded):
                 raise
             return terminated
+
+
+def read_frame_folder(folder: str, positions: Sequence[float], short_side: int | None) -> np.ndarray:
+    """uint8 (len(positions), H, W, 3), from a folder with one picture for each frame."""
+    with _picture_errors(folder):
+        names = [path.name for path in Path(folder).iterdir() if has_picture_suffix(path.name)]
+    names = sorted((name for name in names if not name.startswith(".")), key=_numeric_order)
+    if not names:
+        raise MediaError(folder, "it is a folder, and holds no frames")
+    wanted = [names[index] for index in segments_of(positions, len(names))]
+    try:
+        frames = {name: read_picture(f"{folder}/{name}", short_side) for name in set(wanted)}
+    except MediaError as error:
+        raise MediaError(folder, f"its frame {Path(error.path).name}: {error.reason}", error.kind) from None
+    if len({frame.shape for frame in frames.values()}) > 1:
+        raise MediaError(folder, "it is a folder of pictures that differ in size, and so are not a video's frames")
+    return np.stack([frames[name] for name in wanted])
+
+
+def _numeric_order(name: str) -> list[Any]:
+    """`frame2.jpg` comes before `frame10.jpg`."""
+    return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d+)", name))]
 
 
 def read_exif_date(path: str) -> Any:
@@ -86,7 +111,8 @@ def _picture_errors(path: str) -> Iterator[None]:
     try:
         yield
     except _UNDECODABLE as error:
-        inspect_file(path)  # This raises a MISSING error instead if the file disappeared during the read.
+        if not Path(path).is_dir():
+            inspect_file(path)  # This raises a MISSING error instead if the file disappeared during the read.
         raise MediaError(path, f"the picture cannot be decoded ({first_line(error)})") from None
 
 
@@ -105,7 +131,9 @@ def _register_formats() -> list[str]:
 
 @contextmanager
 def _open(path: str, source: str | io.BytesIO) -> Iterator[Image.Image]:
-    with Image.open(source, formats=_register_formats()) as image:
+    with open_file(source) if isinstance(source, str) else source as file, Image.open(
+        file, formats=_register_formats()
+    ) as image:
         require_size_limits(path, *image.size, side=limits.JPEG_SIDE if image.format in _JPEGS else limits.FRAME_SIDE)
         yield image
 

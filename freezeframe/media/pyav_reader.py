@@ -5,12 +5,12 @@ from __future__ import annotations
 import bisect
 from contextlib import suppress
 from itertools import chain
-from pathlib import Path
-from typing import Any, Iterator, Sequence
+from typing import Any, Iterator, NamedTuple, Sequence
 
 import av
 import numpy as np
 
+from freezeframe.core.archives import status_of
 from freezeframe.media import containers, packets
 from freezeframe.media.display import FrameConverter, require_size_limits
 from freezeframe.media.frames import ShortSides
@@ -24,6 +24,18 @@ _MAX_INTERLEAVE_SECONDS = 2.0  # A file stores audio at most this far from the f
 _MAX_DRIFT_SECONDS = 0.05  # Timestamps are rounded, so a smaller gap between audio frames is ignored.
 _TOLERATED_AUDIO_PACKETS = 8  # So many damaged packets are skipped, or a quarter of all if that is more.
 _SILENCE_AMPLITUDE = 1e-4  # Lossy codecs leave a trace of noise in what was silence.
+
+
+class _AudioFormat(NamedTuple):
+    sample_format: str
+    dtype: type
+    layout: str
+    channels: int
+    rate: int
+
+
+_STEREO = _AudioFormat("s16", np.int16, "stereo", 2, STEREO_SAMPLE_RATE)
+_MONO = _AudioFormat("flt", np.float32, "mono", 1, MONO_SAMPLE_RATE)
 
 
 class Video:
@@ -42,7 +54,7 @@ class Video:
         """Closes the file. A later read opens it again."""
         if self._container is not None:
             self._container.close()
-        self._container = self._stream = self._packets = None
+        self._container = self._stream = self._packets = self._converter = None
 
     @property
     def seconds(self) -> float:
@@ -95,6 +107,15 @@ class Video:
 
     def read_stereo(self, start: float, seconds: float) -> np.ndarray | None:
         """int16 (n, 2) at 48 kHz, from `start` seconds after the first frame; None if the file has no audio stream."""
+        return self._read_audio(start, seconds, _STEREO)
+
+    def read_mono(self, start: float, seconds: float) -> np.ndarray:
+        """As `read_audio`, but from `start` seconds after the first frame."""
+        audio = self._read_audio(start, seconds, _MONO)
+        return _unless_silent(np.empty(0, np.float32) if audio is None else audio[:, 0])
+
+    def _read_audio(self, start: float, seconds: float, wanted: _AudioFormat) -> np.ndarray | None:
+        """(n, channels)"""
         recordings = self.recordings
         first_bytes = [recording.first_byte for recording in recordings[1:]]
         with containers.opened(self.path, self._family) as container:
@@ -103,25 +124,25 @@ class Video:
             if start > _MAX_INTERLEAVE_SECONDS:
                 with suppress(av.FFmpegError):  # Without the seek, reading is slower but still correct.
                     self._seek(container, start - _MAX_INTERLEAVE_SECONDS)
-            audio = np.zeros((round(seconds * STEREO_SAMPLE_RATE), 2), np.int16)
+            audio: np.ndarray = np.zeros((round(seconds * wanted.rate), wanted.channels), wanted.dtype)
             resamplers: dict[tuple[str, str, int], av.AudioResampler] = {}
             byte_offset = 0
-            cursor = -round(start * STEREO_SAMPLE_RATE)  # Where the next samples go in `audio`.
+            cursor = -round(start * wanted.rate)  # Where the next samples go in `audio`.
             for packet, frame in _decode_audio(container):
                 byte_offset = packet.pos or byte_offset
                 if frame.pts is not None:
                     pts_offset = recordings[bisect.bisect_right(first_bytes, byte_offset)].pts_offset
-                    by_pts = round((float(frame.pts * packet.time_base) - pts_offset - start) * STEREO_SAMPLE_RATE)
-                    if abs(by_pts - cursor) > _MAX_DRIFT_SECONDS * STEREO_SAMPLE_RATE:
+                    by_pts = round((float(frame.pts * packet.time_base) - pts_offset - start) * wanted.rate)
+                    if abs(by_pts - cursor) > _MAX_DRIFT_SECONDS * wanted.rate:
                         cursor = by_pts
                 if cursor >= len(audio):
                     break
                 audio_format = (frame.format.name, frame.layout.name, frame.sample_rate)  # A broadcast may change it.
                 if audio_format not in resamplers:
-                    resamplers[audio_format] = av.AudioResampler("s16", "stereo", STEREO_SAMPLE_RATE)
+                    resamplers[audio_format] = av.AudioResampler(wanted.sample_format, wanted.layout, wanted.rate)
                 frame.pts = None
                 for resampled in resamplers[audio_format].resample(frame):
-                    samples = resampled.to_ndarray().reshape(-1, 2)
+                    samples = resampled.to_ndarray().reshape(-1, wanted.channels)
                     within = samples[max(0, -cursor) : max(0, len(audio) - cursor)]
                     audio[max(0, cursor) : max(0, cursor) + len(within)] = within
                     cursor += len(samples)
@@ -153,7 +174,7 @@ class Video:
         with containers.media_errors(self.path):
             if self._packets is None and self._index is None:
                 container, stream = self._reopen()
-                is_short = Path(self.path).stat().st_size <= MAX_BUFFERED_BYTES
+                is_short = status_of(self.path).size <= MAX_BUFFERED_BYTES
                 strategy = packets.BufferedPackets if is_short else packets.SeekedPackets
                 with suppress(TimestampError, av.FFmpegError):
                     self._packets = strategy(container, stream)
@@ -204,8 +225,12 @@ def read_audio(path: str, seconds: float) -> np.ndarray:
                 count += resampled.samples
             if count >= wanted:
                 break
-    audio = np.nan_to_num(np.concatenate(parts)[:wanted])
-    return audio if np.abs(audio).max(initial=0) >= _SILENCE_AMPLITUDE else empty
+    return _unless_silent(np.concatenate(parts)[:wanted])
+
+
+def _unless_silent(audio: np.ndarray) -> np.ndarray:
+    audio = np.nan_to_num(audio)
+    return audio if np.abs(audio).max(initial=0) >= _SILENCE_AMPLITUDE else audio[:0]
 
 
 def _decode_audio(container: Any) -> Iterator[tuple[Any, Any]]:

@@ -11,16 +11,19 @@ import sys
 import threading
 import time
 import weakref
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Sequence
+from typing import TYPE_CHECKING, Any, Iterator, Sequence
 
 import numpy as np
 
 from freezeframe.core import limits
+from freezeframe.core.clips import ClipRef
+from freezeframe.core.console import logger
 from freezeframe.core.errors import ConfigError, FreezeframeError, MediaError, MediaErrorKind
 from freezeframe.core.paths import expand
 from freezeframe.core.plugins import require
-from freezeframe.media.frames import ShortSides, uniform_positions
+from freezeframe.media.frames import ShortSides, is_picture, uniform_positions
 
 if TYPE_CHECKING:
     import torch
@@ -30,6 +33,9 @@ DECODER_COMMAND = [sys.executable, "-m", "freezeframe.media.decoding"]
 IDLE_DECODER_SECONDS = 120.0
 _STARTUP_TIMEOUT_SECONDS = 120.0
 _TRANSCODE_TIMEOUT_FACTOR = 30.0  # Transcoding may take this many seconds for each second of video.
+_TOLERATED_OVERRUN_SECONDS = 0.5  # Annotators round their times.
+_MAX_OVERRUN_WARNINGS = 20
+_overruns: set[ClipRef] = set()
 
 
 class _Decoder:
@@ -150,6 +156,7 @@ _pool = _DecoderPool()
 class Reader:
     """Reads frames in a child process that is replaced if it crashes or misses its deadline.
 
+    `read`, `read_sizes` and `read_audio` take the key of any clip, so also of a segment.
     Concurrent reads, in threads or in DataLoader workers, each get a child of their own.
     """
 
@@ -169,11 +176,27 @@ class Reader:
 
     def read_sizes(self, path: str, positions: Sequence[float], sides: ShortSides) -> list[np.ndarray]:
         """What `read` returns for each of those short sides, from decoding once."""
-        return self._ask(path, task="frames", positions=[float(p) for p in positions], sides=sides, reader=self.library)
+        clip = ClipRef.from_key(path)
+        with _errors_naming(path):
+            in_file = positions if clip.start is None else clip.positions_in_file(positions, self._duration_under(clip))
+            request = {"positions": [float(position) for position in in_file], "sides": sides, "reader": self.library}
+            return self._ask(clip.path, task="frames", **request)
 
     def read_audio(self, path: str, seconds: float) -> np.ndarray:
         """float32 (n,): the first `seconds` in mono at 16 kHz. It is empty for silence or no audio."""
-        return self._ask(path, task="audio", seconds=seconds)[0]
+        clip = ClipRef.from_key(path)
+        with _errors_naming(path):
+            if clip.start is not None:
+                seconds = min(seconds, clip.end_within(self._duration_under(clip)) - clip.start)
+            return self._ask(clip.path, task="audio", seconds=seconds, start=clip.start)[0]
+
+    def _duration_under(self, segment: ClipRef) -> float:
+        """The duration of a segment's file."""
+        if is_picture(segment.path):
+            raise MediaError(segment.path, "it is a picture, which has no start and end times")
+        duration = self.duration(segment.path)
+        require_within(segment, duration)
+        return duration
 
     def duration(self, path: str) -> float:
         """In seconds, from the packets' timestamps and not from the header."""
@@ -224,11 +247,37 @@ class Reader:
         return reply["value"]
 
 
-def read_frames(path: str | os.PathLike[str], num_frames: int) -> torch.Tensor:
-    """Upright uint8 (T, 3, H, W): the middle frame of each of `num_frames` equal segments."""
+@contextmanager
+def _errors_naming(key: str) -> Iterator[None]:
+    """The decoder knows only files, but an error must name the segment."""
+    try:
+        yield
+    except MediaError as error:
+        raise MediaError(key, error.reason, error.kind) from None
+
+
+def require_within(segment: ClipRef, duration: float) -> None:
+    """Raises for a segment that starts after its video, and warns of one that only ends after it."""
+    if (segment.start or 0) >= duration:
+        raise MediaError(segment.path, f"it starts at {segment.start or 0:g} s, but the video lasts {duration:.2f} s")
+    overruns = (segment.end or 0) > duration + _TOLERATED_OVERRUN_SECONDS
+    # Benchmarks have hundreds of such segments, so only the first few are named.
+    if overruns and len(_overruns) < _MAX_OVERRUN_WARNINGS and segment not in _overruns:
+        _overruns.add(segment)
+        more = " Further ones are not named." if len(_overruns) == _MAX_OVERRUN_WARNINGS else ""
+        logger.warning(f"{segment.key} ends after its video, which lasts {duration:.2f} s, so it is cut there.{more}")
+
+
+def read_frames(
+    path: str | os.PathLike[str], num_frames: int, start: float | str | None = None, end: float | str | None = None
+) -> torch.Tensor:
+    """Upright uint8 (T, 3, H, W): the middle frame of each of `num_frames` equal parts.
+
+    `start` and `end`, in seconds or as clock times, limit it to a segment.
+    """
     import torch
 
     if not isinstance(num_frames, (int, np.integer)) or not 1 <= num_frames <= limits.FRAMES:
         raise ConfigError(f"num_frames must be a whole number from 1 to {limits.FRAMES:,}, not {num_frames!r}.")
-    frames = Reader().read(str(expand(path)), uniform_positions(num_frames)[0])
+    frames = Reader().read(ClipRef.of(str(expand(path)), start, end).key, uniform_positions(num_frames)[0])
     return torch.from_numpy(frames).permute(0, 3, 1, 2).contiguous()

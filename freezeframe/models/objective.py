@@ -5,12 +5,12 @@ from __future__ import annotations
 import copy
 import math
 from functools import partial
-from typing import Any, Callable, Iterator, NamedTuple
+from typing import Any, Callable, Iterator, Mapping, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from freezeframe.batch import Batch, Features, Mix, Targets, concatenate, map_tensors, split
+from freezeframe.batch import Batch, Features, Mix, Targets, concatenate, map_tensors, overlap, split
 from freezeframe.core.errors import ModelError
 from freezeframe.core.plugins import validate_options
 from freezeframe.core.seeding import seed_for
@@ -41,6 +41,7 @@ class MemoryBank(nn.Module):
     videos: Tensor
     video_id: Tensor
     caption_id: Tensor
+    span: Tensor
 
     def __init__(self, size: int, embed_dim: int) -> None:
         super().__init__()
@@ -48,12 +49,19 @@ class MemoryBank(nn.Module):
             self.register_buffer(name, torch.zeros(size, embed_dim))
         for name in ("video_id", "caption_id"):
             self.register_buffer(name, torch.full((size,), -1, dtype=torch.int32))  # -1 marks an empty slot.
+        self.register_buffer("span", torch.zeros(size, 3, dtype=torch.int32))
 
     def forward(self, pairs: Pairs) -> Pairs:
         """Returns the batch followed by the bank, and pushes the batch into the bank."""
         targets = pairs.targets
         ids = Targets(self._push(self.video_id, targets.video_id), self._push(self.caption_id, targets.caption_id))
+        if targets.span is not None:
+            ids = ids._replace(span=self._push(self.span, targets.span))
         return Pairs(self._push(self.texts, pairs.text), self._push(self.videos, pairs.video), ids)
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        """Version 1 kept no spans. Empty ones overlap nothing, which is right, because it had no segments."""
+        self.load_state_dict({"span": self.span, **state})
 
     @staticmethod
     def _push(queue: Tensor, new: Tensor) -> Tensor:
@@ -215,8 +223,10 @@ def _indices(rows: Tensor) -> Tensor:
 
 
 def _related(queries: Targets, candidates: Targets) -> Tensor:
-    """(B, K) bool: true for candidates with a query's video or caption, and for a memory bank's empty slots."""
+    """(B, K) bool: true for candidates that overlap a query's clip or have its caption, and for empty slots."""
     same_video = queries.video_id[:, None] == candidates.video_id[None, :]
+    if queries.span is not None and candidates.span is not None:
+        same_video = same_video | overlap(queries.span[:, None], candidates.span[None, :])
     same_caption = queries.caption_id[:, None] == candidates.caption_id[None, :]
     return same_video | same_caption | (candidates.video_id[None, :] < 0)
 

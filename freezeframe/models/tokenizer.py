@@ -45,6 +45,9 @@ class Tokenizer:
         # One at a time: the batch call starts a thread pool, which forked loader workers would inherit.
         return self._backend.encode(_SURROGATES.sub("\ufffd", text)).ids
 
+    def truncates(self, text: str) -> bool:
+        return bool(self._backend.encode(_SURROGATES.sub("\ufffd", text)).overflowing)
+
     def pad(self, captions: Sequence[Sequence[int]], fixed_length: bool = False) -> Text:
         """int32 tensors (B, L) from what `encode` gave. L is the longest caption's length, or else `max_tokens`."""
         lengths = [len(ids) for ids in captions]

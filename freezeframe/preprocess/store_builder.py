@@ -221,6 +221,8 @@ class StoreBuilder:
         away = {key for key in manifest.animations if not Path(unescape_name(key)).exists()}
         manifest.animations = sorted(away.union(catalogue.paths.filter(pa.array(catalogue.is_animation)).to_pylist()))
         manifest.data, manifest.complete = catalogue.name, True
+        manifest.queries = catalogue.queries
+        manifest.standard_size = list(catalogue.standard_size) if catalogue.standard_size else None
         manifest.write(self.folder)
 
     def _report(self, name: str, plan: Plan, result: BuildResult) -> dict[str, Any]:

@@ -21,15 +21,16 @@ from freezeframe.core.fingerprints import file_state
 from freezeframe.core.paths import expand
 from freezeframe.datasets.settings import DataSettings
 from freezeframe.inference.embedder import Embedder
+from freezeframe.inference.moments import Moment
 from freezeframe.inference.settings import EmbedSettings
 from freezeframe.models.building import build_model
 from freezeframe.models.settings import ModelSettings
 from freezeframe.search import lookup
 from freezeframe.search.index_builder import signature_of
 from freezeframe.search.library import Day, Filters, IndexedFiles, Segment
-from freezeframe.search.lookup import MAX_MOMENTS_PER_FILE, Moment, temporal_nms, top_moments
+from freezeframe.search.lookup import MAX_MOMENTS_PER_FILE, top_moments
 from freezeframe.search.manifest import NAME, IndexManifest
-from freezeframe.search.windows import QueryReranker
+from freezeframe.search.reranking import QueryReranker
 from freezeframe.store.manifest import read_listing
 
 Hit = Dict[str, Any]
@@ -207,7 +208,7 @@ class Index:
             rows, scores = self._lookup.top(query, count, qb_norm, files)
             if rerank is not None:
                 rows, scores = rerank(rows, scores)
-            moments = temporal_nms(self._lookup.windows[rows], scores)
+            moments = self._lookup.moments(query, qb_norm, rows, scores)
             moments = [one for one in moments if round(one.score, 6) >= filters.min_score]
             if without is not None:
                 moments = [one for one in moments if one.file != without[0] or not one.start <= without[1] <= one.end]

@@ -25,6 +25,7 @@ from freezeframe.core.plugins import require
 from freezeframe.datasets.errors import require_few
 from freezeframe.inference.embedder import Embedder
 from freezeframe.inference.rescoring import hubness
+from freezeframe.inference.windows import Chunk, WindowEmbedder
 from freezeframe.media.reading import Reader
 from freezeframe.models.building import build_model
 from freezeframe.models.dual_encoder import Model
@@ -34,7 +35,6 @@ from freezeframe.preprocess.table_builder import BuildResult, Outcome, TableBuil
 from freezeframe.search import lookup
 from freezeframe.search.library import Scan, scan
 from freezeframe.search.manifest import NAME, WINDOWS, IndexManifest, IndexSettings
-from freezeframe.search.windows import Chunk, WindowEmbedder
 from freezeframe.store.manifest import Listing, read_listing, update_listing, write_listing
 from freezeframe.store.parquet import Row
 from freezeframe.training.settings import Job

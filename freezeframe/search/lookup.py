@@ -1,4 +1,4 @@
-"""From a query to moments: nearest neighbour search, exact or with FAISS, and temporal non-maximum suppression.
+"""From a query to the best windows: nearest neighbour search, exact or with FAISS.
 
 The search runs over a memory-mapped cache of an index's Parquet shards.
 """
@@ -8,7 +8,7 @@ from __future__ import annotations
 import hashlib
 import json
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -26,6 +26,7 @@ from freezeframe.core.fingerprints import stamp_of
 from freezeframe.core.paths import native_path
 from freezeframe.core.plugins import require
 from freezeframe.core.serialization import is_sealed, sealed
+from freezeframe.inference.moments import Moment, Timeline, temporal_nms
 from freezeframe.search.manifest import LOOKUP, WINDOWS
 from freezeframe.store.manifest import Listing, read_listing
 from freezeframe.store.shards import Label, read_shard, shards_in
@@ -35,10 +36,9 @@ WINDOW = np.dtype([("file", "<i4"), ("start", "<f8"), ("end", "<f8"), ("populari
 _TRAINING_VECTORS_PER_LIST = 40
 _NPROBE = 24
 _ADD_BATCH_SIZE = 1 << 16
-# A window extends a moment if its score is this close to the peak, as a fraction of the peak's lead over the lowest.
-_SCORE_TOLERANCE = 0.15
-_MAX_MOMENT_WINDOWS = 8  # A moment is at most this many windows long.
 MAX_MOMENTS_PER_FILE = 3
+_MIN_WINDOWS_FOR_OWN_BACKGROUND = 32
+_BACKGROUND_SAMPLE = 256
 
 
 @dataclass
@@ -90,6 +90,26 @@ class Lookup:
         best = np.argpartition(-scores, count)[:count] if count < len(scores) else np.arange(len(scores))
         best = best[np.lexsort((best, -scores[best]))]
         return best if rows is None else rows[best], scores[best]
+
+    def moments(self, query: np.ndarray, qb_norm: bool, rows: np.ndarray, scores: np.ndarray) -> list[Moment]:
+        """The moments around those windows, which come best first."""
+
+        def scores_of(own: slice) -> np.ndarray:
+            return self.vectors[own] @ query - (self._hubness[own] if qb_norm else 0)
+
+        sample = slice(None, None, len(self.windows) // _BACKGROUND_SAMPLE + 1)
+        in_library = float(np.median(scores_of(sample)))
+
+        def timeline_of(file: int) -> Timeline:
+            own = self.rows_of(file)
+            windows, own_scores = self.windows[own], scores_of(own)
+            # A short file may be one scene throughout, and then has no background of its own.
+            background = float(np.median(own_scores)) if len(windows) >= _MIN_WINDOWS_FOR_OWN_BACKGROUND else in_library
+            return Timeline(windows["start"], windows["end"], own_scores, background)
+
+        files = self.windows["file"][rows]
+        peaks = zip(files.tolist(), (rows - self._first_rows[files]).tolist(), scores.tolist())
+        return temporal_nms(peaks, timeline_of)
 
 
 def refresh(index: Path, with_faiss: bool) -> int:
@@ -226,48 +246,6 @@ def _load_faiss(path: Path) -> Any:
             return _faiss().read_index(name)
     except RuntimeError as error:
         raise StorageError(f"{path} is damaged ({first_line(error)}). Delete its folder, and index again.") from None
-
-
-@dataclass
-class Moment:
-    file: int
-    start: float
-    end: float
-    score: float
-    best: float  # The middle of its best window.
-    extent: tuple[float, float]  # Its start and end together with the windows that it suppresses.
-
-
-def temporal_nms(windows: np.ndarray, scores: np.ndarray) -> list[Moment]:
-    """Greedy NMS over windows (N,) of `WINDOW` and their descending scores (N,). Moments come best first.
-
-    A window that touches a moment's extent is suppressed, and extends the moment if it scores nearly as well.
-    """
-    moments: list[Moment] = []
-    # Each file's timeline is divided into cells of one window's length. A cell lists the ranks of the moments that
-    # reach into it, so a window is compared only with its neighbours, however many moments its file has.
-    cells: dict[tuple[int, int], set[int]] = defaultdict(set)
-    cell_lengths: dict[int, float] = {}
-    lowest = float(scores[-1]) if len(scores) else 0.0
-    for (file, start, end, _), score in zip(windows.tolist(), scores.tolist()):
-        length = cell_lengths.setdefault(file, end - start or 1.0)  # A picture's only window has no length.
-        touched = [cells[file, cell] for cell in range(int(start // length), int(end // length) + 1)]
-        nearby = sorted(set().union(*touched))
-        rank = next((n for n in nearby if start <= moments[n].extent[1] and end >= moments[n].extent[0]), len(moments))
-        for cell in touched:
-            cell.add(rank)
-        if rank == len(moments):
-            moments.append(Moment(file, start, end, score, round((start + end) / 2, 3), (start, end)))
-            continue
-        moment = moments[rank]
-        moment.extent = (min(start, moment.extent[0]), max(end, moment.extent[1]))
-        scores_well = moment.score - score <= _SCORE_TOLERANCE * (moment.score - lowest)
-        is_contiguous = start <= moment.end and end >= moment.start
-        overlaps_another = any(n != rank and end > moments[n].start and start < moments[n].end for n in nearby)
-        fits = max(end, moment.end) - min(start, moment.start) <= _MAX_MOMENT_WINDOWS * (end - start)
-        if scores_well and is_contiguous and fits and not overlaps_another:
-            moment.start, moment.end = min(start, moment.start), max(end, moment.end)
-    return moments
 
 
 def top_moments(moments: list[Moment], count: int) -> tuple[list[Moment], int]:

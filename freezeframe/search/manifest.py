@@ -6,13 +6,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Mapping
 
-from pydantic import Field, model_validator
-
 from freezeframe.core.errors import MediaError, MediaErrorKind, StorageError
 from freezeframe.core.files import write_json
 from freezeframe.core.paths import unescape_name
 from freezeframe.core.serialization import read_record
-from freezeframe.core.settings import Settings
+from freezeframe.inference.settings import WindowSettings
 from freezeframe.store.manifest import LISTING, differences
 
 FORMAT_VERSION = 2
@@ -22,25 +20,11 @@ _REQUIRED_SETTINGS = {"window", "stride", "features", "frames", "precision"}
 _PERMANENT_ERRORS = {kind.value for kind in MediaErrorKind if not kind.is_transient}
 
 
-class IndexSettings(Settings):
-    window: float = Field(4.0, ge=0.1, le=3600)
-    """Sliding window length, in seconds. Each window gets one embedding."""
-    stride: float | None = Field(None, ge=0.05)
-    """Sliding window stride, in seconds. Default: half a window."""
+class IndexSettings(WindowSettings):
     faiss: bool = False
     """Approximate nearest neighbour (ANN) search: also build a FAISS index. It pays from about 100,000 windows."""
     features: bool = False
     """Reranker features: also store them for each window, so that a search need not encode its shortlist again."""
-
-    @model_validator(mode="after")
-    def _no_gaps(self) -> IndexSettings:
-        if self.effective_stride > self.window:
-            raise ValueError("a stride longer than the window would leave moments that cannot be found")
-        return self
-
-    @property
-    def effective_stride(self) -> float:
-        return self.stride or self.window / 2
 
 
 @dataclass

@@ -8,8 +8,9 @@ from typing import Any, Dict, Mapping, NamedTuple, Sequence
 
 import pyarrow as pa
 
+from freezeframe.core.clips import clip_fingerprints, clip_state
 from freezeframe.core.files import write_json
-from freezeframe.core.fingerprints import content_fingerprints, file_state, modified_of, stamp_in
+from freezeframe.core.fingerprints import modified_of, stamp_in
 from freezeframe.core.serialization import read_record
 from freezeframe.store.parquet import read_parquet, write_parquet
 
@@ -26,10 +27,14 @@ class Manifest:
     signatures: dict[str, dict[str, Any]] = field(default_factory=dict)  # By table: the settings that made it.
     rejected: dict[str, dict[str, str]] = field(default_factory=dict)  # By table: the reason for each missing key.
     animations: list[str] = field(default_factory=list)  # Keys with a picture's extension that are animated.
+    queries: str = "caption"  # The protocol of its data, as `data.queries` names it.
+    standard_size: list[int] | None = None  # That of the benchmark's split that it holds.
 
     @classmethod
     def read(cls, folder: Path) -> Manifest:
-        return read_record(folder / NAME, FORMAT_VERSION, cls, since_version_2=["animations"])
+        return read_record(
+            folder / NAME, FORMAT_VERSION, cls, since_version_2=["animations", "queries", "standard_size"]
+        )
 
     def write(self, folder: Path) -> None:
         write_json(folder / NAME, {"format_version": FORMAT_VERSION, **asdict(self)})
@@ -103,10 +108,10 @@ def update_listing(paths: Mapping[str, str], before: Listing, forget: bool = Fal
 
     Files of `before` that no longer exist stay listed as away, unless they were renamed or `forget` is set.
     """
-    states = {key: state for key, path in paths.items() if (state := file_state(path))}
+    states = {key: state for key, path in paths.items() if (state := clip_state(path))}
     known = {key: file.state for key, file in before.items() if file.fingerprint}
     changed = [key for key, state in states.items() if known.get(key) != state]
-    fingerprints = dict(zip(changed, content_fingerprints([paths[key] for key in changed])))
+    fingerprints = dict(zip(changed, clip_fingerprints([paths[key] for key in changed])))
     # Dates are looked up by content, so that a copy whose mtime was reset keeps them.
     earliest = {file.fingerprint: file for file in sorted(before.values(), key=lambda file: -file.modified)}
     listing = {}

@@ -43,7 +43,7 @@ _FREE_ON_RESUME = (
     *("ipu.inference_iterations", "ipu.floating_point_exceptions", "ipu.version", "ipu.optimizer_state"),
     *("eval.rescore", "eval.rescore_temperature", "eval.bank"),
     # The data are compared by their fingerprints, so that they may move.
-    *("data.train", "data.val", "data.test", "data.videos", "data.metadata"),
+    *("data.train", "data.val", "data.test", "data.videos", "data.metadata", "data.kind"),
     *("data.workers", "data.deadline", "data.strict", "data.max_skipped"),
 )
 
@@ -89,7 +89,7 @@ class TrainState:
             path = catalogue.path(int(video))
             # Version 1 recorded no kinds. A file that is there and still bad is found again when it is drawn.
             kind = MediaErrorKind(self.skipped_kinds.get(video, MediaErrorKind.MISSING))
-            if not (kind is MediaErrorKind.MISSING and os.access(path, os.R_OK)):
+            if not (kind is MediaErrorKind.MISSING and os.access(catalogue.clip(int(video)).path, os.R_OK)):
                 errors[int(video)] = MediaError(path, reason, kind)
         return errors
 

@@ -21,8 +21,9 @@ from freezeframe.datasets.clips import ClipDataset
 from freezeframe.datasets.inputs import StoredVideo
 from freezeframe.datasets.settings import Augment
 from freezeframe.datasets.splits import Splits, open_splits, trained_on, write_record
-from freezeframe.evaluation.evaluator import Evaluator, open_bank
+from freezeframe.evaluation.evaluator import Evaluator
 from freezeframe.evaluation.report import write_report
+from freezeframe.evaluation.scoring import open_bank
 from freezeframe.models.folder import read_model, write_bank
 from freezeframe.training.callbacks import Callback, open_loggers, read_history
 from freezeframe.training.checkpoints import Checkpointer, RunIdentity, TrainState, checkpoint_to_resume
@@ -200,7 +201,7 @@ def _score_best_model(
             "chose_the_model": splits.test is None,
             "videos_trained_on": trained_on(folder.path, catalogue) if distributed.is_main else None,
         }
-        evaluation = evaluator.evaluate(catalogue, about, bank)
+        evaluation = evaluator.evaluate(catalogue, about, bank, task.job.windows)
     if not distributed.is_main:
         return {}
     results: dict[str, Any] = evaluation.results if evaluation else {"format_version": 1}

@@ -162,3 +162,14 @@ def _make_paths_absolute(settings: dict[str, Any]) -> None:
         value = holder.get(key)
         if isinstance(value, str) and value not in ("auto", *built_in_names()) and expand(value).exists():
             holder[key] = str(expand(value).absolute())
+
+
+def run_of(model: Path) -> Path | None:
+    """The run that a path names, itself or by its model or one of its checkpoints."""
+    return next((run for run in (model, *list(model.parents)[:2]) if is_run_config(run / "config.yaml")), None)
+
+
+def recipe_of(run: Path) -> str:
+    """Its settings without its seed and folder, which runs that repeat one experiment share."""
+    lines = (run / "config.yaml").read_bytes().decode(errors="replace").splitlines()
+    return "\n".join(line for line in lines if not line.startswith(("seed:", "output:")))

@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 from freezeframe.backends.settings import Feature, MachineSettings, StepSettings
 from freezeframe.core.settings import Settings, a_name, a_path
 from freezeframe.datasets.settings import DataSettings, MixupSettings
-from freezeframe.inference.settings import EvalSettings
+from freezeframe.inference.settings import EvalSettings, WindowSettings
 from freezeframe.models.settings import LossSettings, ModelSettings
 
 
@@ -131,3 +131,8 @@ class Job(MachineSettings):
             Feature.AUTOCAST: self.train.precision != "auto",
         }
         return [feature for feature, is_asked in asked.items() if is_asked]
+
+    @property
+    def windows(self) -> WindowSettings:
+        """Those in which a moment benchmark is scored."""
+        return WindowSettings()

@@ -217,7 +217,7 @@ class IpuLearner(Learner):
         self._optimizer.load_state_dict({**self._optimizer.state_dict(), **parts})
         trained.loss.load_state_dict(under_prefix(LOSS_STATE, state))
         if memory_bank is not None:
-            memory_bank.load_state_dict(under_prefix(_MEMORY_BANK, state))
+            memory_bank.restore(under_prefix(_MEMORY_BANK, state))
         if trained.cap is not None and _EXCESS in state:
             trained.network.logit_scale.data.copy_(state[_LOGIT_SCALE])
             trained.cap.excess.copy_(state[_EXCESS])

@@ -1,6 +1,6 @@
-"""The datasets that ship. Importing a module registers it."""
+"""The datasets that ship. Importing a module registers it, and a folder is detected as the first that knows it."""
 
-from freezeframe.datasets import store
-from freezeframe.datasets.sources import msrvtt, synthetic, table, webvid
+from importlib import import_module
 
-__all__ = ["msrvtt", "store", "synthetic", "table", "webvid"]
+for _module in ("..store", ".msrvtt", ".webvid", ".benchmarks", ".webdataset", ".huggingface", ".synthetic", ".table"):
+    import_module(_module, __name__)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Callable, NamedTuple
 
@@ -10,10 +11,11 @@ import pyarrow.compute as pc
 from freezeframe.core.errors import DataError, did_you_mean, first_line, some_of
 from freezeframe.core.paths import expand
 from freezeframe.core.serialization import DataUnpickler, read_text
-from freezeframe.datasets.catalogue import Catalogue, strings
+from freezeframe.datasets.catalogue import Catalogue, Size, strings
 from freezeframe.datasets.registry import register_dataset
 from freezeframe.datasets.settings import Source, Split
-from freezeframe.datasets.sources.table import catalogue_of, option_folder, rows_of_split
+from freezeframe.datasets.sources.table import catalogue_of, option_folder
+from freezeframe.datasets.split_lists import rows_of_split
 from freezeframe.datasets.tables import CAPTION, VIDEO, Column, Table, from_records, read_json, read_table
 
 _VIDEO_FOLDERS = ("videos/all", "videos", "MSRVTT_Videos", "TrainValVideo", "TestVideo", "video", ".")
@@ -28,6 +30,7 @@ _FROZEN_CUTS = {
     "public_server_val": {"train": "train_list.txt", "val": "public_server_val.txt"},
     "public_server_test": {"train": "train_list.txt", "test": "public_server_test.txt"},
 }
+_TEST_SIZES = {**dict.fromkeys(["jsfusion", "jsfusion-7k", "miech"], Size(1000, 1000)), "full-test": Size(2990, 59_800)}
 _TRAINING_SIZE = {"jsfusion": "9k", "jsfusion-7k": "7k"}
 
 
@@ -122,7 +125,8 @@ def open_msrvtt(source: Source, split: Split) -> Catalogue | None:
         return None
     videos = option_folder(source, "videos") or root
     folders = [videos / name for name in _VIDEO_FOLDERS if (videos / name).is_dir()]
-    return catalogue_of(f"MSR-VTT {cut} ({split})", table, folders or [videos])
+    catalogue = catalogue_of(f"MSR-VTT {cut} ({split})", table, folders or [videos])
+    return replace(catalogue, standard_size=_TEST_SIZES.get(cut) if split == "test" else None)
 
 
 def _require_file(path: Path) -> Path:

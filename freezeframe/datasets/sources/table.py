@@ -1,38 +1,49 @@
-"""Custom datasets: a table with a row for each caption, and the search for the files that it names."""
+"""Custom datasets: a table with a row for each caption."""
 
 from __future__ import annotations
 
-import os
-import unicodedata
-from contextlib import suppress
 from functools import lru_cache
+from itertools import repeat
 from pathlib import Path
-from typing import Sequence
+from typing import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from freezeframe.core.console import logger
+from freezeframe.core.clips import ClipRef
+from freezeframe.core.console import logger, warn_once
 from freezeframe.core.errors import DataError, some_of
 from freezeframe.core.fingerprints import file_state
-from freezeframe.core.paths import escape_name, expand, unescape_name
-from freezeframe.datasets.catalogue import Catalogue, collect_strings, strings, texts_of
+from freezeframe.core.paths import expand
+from freezeframe.datasets.catalogue import Catalogue, collect_strings, texts_of
+from freezeframe.datasets.locating import locate
 from freezeframe.datasets.registry import register_dataset
 from freezeframe.datasets.settings import Source, Split
-from freezeframe.datasets.tables import CAPTION, TABLE_SUFFIXES, VIDEO, Column, Table, read_table
-from freezeframe.media.frames import MEDIA_SUFFIXES, PICTURE_SUFFIXES, VIDEO_SUFFIXES
-
-# ruff: noqa: PTH111, PTH112, PTH118, PTH208 - over millions of names, os.path is much faster than pathlib.
+from freezeframe.datasets.split_lists import (
+    SPLIT_NAMES,
+    has_id_in,
+    ids_in,
+    read_split_lists,
+    rows_of_split,
+    rows_where,
+    without_test_videos,
+)
+from freezeframe.datasets.tables import (
+    CAPTION,
+    END,
+    START,
+    TABLE_SUFFIXES,
+    TIMESTAMPS,
+    VIDEO,
+    Column,
+    Table,
+    read_table,
+)
 
 _SPLIT = Column.called("split", required=False)
 # A column with one of these names is the split only if all its values are names of splits.
 _MAYBE_SPLIT = Column("subset", (("subset",), ("partition",), ("set",), ("fold",), ("phase",)), required=False)
-_SPLIT_NAMES = {
-    "train": ("train", "training"),
-    "val": ("val", "valid", "validate", "validation", "dev"),
-    "test": ("test", "testing"),
-}
 # A line that starts or ends with a file's name or an id. In prose, a space follows the comma.
 _LIKE_A_ROW = r"\n[^\n,;\t]+\.\w{2,4}[,;\t]|\n[^\s,;]+[,;\t]\S|[,;\t][^\s,;]+\n"
 _SUSPICIOUS_CAPTIONS = {
@@ -52,7 +63,7 @@ def _tables_in(folder: Path) -> list[Path]:
     options=["videos", "metadata", "video_column", "caption_column", "encoding", "sheet"],
 )
 def open_table(source: Source, split: Split) -> Catalogue | None:
-    """A table without a `split` column is all one split, `train`, whatever role it is given."""
+    """Without a `split` column or split lists, a table is all one split, `train`, whatever role it is given."""
     path = expand(source.path)
     folder = path if path.is_dir() else path.parent
     if path.is_dir():
@@ -60,18 +71,26 @@ def open_table(source: Source, split: Split) -> Catalogue | None:
         if len(tables) != 1:
             raise DataError(f"{path} holds {len(tables)} tables. Name the one to read.")
         path = tables[0]
-    columns = (VIDEO.named(source.video_column), CAPTION.named(source.caption_column), _SPLIT, _MAYBE_SPLIT)
-    table = _read_cached(path, columns, source.encoding, source.sheet, file_state(path))
+    table = read_captions(path, source)
+    lists = {} if source.kind == "table" else read_split_lists(path.parent)
     name = source.path
+    videos = option_folder(source, "videos")
+    folders = [videos] if videos else [folder, folder / "videos"]
     if "split" in table and len(table["split"]):
         table = rows_of_split(table, split, path)
-        name = f"{name} ({split})"
-        if len(table["video"]) == 0:
-            return None
-    elif split != "train":
-        return None
-    videos = option_folder(source, "videos")
-    return catalogue_of(name, table, [videos] if videos else [folder, folder / "videos"])
+    elif lists and not all(map(ids_in(table).isdisjoint, lists.values())):
+        table = _rows_in_list(table, lists, split, name)
+    else:
+        return catalogue_of(name, table, folders) if split == "train" else None
+    return catalogue_of(f"{name} ({split})", table, folders) if len(table["video"]) else None
+
+
+def read_captions(path: Path, source: Source) -> Table:
+    """Its videos and captions, and any times and splits."""
+    columns = [VIDEO.named(source.video_column), CAPTION.named(source.caption_column), START, END, _SPLIT, _MAYBE_SPLIT]
+    if source.queries == "moment":
+        columns.append(TIMESTAMPS)
+    return _read_cached(path, tuple(columns), source.encoding, source.sheet, file_state(path))
 
 
 @lru_cache(maxsize=2)
@@ -80,7 +99,7 @@ def _read_cached(path: Path, columns: tuple[Column, ...], encoding: str | None, 
     table = read_table(path, columns, encoding, sheet)
     if (subset := table.pop("subset", None)) is not None and "split" not in table:
         labels = set(pc.unique(pc.utf8_lower(subset)).to_pylist()) - {""}
-        if labels and not labels.difference(*_SPLIT_NAMES.values()):
+        if labels and not labels.difference(*SPLIT_NAMES.values()):
             table["split"] = subset
     for pattern, problem in _SUSPICIOUS_CAPTIONS.items():
         found = table["caption"].filter(pc.match_substring_regex(table["caption"], pattern))
@@ -89,17 +108,11 @@ def _read_cached(path: Path, columns: tuple[Column, ...], encoding: str | None, 
     return table
 
 
-def rows_of_split(table: Table, split: Split, where: object) -> Table:
-    labels = pc.utf8_lower(table["split"])
-    labelled = pc.unique(labels.filter(pc.not_equal(table["video"], ""))).to_pylist()
-    unknown = sorted(set(labelled).difference(*_SPLIT_NAMES.values()))
-    if unknown:
-        raise DataError(
-            f"{where}: the split column has {some_of(map(repr, unknown))}. "
-            "Use train, val and test, or rename the column."
-        )
-    keep = pc.is_in(labels, value_set=strings(_SPLIT_NAMES[split]))
-    return {role: column.filter(keep) for role, column in table.items()}
+def _rows_in_list(table: Table, lists: dict[Split, set[str]], split: Split, name: str) -> Table:
+    if unlisted := sorted(ids_in(table).difference(*lists.values()) - {""}):
+        warn_once(f"{name}: {len(unlisted):,} video(s) are in no split list, and so unused: {some_of(unlisted)}.")
+    table = rows_where(table, has_id_in(table, lists.get(split, ())))
+    return table if split == "test" else without_test_videos(table, lists.get("test", set()), name)
 
 
 def complete_rows(name: str, table: Table) -> Table:
@@ -113,7 +126,7 @@ def complete_rows(name: str, table: Table) -> Table:
             f"{name}: leaving out {len(incomplete)} row(s) that lack a video or a caption: {some_of(shown)}."
         )
     keep = has_video & has_caption
-    return table if keep.all() else {role: column.filter(pa.array(keep)) for role, column in table.items()}
+    return table if keep.all() else rows_where(table, pa.array(keep))
 
 
 def _require_local(name: str, table: Table) -> None:
@@ -128,7 +141,28 @@ def _require_local(name: str, table: Table) -> None:
 def catalogue_of(name: str, table: Table, folders: Sequence[Path]) -> Catalogue:
     table = complete_rows(name, table)
     _require_local(name, table)
-    return Catalogue.from_rows(name, _locate(table["video"], folders), table["caption"])
+    return catalogue_at(name, table, locate(table["video"], folders))
+
+
+def catalogue_at(name: str, table: Table, keys: pa.Array) -> Catalogue:
+    """`keys` has the path of each row's file."""
+    if "start" in table or "end" in table:
+        keys = _with_times(name, keys, table)
+    return Catalogue.from_rows(name, keys, table["caption"])
+
+
+def _with_times(name: str, paths: pa.Array, table: Table) -> pa.Array:
+    """The key of each row's segment. An empty start or end stands for the file's own."""
+    starts, ends = (texts_of(table[role]) if role in table else repeat("") for role in ("start", "end"))
+
+    def keys() -> Iterator[str]:
+        for path, start, end, caption in zip(texts_of(paths), starts, ends, texts_of(table["caption"])):
+            try:
+                yield ClipRef.of(path, start, end).key
+            except DataError as error:
+                raise DataError(f"{name}, in the row of {caption[:80]!r}: {error}") from None
+
+    return collect_strings(keys())
 
 
 def option_folder(source: Source, option: str) -> Path | None:
@@ -137,85 +171,3 @@ def option_folder(source: Source, option: str) -> Path | None:
     if value is not None and not expand(value).is_dir():
         raise DataError(f"The {option} folder {value} does not exist.")
     return None if value is None else expand(value)
-
-
-def _locate(names: pa.Array, folders: Sequence[Path]) -> pa.Array:
-    """An absolute path for each name, which may lack its extension or be written for Windows.
-
-    A name that matches nothing gets its path in the first folder, and is reported when it is read.
-    """
-    finder = _FileFinder([str(folder.resolve()) for folder in folders])
-    return collect_strings(escape_name(finder.find(unescape_name(name))) for name in texts_of(names))
-
-
-def _nfc(name: str) -> str:
-    """Normalises Unicode, because macOS writes é as two characters and most other systems as one."""
-    return unicodedata.normalize("NFC", name)
-
-
-def _as_on_disk(folder: str) -> str:
-    """The folder's path with each name composed or decomposed as it is on the disk."""
-    if folder.isascii() or os.path.lexists(folder):
-        return folder
-    parent, name = os.path.split(folder)
-    parent = _as_on_disk(parent)
-    with suppress(OSError, ValueError):
-        name = next((other for other in os.listdir(parent) if _nfc(other) == _nfc(name)), name)
-    return os.path.join(parent, name)
-
-
-class _FileFinder:
-    """Lists each folder once; asking about every file would take minutes on a network drive."""
-
-    def __init__(self, roots: list[str]) -> None:
-        self._roots = roots
-        self._listings: dict[str, dict[str, list[str]]] = {}
-        self._folder_of = lru_cache(maxsize=None)(self._only_folder)
-        self._on_disk = lru_cache(maxsize=None)(_as_on_disk)
-        self._search = lru_cache(maxsize=1 << 16)(self._search_listings)
-
-    def find(self, name: str) -> str:
-        # A whole file name that only one folder could hold needs no listing, and that is most names.
-        parent, slash, file = name.rpartition("/")
-        plain = file.isascii() and file.lower().endswith(MEDIA_SUFFIXES) and "\\" not in name
-        if plain and (folder := self._folder_of(parent + slash)):
-            return folder + file
-        return self._search(name)
-
-    def _only_folder(self, parent: str) -> str | None:
-        """The absolute path of a name's folder, or None if several roots have such a folder."""
-        candidates = [_as_on_disk(os.path.normpath(Path(root, os.path.expanduser(parent)))) for root in self._roots]
-        present = {folder for folder in candidates if os.path.isdir(folder)} or {candidates[0]}
-        return present.pop().rstrip(os.sep) + os.sep if len(present) == 1 else None
-
-    def _search_listings(self, name: str) -> str:
-        spellings = dict.fromkeys([os.path.expanduser(name.replace("\\", "/")), name])
-        candidates = [os.path.normpath(os.path.join(root, one)) for root in self._roots for one in spellings]
-        for path in candidates:
-            folder, file = os.path.split(path)
-            folder = self._on_disk(folder)
-            listing = self._listing(folder)
-            same_stem = listing.get(_nfc(file.rpartition(".")[0] or file), [])
-            if file in same_stem:
-                return os.path.join(folder, file)
-            for other in same_stem:
-                if _nfc(other) == _nfc(file):
-                    return f"{folder}{os.sep}{other}"
-            for suffixes in (VIDEO_SUFFIXES, PICTURE_SUFFIXES):
-                found = [other for other in listing.get(_nfc(file), []) if other.lower().endswith(suffixes)]
-                if len(found) > 1:
-                    raise DataError(f"'{name}' could be {' or '.join(sorted(found))}. Give its extension.")
-                if found:
-                    return f"{folder}{os.sep}{found[0]}"
-        return candidates[0]
-
-    def _listing(self, folder: str) -> dict[str, list[str]]:
-        """File names by their stem."""
-        if folder not in self._listings:
-            listing = self._listings[folder] = {}
-            with suppress(OSError, ValueError), os.scandir(folder) as entries:
-                for entry in entries:
-                    if not entry.is_dir():
-                        stem = entry.name.rpartition(".")[0] or entry.name
-                        listing.setdefault(_nfc(stem), []).append(entry.name)
-        return self._listings[folder]

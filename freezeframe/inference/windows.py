@@ -1,9 +1,8 @@
-"""Sliding windows over videos of any length: reading them in chunks, embedding them, and reranking a search's best."""
+"""Sliding windows over videos of any length: reading them in chunks, and embedding them."""
 
 from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from typing import Generator, Iterable, Iterator, NamedTuple
 
 import numpy as np
@@ -11,27 +10,18 @@ import torch
 from torch import Tensor
 
 from freezeframe.batch import Embeddings, select
-from freezeframe.core.console import warn_once
+from freezeframe.core.clips import ClipRef
 from freezeframe.core.errors import MediaError
 from freezeframe.core.host import map_ahead
-from freezeframe.datasets.catalogue import ClipRef
 from freezeframe.datasets.inputs import read_clip
 from freezeframe.datasets.loader import worker_count
 from freezeframe.inference.embedder import Embedder, require_finite
 from freezeframe.inference.inputs import eval_transform
-from freezeframe.inference.rescoring import reordered, shortlisted
+from freezeframe.inference.moments import WindowVectors, window_bounds
+from freezeframe.inference.settings import WindowSettings
 from freezeframe.media.frames import is_picture, uniform_positions
-from freezeframe.search.library import IndexedFiles
-from freezeframe.search.lookup import Lookup
 
 _FRAMES_PER_CHUNK = 64
-
-
-def window_bounds(duration: float, window: float, stride: float) -> np.ndarray:
-    """(W, 2) starts and ends that cover the duration. The last window ends with the video, so the tail is kept."""
-    length = min(window, duration)
-    starts = np.append(np.arange(0, duration - length - 1e-3, stride), duration - length)
-    return np.stack([starts, starts + length], axis=1)
 
 
 class Chunk(NamedTuple):
@@ -65,6 +55,19 @@ class WindowEmbedder:
         with ThreadPoolExecutor(self._workers) as pool:
             files = map_ahead(pool, lambda path: self._chunks_of(path, window, stride), paths, self._workers)
             yield from self.embed_chunks(chunk for chunks in files for chunk in chunks)
+
+    def embed_whole_files(self, paths: Iterable[str], settings: WindowSettings) -> Iterator[WindowVectors | MediaError]:
+        """One result for each file, in order."""
+        parts: list[tuple[Chunk, Embeddings | None]] = []
+        for part in self.embed_files(paths, settings.window, settings.effective_stride):
+            parts.append(part)
+            if not part[0].ends_file:
+                continue
+            errors = [chunk.error for chunk, _ in parts if chunk.error is not None]
+            bounds = [window[1:] for chunk, _ in parts for window in chunk.windows]
+            vectors = [embeddings.vector for _, embeddings in parts if embeddings is not None]
+            yield errors[0] if errors else WindowVectors(np.array(bounds), torch.cat(vectors).numpy())
+            parts = []
 
     def embed_chunks(self, chunks: Iterable[Chunk]) -> Iterator[tuple[Chunk, Embeddings | None]]:
         """Each chunk in order, with its windows' embeddings unless it has an error. Short files share a batch."""
@@ -120,59 +123,3 @@ class WindowEmbedder:
         for one, indices in zip(waiting, torch.arange(len(layout)).split([len(one.layout) for one in waiting])):
             yield one.chunk, select(embeddings, indices)
         waiting.clear()
-
-
-@dataclass
-class QueryReranker:
-    """The second stage for one query. A search may call it again with more windows, whose best are then the same."""
-
-    query: Embeddings
-    embedder: Embedder
-    lookup: Lookup
-    files: IndexedFiles
-    count: int
-    _gains: dict[int, float] = field(default_factory=dict)  # By window. It is NaN where its file cannot be read.
-
-    def __call__(self, rows: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Takes windows and their scores, best first, and returns both in their new order."""
-        chosen = shortlisted(scores[None], self.count)
-        shortlist = rows[chosen[0]].tolist()
-        for row, tokens in self._tokens(sorted(set(shortlist) - self._gains.keys())).items():
-            window = Embeddings(torch.tensor(self.lookup.vectors[row])[None], torch.tensor(tokens)[None].float())
-            self._gains[row] = float(self.embedder.rerank(self.query, window, np.zeros((1, 2), np.int64))[0])
-        gains = np.array([self._gains.setdefault(row, np.nan) for row in shortlist])
-        if np.isnan(gains).any():
-            warn_once(
-                f"some hits are not reranked, since their files in {self.files.library} have changed or "
-                "cannot be read. Index it again, or pass --library if it has moved."
-            )
-        # Most gains are negative, so a window without one would rise if it stayed on the shortlist.
-        chosen[chosen] = ~np.isnan(gains)
-        scores = reordered(scores[None], chosen, gains[~np.isnan(gains)])[0]
-        order = np.argsort(-scores, kind="stable")
-        return rows[order], scores[order]
-
-    def _tokens(self, rows: list[int]) -> dict[int, np.ndarray]:
-        """float16 (N, E), as an index keeps them, for each of those windows whose file can still be read."""
-        lookup = self.lookup
-        if lookup.features is not None:
-            return {row: lookup.features[row].reshape(-1, lookup.vectors.shape[1]) for row in rows}
-        file_of = lookup.windows["file"]
-        chunks, rows_of_chunk = [], []
-        for file in np.unique(file_of[rows]):
-            try:
-                self.files.require_as_indexed(file)
-            except MediaError:
-                continue
-            path = str(self.files.path(file))
-            own_rows = [row for row in rows if file_of[row] == file]
-            windows = [ClipRef(path, window["start"], window["end"]) for window in lookup.windows[own_rows]]
-            chunks.append(Chunk(path, lookup.duration_of(file), windows))
-            rows_of_chunk.append(own_rows)
-        found: dict[int, np.ndarray] = {}
-        with self.embedder.backend.session():
-            embedded = list(WindowEmbedder(self.embedder, with_tokens=True).embed_chunks(chunks))
-        for own_rows, (_, embeddings) in zip(rows_of_chunk, embedded):
-            if embeddings is not None and embeddings.tokens is not None:
-                found.update(zip(own_rows, embeddings.tokens.half().numpy()))
-        return found
