@@ -14,7 +14,7 @@ from freezeframe.inference.embedder import LoadedModel
 from freezeframe.preprocess.extractors import extractors
 from freezeframe.search.index import Index
 from freezeframe.search.server import make_app
-from freezeframe.training.callbacks import Run
+from freezeframe.training.trainer import Trainer
 from scripts import config_reference
 
 PACKAGES = ("freezeframe", "freezeframe.datasets", "freezeframe.models", "freezeframe.preprocess", "freezeframe.compat")
@@ -46,7 +46,9 @@ def _python():
             yield from _arguments(f"{package.__name__}.{name}", getattr(package, name))
             for member in _MEMBERS.get(name, []):
                 yield from _arguments(f"{name}.{member}", getattr(getattr(package, name), member))
-    for kind in (LoadedModel, Index, Run):
+    for member in ("step", "epoch", "is_main", "network", "request_stop"):  # What a callback's `run` offers.
+        yield from _arguments(f"Run.{member}", getattr(Trainer, member))
+    for kind in (LoadedModel, Index):
         for member in (name for name in vars(kind) if not name.startswith("_")):
             yield from _arguments(f"{kind.__name__}.{member}", getattr(kind, member))
 
