@@ -125,7 +125,7 @@ def evaluate(
         require_report_target(expand(report))
     source = Source(path=os.fspath(data))
     warn_unread_options(config.data, [source])
-    catalogue = open_for_scoring(config.data.complete(source), config.seed)
+    catalogue = open_for_scoring(config.data.complete(source), config.split_seed)
     from freezeframe.evaluation import export as exporting
 
     if export is not None:
@@ -174,7 +174,7 @@ def _evaluation(model: Any, catalogue: Catalogue, config: RunConfig) -> Evaluati
 
 
 def compare(
-    models: Sequence[Any],
+    models: Sequence[Any] | Mapping[str, Any],
     data: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
     overrides: Overrides = (),
     *,
@@ -186,8 +186,12 @@ def compare(
 
     Each of `models` is saved results, or what `evaluate` takes, which is scored on each of `data`. Without `data`,
     a run gives its own results. Runs that differ only in their seed are one row, and so are those of one label.
+    A mapping's keys are labels.
     """
     datasets = [data] if isinstance(data, (str, os.PathLike)) else list(data)
+    metrics = [name for name in metrics.split(",") if name] if isinstance(metrics, str) else metrics
+    if isinstance(models, Mapping):
+        labels, models = list(models), list(models.values())
     if isinstance(models, (str, os.PathLike)) or not models:
         raise ConfigError("compare takes a list of models, runs or results.")
     if labels and len(labels) != len(models):
@@ -202,9 +206,9 @@ def compare(
         is_path = isinstance(model, (str, os.PathLike))
         name = os.fspath(model) if is_path else f"model {number + 1}"
         for results in _results_of(model, name, datasets, overrides):
-            run = run_of(expand(name)) or run_of(expand(results["protocol"].get("model") or name))
-            entries.append(Entry(name, results, labels[number] if labels else None, recipe_of(run) if run else None))
-            if run is not None:
+            scored = expand(name if run_of(expand(name)) else results["protocol"].get("model") or name)
+            entries.append(Entry(name, results, labels[number] if labels else None, recipe_of(scored)))
+            if (run := run_of(scored)) is not None:
                 runs[str(run)] = RunFolder(str(run)).metrics
     comparison = compare_results(entries, metrics)
     if report is not None:

@@ -134,6 +134,14 @@ def test_what_cannot_be_read_in_place_is_named(samples, capsys):
     assert checked("s.tar", caption_column="title") == (1, 1, [])
 
 
+def test_ids_may_have_dots_and_files_several_extensions():
+    members = ["a_1.0.mp4", "a_1.0.txt", "a_1.5.mp4", "a_1.5.txt", "b.video.mp4", "b.caption.txt", "b.jpg"]
+    write_shard(Path("hub/eval-0.tar"), [(name, name.encode()) for name in members])
+    catalogue = open_split(Source(path="hub"), "test")
+    pairs = zip(catalogue.names().to_pylist(), catalogue.captions.to_pylist())
+    assert [name for pair in pairs for name in pair] == members[:-1]
+
+
 def test_an_archive_beside_a_table_is_no_webdataset(table, samples):
     write_shard(table.parent / "videos.tar", [sample[:2] for sample in samples])
     assert kind_of(Source(path=str(table.parent))) == "table"

@@ -233,6 +233,18 @@ def test_users_tables_get_split_lists_paragraphs_and_keyed_json(capsys):
     assert len(scored(folder, kind="table")) == 3
 
 
+def test_split_lists_tell_folders_apart_and_paragraphs_follow_time():
+    table = "video,caption,start,end\ncat/1.mp4,a,0,1\ndog/1.mp4,second,2,3\ndog/1.mp4,first,0,1\n"
+    folder = folder_of({"t.csv": table, **lists("cat/1", "dog/1.mp4")})
+    assert rows(scored(folder, queries="paragraph")) == [("1.mp4", "first second")]
+    assert rows(scored(folder, split="train")) == [("1.mp4#t=0,1", "a")]
+
+
+def test_a_renamed_benchmark_file_gets_a_hint(capsys):
+    assert len(scored(folder_of({"mine.json": didemo("a", "x", "y")}) / "mine.json").captions) == 2
+    assert "looks like DiDeMo" in capsys.readouterr().err
+
+
 def test_a_query_may_have_several_right_videos(clips, trained):
     table = videos.write_table(Path("t.csv"), [(f"clip{n:02d}.mp4", f"clip n{n % 2}") for n in range(8)])
     options = {"data.videos": str(clips.parent), "data.queries": "distinct"}

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import freezeframe
-from freezeframe.core.errors import DataError
+from freezeframe.core.errors import ConfigError, DataError
 from freezeframe.evaluation.comparison import paired_test
 from freezeframe.evaluation.paper_table import FORMATS
 from tests import tiny, videos
@@ -104,3 +104,20 @@ def test_mistakes_are_named(run, trained):
     assert "holds no scores" in run("compare", trained, "other.json")[2]
     assert "name the data with --data" in run("compare", trained, trained / "model")[2]
     assert "no metric 'R@2'" in run("compare", trained, "--metrics", "R@2")[2]
+
+
+def test_the_same_weights_or_run_are_never_two_seeds(pair, trained, clips):
+    cut = freezeframe.evaluate(trained, clips, {"model.max_tokens": 3})
+    assert freezeframe.compare([pair[1], cut, cut])["rows"] == ["model 1", "model 2"]
+    with pytest.raises(ConfigError, match="is no seed"):
+        freezeframe.compare(pair, labels=["a", "a"])
+    checkpoints = sorted(trained.glob("checkpoints/step-*"))
+    assert freezeframe.compare(checkpoints, clips, metrics="R@1")["rows"] == list(map(str, checkpoints))
+
+
+def test_seeds_share_a_hold_out_with_a_split_seed(clips):
+    for seed in range(3):
+        tiny.train(clips, f"run{seed}", {"seed": seed, "data.split_seed": None if seed == 2 else 0})
+    assert freezeframe.compare({"a": "run0", "b": "run1"})["rows"] == ["a", "b"]
+    with pytest.raises(DataError, match=r"data\.split_seed"):
+        freezeframe.compare(["run0", "run2"])

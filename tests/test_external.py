@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import freezeframe
 from freezeframe.core.errors import FreezeframeError
@@ -89,6 +90,24 @@ def test_wrong_arrays_are_named(arrays, changes, settings, message):
     np.savez("saved.npz", **{**arrays, **changes})
     with pytest.raises(FreezeframeError, match=message):
         freezeframe.evaluate("saved.npz", "t.csv", settings)
+
+
+def test_a_named_array_is_never_swapped_for_its_neighbour(arrays):
+    for name, array in {**arrays, "videos_tuned": -arrays["videos"]}.items():
+        np.save(f"{name}.npy", array)
+    with pytest.raises(FreezeframeError, match=r"and not videos_tuned\.npy"):
+        freezeframe.evaluate("videos_tuned.npy", "t.csv")
+
+
+def test_dropout_is_off_while_scoring(trained, clips):
+    class WithDropout(Wrapped):
+        def encode_text(self, texts):
+            return self.dropout(self.model.encode_text(texts))
+
+    model = WithDropout(trained)
+    model.dropout = torch.nn.Dropout()
+    assert freezeframe.evaluate(model, clips)["t2v"] == freezeframe.evaluate(trained, clips)["t2v"]
+    assert model.dropout.training
 
 
 def test_what_is_no_model_is_named(clips):

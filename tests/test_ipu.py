@@ -200,7 +200,7 @@ def test_norms_get_an_epsilon_that_16_bits_can_hold(double, rack, clips, tmp_pat
     double.train(clips, {"model.text": "text", "ipu.weights": "fp16", "train.max_steps": 1})
     norms = [m for program in rack.programs for m in program._model.modules() if isinstance(m, torch.nn.LayerNorm)]
     assert len(rack.programs) == 3 and all(torch.tensor(norm.eps).half() > 0 for norm in norms)
-    assert freezeframe.load(RUN, {"backend": "cpu"})._embedder.model.architecture.text.eps == 1e-12
+    assert freezeframe.load(RUN, {"backend": "cpu"}).embedder.model.architecture.text.eps == 1e-12
 
 
 def test_only_weights_move_between_back_ends(double, clips):
@@ -308,7 +308,7 @@ def test_two_instances_equal_one(clips):
 def test_an_instance_does_not_resume_from_a_copy_of_the_folder(trained, monkeypatch):
     monkeypatch.setattr(run_folder, "_SECONDS_TO_WAIT_FOR_MAIN", 0)
     with pytest.raises(TrainingError, match="same folder"):
-        run_folder.RunFolder(str(trained)).require_writers_own()
+        run_folder.RunFolder(str(trained)).require_shared_with_main()
 
 
 def test_a_rehearsal_checkpoints_every_replicas_queue(clips):

@@ -24,7 +24,7 @@ CUDA = pytest.mark.cuda
 def learner_of(built, device="cpu", patch_dropout=0.0, **settings):
     objective = Objective(built.network, LossSettings(learn_temperature=True), patch_dropout)
     return choose_backend(MachineSettings(backend=device)).learner(
-        objective, built.new, StepSettings(**settings), SampleShape(2, 16, 8)
+        objective, built.new_parameters, StepSettings(**settings), SampleShape(2, 16, 8)
     )
 
 
@@ -34,7 +34,7 @@ def test_steps_equal_a_loop_written_out_in_torch(device):
     built = tiny.model()
     plain = Objective(copy.deepcopy(built.network), LossSettings(learn_temperature=True))
     optimizer = torch.optim.AdamW(
-        parameter_groups(plain, built.new, StepSettings(**settings)), betas=(0.9, 0.98), eps=1e-3
+        parameter_groups(plain, built.new_parameters, StepSettings(**settings)), betas=(0.9, 0.98), eps=1e-3
     )
     learner = learner_of(built, device, **settings)
     for step, rate in enumerate([1.0, 0.5, 0.25]):

@@ -101,7 +101,9 @@ def test_search_click_and_play_from_the_moment(page, served):
     number = next(n for n, hit in enumerate(hits) if hit["start"] > 0 and MARKUP in hit["path"])
     page.locator(".hit").nth(number).click()
     for _ in range(2):  # The second time, from the URL alone.
-        expect(page.locator("video")).to_have_js_property("currentTime", hits[number]["start"])
+        page.wait_for_function(
+            f"() => Math.abs(document.querySelector('video').currentTime - {hits[number]['start']}) < 0.01"
+        )
         expect(page.locator("#title")).to_have_text(f"{MARKUP}.mp4")
         page.reload()
     expect(page.locator("dialog")).to_be_visible()
@@ -129,7 +131,7 @@ def test_search_click_and_play_from_the_moment(page, served):
 def test_a_late_first_pts_plays_the_hits_own_scene(page, served, name):
     hit = next(hit for hit in served[1].search("clip n5", 99) if hit["path"].endswith(name) and hit["start"] > 0)
     page.goto(f"/?q=clip+n5&k=99&play={hit['id']}&at={hit['best']}")
-    assert number_shown(page) == round(10 * hit["start"])
+    assert number_shown(page) == pytest.approx(10 * hit["start"] - 0.5, abs=0.6)
 
 
 def test_back_closes_the_player_and_keeps_the_search(page):

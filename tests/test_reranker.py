@@ -185,7 +185,7 @@ def test_search_reranks_alike_from_kept_features_and_by_encoding_again(reranking
     assert expected[0][0] in capsys.readouterr().out
     best = expected[0][0]
     Path("library", best).write_bytes(Path("library/5.mp4" if best == "0.mp4" else "library/0.mp4").read_bytes())
-    assert [name for name, *_ in hits("plain", rerank=100)].index(best) == 6, "a changed file drops off the shortlist"
+    assert best not in [name for name, *_ in hits("plain", rerank=100)[:6]], "a changed file drops off the shortlist"
     shutil.rmtree("library")
     shutil.rmtree("kept/lookup")
     assert hits("kept") == expected

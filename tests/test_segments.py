@@ -65,7 +65,7 @@ def test_times_as_people_type_them(text, seconds):
     assert parse_time(text) == seconds
 
 
-@pytest.mark.parametrize("text", ["-1", "1:75", "soon", "nan", "inf", "1:2:3:4", "2024-01-01", "s"])
+@pytest.mark.parametrize("text", ["-1", "1:75", "soon", "nan", "inf", "1:2:3:4", "2024-01-01", "s", "1,000"])
 def test_what_is_no_time_is_named(text):
     with pytest.raises(DataError, match="is not a time"):
         parse_time(text)

@@ -10,6 +10,7 @@ from PIL import Image
 
 import freezeframe
 from freezeframe.backends.torch_backend import TorchBackend
+from freezeframe.batch import Embeddings
 from freezeframe.cli.output import describe_scores
 from freezeframe.config.loading import load_config
 from freezeframe.core.errors import ConfigError, DataError
@@ -40,8 +41,13 @@ def test_each_row_equals_a_separate_evaluation(table, clips, trained, siglip, mo
     model, common = siglip if kind == "per-frame" else trained, {"eval.offsets": 2, "data.workers": 0}
     if kind == "reranked":
         model = tiny.train(clips, "run", {"model.reranker.video": "patches", "train.lr": 1e-2})["run"]["output"]
-    real, embedded = evaluator.Evaluator._rank, []
-    monkeypatch.setattr(evaluator.Evaluator, "_rank", lambda *given: embedded.append(given[3][:2]) or real(*given))
+    real, embedded = evaluator.select, []  # It is given the embeddings of each setting's videos.
+
+    def recording(value, index):
+        embedded.extend([value[:2]] if isinstance(value, Embeddings) else [])
+        return real(value, index)
+
+    monkeypatch.setattr(evaluator, "select", recording)
     results = freezeframe.evaluate(model, table, {**SWEEP, **common})
     assert [(row["size"], row["frames"]) for row in results["sweep"]] == [
         (s, f) for s in (8, 16, 24) for f in (1, 2, 3)

@@ -112,7 +112,7 @@ def test_the_best_model_is_kept_not_the_last(clips, monkeypatch):
         calls.append(seed)
         if len(calls) > 30:
             self._objective.network.video.head.projection.weight.data.zero_()
-            return 1.0
+            return {"loss": 1.0, "loss/t2v": 0.5, "loss/v2t": 0.5}
         return real(self, batch, seed, rate)
 
     monkeypatch.setattr(TorchLearner, "train", forgetting)

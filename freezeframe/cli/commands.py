@@ -130,8 +130,7 @@ def compare(
     require_json_target(json_file, reserved=map(expand, [*filter(None, [report]), *arguments]))
     overrides = [one for one in arguments if "=" in one and not expand(one).exists()]
     models = [one for one in arguments if one not in overrides]
-    names = [name for name in metrics.split(",") if name]
-    comparison = api.compare(models, data or (), overrides, labels=label or (), metrics=names, report=report)
+    comparison = api.compare(models, data or (), overrides, labels=label or (), metrics=metrics, report=report)
     output.emit(comparison, json_file, FORMATS[form])
 
 
@@ -155,7 +154,7 @@ def check(
     require_json_target(json_file, listing_of=data if list_rows else None)
     config = load_config(None, _with_videos(overrides, videos), "check")
     warn_unread_options(config.data, [Source(path=data)])
-    catalogue = open_whole(config.data.complete(Source(path=data)), config.seed)
+    catalogue = open_whole(config.data.complete(Source(path=data)), config.split_seed)
     if list_rows:
         rows = []
         for row, video in enumerate(catalogue.video_of_caption):

@@ -26,7 +26,7 @@ _EMBEDDING = _keys_in("eval", ["frames", "sizes", "batch_size", "precision"])
 _WINDOWS = ["index.window", "index.stride"]
 _DECODING = _keys_in("data", ["reader", "deadline", "workers"])
 _BAD_CLIPS = _keys_in("data", ["strict", "max_skipped"])
-_DATASET = _keys_in("data", SourceOptions.model_fields)
+_DATASET = _keys_in("data", [*SourceOptions.model_fields, "split_seed"])
 _SCHEDULE = {
     *("epochs", "max_steps", "max_minutes", "samples_per_epoch", "curriculum", "warmup_steps", "decay", "monitor"),
     *("validate_every", "validate_first", "patience", "bank_size", "checkpoint_every", "keep_checkpoints"),

@@ -72,6 +72,8 @@ def parse_time(value: object) -> float | None:
     """Seconds, to the millisecond, from a number, `1:02.5`, `01:02:03,500` or `1m30s`; None for an empty value."""
     if isinstance(value, datetime.timedelta):
         value = value.total_seconds()
+    if re.fullmatch(r"\s*[1-9]\d{0,2},\d{3}\s*", str(value)):
+        raise DataError(f"{value!r} is not a time: its comma could mark thousands or decimals. Write it without one.")
     text = "" if value is None else "".join(str(value).lower().replace(",", ".").split())
     if not text:
         return None

@@ -204,13 +204,13 @@ class Catalogue:
         return replace(self, queries=queries, query_of_caption=query_of_caption, standard_size=None)
 
     def _paragraphs(self) -> Catalogue:
-        """Each whole file, with all its captions joined in the order of their rows."""
+        """Each whole file, with all its captions joined in the order of their starts, or else of their rows."""
         files, file_of_video = self.files
         file_of_caption = file_of_video[self.video_of_caption]
         starts = np.concatenate([[0], np.cumsum(np.bincount(file_of_caption, minlength=len(files)))])
-        sentences = pa.LargeListArray.from_arrays(
-            starts, self.captions.take(np.argsort(file_of_caption, kind="stable"))
-        )
+        start_times = np.array([self.clip(video).start or 0 for video in range(len(self))])
+        order = np.lexsort((start_times[self.video_of_caption], file_of_caption))
+        sentences = pa.LargeListArray.from_arrays(starts, self.captions.take(order))
         joined = Catalogue.from_rows(self.name, files, pc.binary_join(sentences, pa.scalar(" ", pa.large_string())))
         source_of_file = self.source_of_video[np.unique(file_of_video, return_index=True)[1]]
         return replace(joined, sources=self.sources, source_of_video=source_of_file, queries="paragraph")

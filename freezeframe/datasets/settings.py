@@ -118,6 +118,8 @@ class DataSettings(SourceOptions):
     """The test set, evaluated once with the best model. Default: the training sets' own test splits, if any."""
     holdout: float = Field(0.1, ge=0)
     """The validation hold-out, if there is no validation set: a fraction (below 1) or number of training videos."""
+    split_seed: int | None = Field(None, ge=0)
+    """Draws the hold-out and `subsample`, so that runs of several seeds can share them. Default: `seed`."""
     reader: Literal["pyav", "decord"] = "pyav"
     """The video decoder."""
     strict: bool = False

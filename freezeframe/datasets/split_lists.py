@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import re
-from pathlib import Path
-from typing import Collection, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Callable, Collection, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from freezeframe.core.console import warn_once
 from freezeframe.core.errors import DataError, some_of
+from freezeframe.core.paths import expand
 from freezeframe.core.serialization import read_text
 from freezeframe.datasets.catalogue import strings, texts_of
 from freezeframe.datasets.locating import video_id
 from freezeframe.datasets.settings import Split
 from freezeframe.datasets.tables import Table
 
+IdOf = Callable[[str], str]  # From a video's name in a table or a list to what identifies it.
 SPLIT_NAMES: dict[Split, Sequence[str]] = {
     "train": ("train", "training"),
     "val": ("val", "valid", "validate", "validation", "dev"),
-    "test": ("test", "testing"),
+    "test": ("test", "testing", "eval", "evaluation"),
 }
 
 
@@ -46,29 +48,52 @@ def split_in_name(relative_path: str) -> Split | None:
     return next((split for word in words for split, names in SPLIT_NAMES.items() if word in names), None)
 
 
-def read_split_lists(folder: Path) -> dict[Split, set[str]]:
+def split_folders(root: Path) -> list[Path]:
+    """Those in `root` or in its `data` folder that are named for a split."""
+    names = [spelling for own in SPLIT_NAMES.values() for name in own for spelling in (name, name.title())]
+    return [folder for parent in (root, root / "data") for name in names if (folder := parent / name).is_dir()]
+
+
+def parts_of_split(path: str, parts: Sequence[Path], split: Split) -> tuple[str, list[Path]]:
+    """The catalogue's name, and those files of the dataset at `path` that belong to the split, by their names."""
+    root = expand(path)
+    splits = [split_in_name(str(part.relative_to(root))) if root.is_dir() else None for part in parts]
+    name = f"{path} ({split})" if any(splits) else path
+    return name, [part for part, own in zip(parts, splits) if (own or "train") == split]
+
+
+def id_function(table: Table) -> IdOf:
+    """How lists name the table's videos: by their ids, or with their folders where those tell two apart."""
+    return video_id if len(ids_in(table)) == len(ids_in(table, _id_with_folders)) else _id_with_folders
+
+
+def _id_with_folders(name: str) -> str:
+    return (PurePosixPath(name.replace("\\", "/")).parent / video_id(name)).as_posix() if name else ""
+
+
+def read_split_lists(folder: Path, id_of: IdOf = video_id) -> dict[Split, set[str]]:
     """The video ids in `train_list.txt`, `val_list.txt` and `test_list.txt`, for each of those that is there."""
     lists = {}
     for split, names in SPLIT_NAMES.items():
         for path in filter(Path.is_file, (folder / f"{name}_list.txt" for name in names)):
-            lists[split] = {video_id(line.strip()) for line in read_text(path).splitlines()} - {""}
+            lists[split] = {id_of(line.strip()) for line in read_text(path).splitlines()} - {""}
     return lists
 
 
-def ids_in(table: Table) -> set[str]:
-    return set(map(video_id, texts_of(pc.unique(table["video"]))))
+def ids_in(table: Table, id_of: IdOf = video_id) -> set[str]:
+    return set(map(id_of, texts_of(pc.unique(table["video"]))))
 
 
-def has_id_in(table: Table, ids: Collection[str]) -> pa.Array:
+def has_id_in(table: Table, ids: Collection[str], id_of: IdOf = video_id) -> pa.Array:
     """(rows,) bool"""
-    names = [name for name in texts_of(pc.unique(table["video"])) if video_id(name) in ids]
+    names = [name for name in texts_of(pc.unique(table["video"])) if id_of(name) in ids]
     return pc.is_in(table["video"], value_set=strings(names))
 
 
-def without_test_videos(table: Table, test_ids: set[str], name: str) -> Table:
+def without_test_videos(table: Table, test_ids: set[str], name: str, id_of: IdOf = video_id) -> Table:
     """For a training or validation split."""
-    leaked = ids_in(table) & test_ids
+    leaked = ids_in(table, id_of) & test_ids
     if not leaked:
         return table
     warn_once(f"{name}: leaving out {len(leaked)} video(s) that are also in the test split: {some_of(sorted(leaked))}.")
-    return rows_where(table, pc.invert(has_id_in(table, leaked)))
+    return rows_where(table, pc.invert(has_id_in(table, leaked, id_of)))

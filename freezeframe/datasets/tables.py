@@ -30,7 +30,7 @@ Row = Tuple[int, List[str]]
 _MAX_HEADER_ROW = 50
 _EXCEL_MAX_ROWS = 1 << 20
 _CAPTION_LIKE = re.compile(r"(caption|sentence|text|description|label)\d*")
-_TIME_LIKE = re.compile(r"(start|end)(time|s|sec|seconds|frame|ms)?")
+_TIME_LIKE = re.compile(r"(clip)?(start|end|stop)(time)?(frame|ms|offset)|from|to|timestamp|segment|span")
 _SURROGATE = re.compile("[\ud800-\udfff]")  # A JSON escape can give a lone surrogate, which is not a character.
 
 
@@ -63,8 +63,20 @@ VIDEO = Column(
     ),
 )
 CAPTION = Column("caption", (("caption", "captions"), ("sentence", "sentences", "text"), ("description",), ("name",)))
-START = Column("start", (("start", "start_time", "start_s", "start_sec", "start_seconds", "begin"),), required=False)
-END = Column("end", (("end", "end_time", "end_s", "end_sec", "end_seconds", "stop"),), required=False)
+_TIME_NAMES = (
+    "{}",
+    "{}_time",
+    "{}_s",
+    "{}_sec",
+    "{}_seconds",
+    "{}_timestamp",
+    "clip_{}",
+    "segment_{}",
+    "time_{}",
+    "t_{}",
+)
+START = Column("start", (tuple(name.format(word) for word in ("start", "begin") for name in _TIME_NAMES),), False)
+END = Column("end", (tuple(name.format(word) for word in ("end", "stop", "finish") for name in _TIME_NAMES),), False)
 # In JSON, a `[start, end]` for each of a list of captions. Reading it gives the roles `start` and `end`.
 TIMESTAMPS = Column.called("timestamps", required=False)
 
@@ -453,6 +465,8 @@ def _warn_of_unused_columns(
         )
     if START in columns and (times := [repr(name) for name in unused if _TIME_LIKE.fullmatch(_normalize(name))]):
         warn_once(f"{where}: {some_of(times)} is not read. A segment takes columns start and end, in seconds.")
+    if "start" in used and "end" not in used:
+        warn_once(f"{where} has '{used['start']}' but no 'end' column, so each segment lasts to its video's end.")
     if "timestamps" in unused and START in columns:
         warn_once(f"{where}: each caption stands for its whole video. data.queries=moment would read 'timestamps'.")
     for column in columns:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 import statistics
@@ -12,7 +13,7 @@ import numpy as np
 
 from freezeframe.core.errors import ConfigError, DataError, did_you_mean
 from freezeframe.core.serialization import read_versioned
-from freezeframe.evaluation.report import COLUMNS, MOMENT_COLUMNS, data_title
+from freezeframe.evaluation.report import COLUMNS, MOMENT_COLUMNS, TASKS, data_title
 from freezeframe.evaluation.scoring import FORMAT_VERSION
 
 Results = Mapping[str, Any]
@@ -20,7 +21,8 @@ _DEFAULT_METRICS = ("t2v/R1", "t2v/R5", "t2v/R10", "t2v/MedR", "moments/R1@0.5",
 # Results on one dataset are paired only if they agree in these.
 _PROTOCOL = ("queries", "data_fingerprint", "rescore", "window", "stride")
 # These belong to the system that is scored, so they may differ, and the table says so.
-_SYSTEM = ("frames", "offsets", "image_size", "precision", "rerank")
+_SYSTEM = ("frames", "offsets", "image_size", "precision", "rerank", "max_tokens")
+_NOTED = (*_SYSTEM, "rescore_temperature", "bank")  # The temperature is learned, so seeds may differ in it.
 _Z95 = 1.959964
 
 
@@ -119,25 +121,35 @@ def _system(entry: Entry) -> tuple[Any, ...]:
 
 def _model(entry: Entry) -> str:
     protocol = entry.results["protocol"]
-    return protocol.get("model_fingerprint") or entry.name
+    return protocol.get("model_fingerprint") or protocol.get("model") or entry.name
 
 
 def _rows(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
     """By label. A row has one system: all seeds of a recipe, or one model on all datasets."""
     groups: dict[Hashable, list[Entry]] = {}
     for entry in entries:
-        groups.setdefault(entry.label or (entry.recipe or _model(entry), _system(entry)), []).append(entry)
-    rows = {}
+        identity = entry.label or (entry.recipe or _model(entry), _system(entry))
+        # The same weights on the same data are never another seed. With other scores, they start another row.
+        for attempt in itertools.count():
+            group = groups.setdefault((identity, attempt), [])
+            twin = next((other for other in group if _what_was_scored(other) == _what_was_scored(entry)), None)
+            if twin is None:
+                group.append(entry)
+            if twin is None or all(twin.results.get(task) == entry.results.get(task) for task in TASKS):
+                break
+    rows: dict[str, list[Entry]] = {}
     for group in groups.values():
         names = list(dict.fromkeys(entry.name for entry in group))
         shared_start = os.path.commonprefix(names)  # noqa: RUF071 - `run-1` and `run-2` become `run-*`.
         label = group[0].label or (names[0] if len(names) == 1 else f"{shared_start}*")
-        if label == "*" or (label in rows and not group[0].label):
-            label = ", ".join(names)
-        # The same weights given twice are not two seeds.
-        distinct = {(_model(entry), *map(entry.results["protocol"].get, _PROTOCOL)): entry for entry in group}
-        rows[label] = list(distinct.values())
+        if label in rows and group[0].label:
+            raise ConfigError(f"{names[0]} is the same model as another of the label '{label}', and so is no seed.")
+        rows[", ".join(names) if label == "*" or label in rows else label] = group
     return rows
+
+
+def _what_was_scored(entry: Entry) -> tuple[Any, ...]:
+    return _model(entry), *map(entry.results["protocol"].get, _PROTOCOL)
 
 
 def _by_dataset(entries: Sequence[Entry]) -> list[list[Entry]]:
@@ -163,9 +175,12 @@ def _require_same_protocol(first: Entry, second: Entry) -> None:
         if key == "data_fingerprint":
             key = "videos or captions"
             values = ["{protocol[data]} with {videos:,} videos".format(**entry.results) for entry in (first, second)]
+        fix = "Score both alike, as --data does."
+        if all(entry.results["protocol"]["data"].endswith("(held out)") for entry in (first, second)):
+            fix = "The seed draws the hold-out. Train every run with one data.split_seed, or with data.val."
         raise DataError(
             f"{first.name} and {second.name} cannot be paired, because their protocols differ in {key}: "
-            f"'{values[0]}' against '{values[1]}'. Score both alike, as --data does."
+            f"'{values[0]}' against '{values[1]}'. {fix}"
         )
 
 
@@ -191,7 +206,8 @@ def _cell(metric: str, seeds: Sequence[Entry], baseline: Sequence[Entry]) -> dic
 def _notes(rows: Mapping[str, Sequence[Entry]]) -> list[str]:
     """What a reader of the table must know."""
     notes = []
-    for key in _SYSTEM:
+    first_names: dict[str, str] = {}
+    for key in _NOTED:
         values = {label: row[0].results["protocol"].get(key) for label, row in rows.items()}
         if len(set(values.values()) - {None}) > 1:
             listed = ", ".join(f"{value} for {label}" for label, value in values.items() if value is not None)
@@ -199,6 +215,8 @@ def _notes(rows: Mapping[str, Sequence[Entry]]) -> list[str]:
     for label, row in rows.items():
         for results in (entry.results for entry in row):
             protocol = results["protocol"]
+            if protocol["data"] != (title := first_names.setdefault(protocol["data_fingerprint"], protocol["data"])):
+                notes.append(f"{protocol['data']} has the videos and captions of {title}, and is shown as that.")
             if protocol["rescore"] != "none":
                 notes.append(f"Scores on {protocol['data']} are rescored by {protocol['rescore']}.")
             if protocol.get("chose_the_model"):

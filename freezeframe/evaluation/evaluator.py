@@ -24,7 +24,7 @@ from freezeframe.evaluation.scoring import (
     MOST_IN_A_BANK,
     Evaluation,
     Rescoring,
-    describe_data,
+    full_results,
     readable_videos,
     retrieval_per_video,
     score_retrieval,
@@ -125,15 +125,9 @@ class Evaluator:
             if settings.time_order:
                 evaluation.results["time_order"] = self._time_order(evaluation)
         scored = evaluation.catalogue
-        results = describe_data(scored, skipped, sum(map(embedder.model.tokenizer.truncates, scored.query_texts())))
-        results["protocol"] = {
-            **about,
-            **results["protocol"],
-            **self._protocol(scored),
-            **rescoring.protocol(evaluation.texts),
-            **evaluation.results.pop("protocol", {}),
-        }
-        return replace(evaluation, results={**results, **evaluation.results})
+        truncated = embedder.model.count_truncated(scored.query_texts())
+        protocol = {**about, **self._protocol(scored), **rescoring.protocol(evaluation.texts)}
+        return replace(evaluation, results=full_results(scored, evaluation.results, protocol, skipped, truncated))
 
     def validate(self, catalogue: Catalogue, skipped: SkippedClips) -> dict[str, float]:
         """Metrics by name, such as `t2v/R1`, without rescoring. One `skipped` for all calls names a bad clip once."""

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 import os
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Iterator, NamedTuple, Protocol, Sequence, runtime_checkable
+from typing import Any, Callable, Iterator, NamedTuple, Protocol, Sequence, TypeVar, runtime_checkable
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +18,7 @@ from freezeframe.backends.distributed import DistributedContext
 from freezeframe.core.archives import Member, open_file
 from freezeframe.core.clips import ClipRef
 from freezeframe.core.console import ProgressBar
-from freezeframe.core.errors import ConfigError, DataError, MediaError, MediaErrorKind, ModelError, first_line
+from freezeframe.core.errors import ConfigError, DataError, MediaError, MediaErrorKind, ModelError, first_line, some_of
 from freezeframe.core.paths import distinct_names, unescape_name
 from freezeframe.datasets.catalogue import Catalogue, texts_of
 from freezeframe.datasets.errors import SkippedClips, find_unreadable
@@ -30,7 +30,7 @@ from freezeframe.evaluation.scoring import (
     MOST_IN_A_BANK,
     Evaluation,
     Rescoring,
-    describe_data,
+    full_results,
     readable_videos,
     retrieval_per_video,
     score_retrieval,
@@ -40,11 +40,12 @@ from freezeframe.inference.settings import EvalSettings, WindowSettings
 from freezeframe.media.reading import Reader
 from freezeframe.store.parquet import read_parquet
 
+Scored = TypeVar("Scored", Evaluation, MomentEvaluation)
 _DEFAULT_TEMPERATURE = 0.01  # CLIP's, which most models share.
 _CAPTIONS_PER_CLIP = 8  # A batch has this many captions for each clip of `eval.batch_size`.
 _ARRAY_NAMES = {
-    "texts": ("texts", "text", "captions", "queries", "text_embeddings"),
-    "videos": ("videos", "video", "video_embeddings"),
+    "texts": ("texts", "text", "captions", "queries", "text_embeddings", "text_embeds", "text_features"),
+    "videos": ("videos", "video", "video_embeddings", "video_embeds", "video_features"),
     "bank": ("query_bank",),
 }
 _OWN_MODELS_ONLY = ("frames", "sizes", "offsets", "precision", "rerank", "time_order")
@@ -91,15 +92,31 @@ def _refuse_own_settings(settings: EvalSettings) -> None:
 
 
 def _described(
-    evaluation: Any, skipped: SkippedClips, rescoring: Rescoring, about: dict[str, Any], truncated: int | None
-) -> Any:
-    results = describe_data(evaluation.catalogue, skipped, truncated)
-    own_protocol = evaluation.results.pop("protocol", {})
-    results["protocol"] = {**about, **results["protocol"], **rescoring.protocol(evaluation.texts), **own_protocol}
-    results["protocol"]["rerank"] = 0
+    evaluation: Scored, skipped: SkippedClips, rescoring: Rescoring, about: dict[str, Any], truncated: int | None
+) -> Scored:
+    scores = evaluation.results
     if isinstance(evaluation, Evaluation):
-        results["per_video"] = retrieval_per_video(evaluation)
-    return replace(evaluation, results={**results, **evaluation.results})
+        scores = {**scores, "per_video": retrieval_per_video(evaluation)}
+    protocol = {**about, **rescoring.protocol(evaluation.texts), "rerank": 0}
+    return replace(evaluation, results=full_results(evaluation.catalogue, scores, protocol, skipped, truncated))
+
+
+@contextmanager
+def _evaluation_mode(model: Encoder) -> Iterator[None]:
+    """Turns off gradients, and dropout in the model or in the modules that it holds."""
+    import torch
+
+    candidates = [model, *getattr(model, "__dict__", {}).values()]
+    modules = [module for one in candidates if isinstance(one, torch.nn.Module) for module in one.modules()]
+    in_training = [module for module in modules if module.training]
+    for module in in_training:
+        module.training = False
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module in in_training:
+            module.training = True
 
 
 class _BatchedEncoder:
@@ -113,11 +130,18 @@ class _BatchedEncoder:
 
     def texts(self, texts: list[str]) -> np.ndarray:
         distinct = {text: number for number, text in enumerate(dict.fromkeys(texts))}  # Equal ones must tie exactly.
-        vectors = self._in_batches("encode_text", list(distinct), self._batch_size * _CAPTIONS_PER_CLIP)
+        vectors = self._in_batches(
+            "text", self._model.encode_text, list(distinct), self._batch_size * _CAPTIONS_PER_CLIP
+        )
         return vectors[[distinct[text] for text in texts]]
 
     def videos(self, clips: list[ClipRef]) -> np.ndarray:
-        return self._in_batches("encode_video", clips, self._batch_size)
+        def encode(batch: list[ClipRef]) -> Any:
+            with TemporaryDirectory(prefix="freezeframe-") as folder:
+                paths = [self._as_file(clip, Path(folder, str(number))) for number, clip in enumerate(batch)]
+                return self._model.encode_video(paths)
+
+        return self._in_batches("video", encode, clips, self._batch_size)
 
     def windows(self, paths: list[str], settings: WindowSettings) -> Iterator[WindowVectors | MediaError]:
         for path in paths:
@@ -127,18 +151,12 @@ class _BatchedEncoder:
             except MediaError as error:
                 yield error
 
-    def _in_batches(self, method: str, items: list[Any], size: int) -> np.ndarray:
-        import torch
-
+    def _in_batches(self, modality: str, encode: Callable[[list[Any]], Any], items: list[Any], size: int) -> np.ndarray:
         parts = []
-        with ProgressBar(method, len(items)) as bar, torch.no_grad():
+        with ProgressBar(f"embedding {modality}", len(items)) as bar, _evaluation_mode(self._model):
             for start in range(0, len(items), size):
                 batch = items[start : start + size]
-                with TemporaryDirectory(prefix="freezeframe-") as folder:
-                    if method == "encode_video":
-                        batch = [self._as_file(clip, Path(folder, str(number))) for number, clip in enumerate(batch)]
-                    output = getattr(self._model, method)(batch)
-                parts.append(_normalised(output, f"The result of {method}", [len(batch)], self._width))
+                parts.append(_normalised(encode(batch), f"The result of encode_{modality}", [len(batch)], self._width))
                 self._width = parts[-1].shape[1]
                 bar.advance(len(batch))
         return np.concatenate(parts)
@@ -211,10 +229,11 @@ def _read_arrays(path: Path, catalogue: Catalogue) -> _Saved:
     """Texts come in the order of the captions. Videos come once each in order of appearance, or once a caption."""
     arrays = _load_arrays(path)
     found = {role: next((name for name in names if name in arrays), None) for role, names in _ARRAY_NAMES.items()}
-    if found["texts"] is None or found["videos"] is None:
+    is_unused = path.suffix == ".npy" and path.stem not in found.values()
+    if found["texts"] is None or found["videos"] is None or is_unused:
         raise DataError(
-            f"{path} has {', '.join(arrays) or 'no arrays'}. Give a folder with texts.npy and videos.npy, "
-            "or an .npz file with texts and videos."
+            f"{path}: give a folder with texts.npy and videos.npy, or an .npz file with texts and videos, and not "
+            f"{path.name if is_unused else some_of(arrays)}. freezeframe.retrieval_metrics takes a similarity matrix."
         )
     captions, queries = len(catalogue.captions), catalogue.query_rows
     texts = _normalised(arrays[found["texts"]], f"{path}: {found['texts']}", [len(queries), captions], None)
@@ -230,7 +249,7 @@ def _load_arrays(path: Path) -> dict[str, np.ndarray]:
     try:
         if path.suffix == ".npz" and path.is_file():
             with np.load(path) as archive:
-                return {name: archive[name] for name in archive if any(name in own for own in _ARRAY_NAMES.values())}
+                return dict(archive)
         path.stat()
         files = sorted((path if path.is_dir() else path.parent).glob("*.npy"))
         return {file.stem: np.load(file, mmap_mode="r") for file in files}

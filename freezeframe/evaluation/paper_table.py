@@ -88,7 +88,9 @@ def _notes(comparison: Comparison) -> list[str]:
         counts = ", ".join(f"{count} of {label}" for label, count in seeds.items())
         notes.append(f"Mean ± standard deviation over seeds: {counts}.")
     if is_tested:
-        notes.append(f"† differs from {comparison['rows'][0]} at p < {_SIGNIFICANCE}, in a paired test by video.")
+        notes.append(
+            f"p is from a paired test by video against {comparison['rows'][0]}, and † marks p < {_SIGNIFICANCE}."
+        )
     return [_one_line(note) for note in (*notes, *comparison["notes"])]
 
 

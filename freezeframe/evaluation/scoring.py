@@ -9,7 +9,7 @@ import numpy as np
 
 from freezeframe import __version__
 from freezeframe.core.console import logger
-from freezeframe.core.errors import ConfigError, DataError
+from freezeframe.core.errors import ConfigError, DataError, MediaErrorKind
 from freezeframe.core.paths import unescape_name
 from freezeframe.datasets.catalogue import Catalogue, texts_of
 from freezeframe.datasets.errors import SkippedClips
@@ -101,9 +101,11 @@ def readable_videos(catalogue: Catalogue, skipped: SkippedClips) -> np.ndarray:
     readable = np.ones(len(catalogue), bool)
     readable[list(skipped.errors)] = False
     if not readable.any():
+        is_missing = skipped.errors[0].kind is MediaErrorKind.MISSING
+        hint = " If they are in another folder, set data.videos." if is_missing else ""
         raise DataError(
             f"None of the {len(catalogue)} clips of {catalogue.name} can be read; the first is "
-            f"{skipped.errors[0]}. If they are in another folder, set data.videos."
+            f"{skipped.errors[0]}.{hint}"
         )
     return readable
 
@@ -157,11 +159,18 @@ def per_video(catalogue: Catalogue, tasks: Mapping[str, tuple[np.ndarray, Mappin
     return table
 
 
-def describe_data(catalogue: Catalogue, skipped: SkippedClips, truncated: int | None) -> dict[str, Any]:
-    """What every result says beside its scores. `truncated` is None where the tokenizer is not known."""
+def full_results(
+    catalogue: Catalogue,
+    scores: Mapping[str, Any],
+    protocol: Mapping[str, Any],
+    skipped: SkippedClips,
+    truncated: int | None,
+) -> dict[str, Any]:
+    """The scores with all that a result says beside them. `truncated` is None where the tokenizer is not known."""
     standard = catalogue.standard_size
     return {
         "format_version": FORMAT_VERSION,
+        **scores,
         "videos": len(catalogue.files[0] if catalogue.queries == "moment" else catalogue),
         "captions": len(catalogue.captions),
         "queries": len(catalogue.query_rows),
@@ -175,5 +184,7 @@ def describe_data(catalogue: Catalogue, skipped: SkippedClips, truncated: int | 
             "ties": "expected value under a random order",
             "interval": "95% Wilson, with each video's captions as a cluster",
             "versions": {"freezeframe": __version__},
+            **protocol,
+            **scores.get("protocol", {}),
         },
     }

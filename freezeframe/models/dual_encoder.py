@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -162,6 +162,9 @@ class Model:
 
     def fingerprint(self) -> str:
         return fingerprint_tensors(self.network.state_dict())
+
+    def count_truncated(self, texts: Sequence[str]) -> int | None:
+        return sum(map(self.tokenizer.truncates, texts))
 
     def frames_for(self, wanted: int | None, setting: str) -> int:
         """`wanted`, or by default the model's own number. `setting` names it if the model cannot take so many."""

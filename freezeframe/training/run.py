@@ -61,7 +61,9 @@ def compile_programs(job: Job, backend: Backend) -> dict[str, Any]:
     layout = backend.batch_layout(job.train)
     # Only a new text backbone's vocabulary depends on the data, which may well be on another machine.
     has_vocabulary = job.model.init or job.model.tokenizer or isinstance(job.model.text, str)
-    task = build_task(job, layout, synthetic_catalogue(1) if has_vocabulary else open_splits(job.data, job.seed).train)
+    task = build_task(
+        job, layout, synthetic_catalogue(1) if has_vocabulary else open_splits(job.data, job.split_seed).train
+    )
     start = time.perf_counter()
     with closing(Evaluator(task.embedder(backend), job.eval, job.model.grow_frames)) as evaluator:
         evaluator.compile()

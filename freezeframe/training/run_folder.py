@@ -169,7 +169,14 @@ def run_of(model: Path) -> Path | None:
     return next((run for run in (model, *list(model.parents)[:2]) if is_run_config(run / "config.yaml")), None)
 
 
-def recipe_of(run: Path) -> str:
-    """Its settings without its seed and folder, which runs that repeat one experiment share."""
-    lines = (run / "config.yaml").read_bytes().decode(errors="replace").splitlines()
-    return "\n".join(line for line in lines if not line.startswith(("seed:", "output:")))
+def recipe_of(model: Path) -> str | None:
+    """What runs that repeat one experiment share: all settings but the seed, and any checkpoint's step."""
+    run = run_of(model)
+    if run is None:
+        return None
+    try:
+        settings = dict(yaml.safe_load((run / "config.yaml").read_bytes()))
+    except (yaml.YAMLError, TypeError, ValueError):
+        return None
+    checkpoint = model.name if model.parent.name == "checkpoints" else None
+    return repr({**settings, "seed": None, "output": None, "checkpoint": checkpoint})

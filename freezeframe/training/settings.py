@@ -70,7 +70,7 @@ class TrainSettings(StepSettings):
     @field_validator("monitor")
     @classmethod
     def _is_a_metric(cls, monitor: str) -> str:
-        metrics = ("R1", "R5", "R10", "R50", "MedR", "MeanR", "GeoMean")
+        metrics = ("R1", "R5", "R10", "R50", "MedR", "MeanR", "GeoMean", "MRR", "nDCG@10")
         if monitor not in [f"{direction}/{metric}" for direction in ("t2v", "v2t") for metric in metrics]:
             raise ValueError(f"write t2v/ or v2t/ and then one of {', '.join(metrics)}")
         return monitor
@@ -131,6 +131,10 @@ class Job(MachineSettings):
             Feature.AUTOCAST: self.train.precision != "auto",
         }
         return [feature for feature, is_asked in asked.items() if is_asked]
+
+    @property
+    def split_seed(self) -> int:
+        return self.seed if self.data.split_seed is None else self.data.split_seed
 
     @property
     def windows(self) -> WindowSettings:

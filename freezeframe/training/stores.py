@@ -27,7 +27,7 @@ from freezeframe.training.settings import Job
 
 def preprocess(job: Job, root: Path, distributed: DistributedContext, policy: UpdatePolicy) -> dict[str, Any]:
     """Fills stores under `root`, and reports what was kept, read, written and rejected."""
-    filled = _fill_stores(job, open_data_sets(job.data, job.seed), root, distributed, policy)
+    filled = _fill_stores(job, open_data_sets(job.data, job.split_seed), root, distributed, policy)
     stores = {split: {"path": str(one.store.folder), "tables": one.tables} for split, one in filled.items()}
     tables = [table for one in filled.values() for table in one.tables.values()]
     totals = {key: sum(table[key] for table in tables) for key in ("kept", "read", "written")}
@@ -43,19 +43,19 @@ def open_run_splits(
     `require_videos` may refuse the number of training videos before any is encoded.
     """
     data = job.data
-    sets = open_data_sets(data, job.seed, version)
+    sets = open_data_sets(data, job.split_seed, version)
     if data.store is None:
-        return sets.split(data.holdout, job.seed, version)
+        return sets.split(data.holdout, job.split_seed, version)
     if all(kind_of(data.complete(source)) == "store" for source in data.train):
         logger.warning("train does not read data.store, because data.train names a store already.")
-        return sets.split(data.holdout, job.seed, version)
+        return sets.split(data.holdout, job.split_seed, version)
     # Version 1 split a store's videos as one set, and its runs must find the same ones when they resume.
     to_split = sets.merged() if version == 1 else sets
     with quiet(warnings=True):
-        require_videos(len(to_split.split(data.holdout, job.seed, version).train))
+        require_videos(len(to_split.split(data.holdout, job.split_seed, version).train))
     filled = _fill_stores(job, sets, None if data.store == "auto" else expand(data.store), distributed, UpdatePolicy())
     stored = to_split.map(lambda split, catalogue: catalogue.reading_from(filled[split].store))
-    return stored.split(data.holdout, job.seed, version)
+    return stored.split(data.holdout, job.split_seed, version)
 
 
 def _fill_stores(

@@ -9,7 +9,7 @@ from freezeframe.core.errors import DataError, first_line
 from freezeframe.core.serialization import DataUnpickler, read_text
 from freezeframe.datasets.catalogue import Size
 from freezeframe.datasets.settings import Split
-from freezeframe.datasets.sources.benchmark import Benchmark, Layout, Row
+from freezeframe.datasets.sources.layouts import Benchmark, Layout, Row
 from freezeframe.datasets.tables import CAPTION, END, START, VIDEO, read_json, read_table
 
 
@@ -59,6 +59,7 @@ Benchmark(
         _internvideo("msvd"),
     ],
     Size(670, 27_763),
+    own_folders=("msvd_data",),
 ).register("msvd")
 
 

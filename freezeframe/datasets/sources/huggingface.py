@@ -23,12 +23,10 @@ from freezeframe.datasets.catalogue import Catalogue, strings, texts_of
 from freezeframe.datasets.registry import register_dataset
 from freezeframe.datasets.settings import Source, Split
 from freezeframe.datasets.sources.table import catalogue_of, read_captions
-from freezeframe.datasets.sources.webdataset import parts_of_split
-from freezeframe.datasets.split_lists import SPLIT_NAMES, rows_of_split, split_in_name
+from freezeframe.datasets.split_lists import parts_of_split, rows_of_split, split_folders, split_in_name
 from freezeframe.media.frames import MEDIA_SUFFIXES
 from freezeframe.store.parquet import open_parquet, write_parquet
 
-_SPLIT_FOLDERS = [f"{parent}{name}" for parent in ("", "data/") for names in SPLIT_NAMES.values() for name in names]
 _ROWS_AT_ONCE = 16
 _OPTIONS = ["video_column", "caption_column", "encoding"]
 
@@ -39,7 +37,7 @@ def _metadata_in(folder: Path) -> list[Path]:
 
 def _metadata_files(root: Path) -> list[Path]:
     """One in the folder of each split, or one above them all. Without such folders, it is a plain caption table."""
-    folders = [root / name for name in _SPLIT_FOLDERS if (root / name).is_dir()]
+    folders = split_folders(root)
     return [path for folder in folders for path in _metadata_in(folder)] or (_metadata_in(root) if folders else [])
 
 
@@ -65,7 +63,7 @@ def _joined(name: str, parts: Sequence[Catalogue]) -> Catalogue | None:
 def _parquet_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
-    folders = [path, *(path / name for name in ("data", *_SPLIT_FOLDERS))]
+    folders = [path, path / "data", *split_folders(path)]
     return [file for folder in folders for file in sorted(folder.glob("[!.]*.parquet"))]
 
 
@@ -92,7 +90,7 @@ def _holds_bytes(path: Path) -> bool:
 
 @register_dataset("parquet", _holds_bytes, _OPTIONS[:2], detect_file=_holds_bytes)
 def open_parquet_with_bytes(source: Source, split: Split) -> Catalogue | None:
-    name, files = parts_of_split(source, _parquet_files(expand(source.path)), split)
+    name, files = parts_of_split(source.path, _parquet_files(expand(source.path)), split)
     splits_by_column = name == source.path  # No file is named for a split.
     parts = []
     for file in _parquet_files(expand(source.path)) if splits_by_column else files:

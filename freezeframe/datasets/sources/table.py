@@ -23,6 +23,7 @@ from freezeframe.datasets.settings import Source, Split
 from freezeframe.datasets.split_lists import (
     SPLIT_NAMES,
     has_id_in,
+    id_function,
     ids_in,
     read_split_lists,
     rows_of_split,
@@ -72,14 +73,13 @@ def open_table(source: Source, split: Split) -> Catalogue | None:
             raise DataError(f"{path} holds {len(tables)} tables. Name the one to read.")
         path = tables[0]
     table = read_captions(path, source)
-    lists = {} if source.kind == "table" else read_split_lists(path.parent)
     name = source.path
     videos = option_folder(source, "videos")
     folders = [videos] if videos else [folder, folder / "videos"]
     if "split" in table and len(table["split"]):
         table = rows_of_split(table, split, path)
-    elif lists and not all(map(ids_in(table).isdisjoint, lists.values())):
-        table = _rows_in_list(table, lists, split, name)
+    elif source.kind != "table" and (listed := _rows_in_list(table, path, split)) is not None:
+        table = listed
     else:
         return catalogue_of(name, table, folders) if split == "train" else None
     return catalogue_of(f"{name} ({split})", table, folders) if len(table["video"]) else None
@@ -108,11 +108,22 @@ def _read_cached(path: Path, columns: tuple[Column, ...], encoding: str | None, 
     return table
 
 
-def _rows_in_list(table: Table, lists: dict[Split, set[str]], split: Split, name: str) -> Table:
-    if unlisted := sorted(ids_in(table).difference(*lists.values()) - {""}):
-        warn_once(f"{name}: {len(unlisted):,} video(s) are in no split list, and so unused: {some_of(unlisted)}.")
-    table = rows_where(table, has_id_in(table, lists.get(split, ())))
-    return table if split == "test" else without_test_videos(table, lists.get("test", set()), name)
+def _rows_in_list(table: Table, path: Path, split: Split) -> Table | None:
+    """None if there are no split lists beside the table, or none that name its videos."""
+    if not read_split_lists(path.parent):
+        return None
+    id_of = id_function(table)
+    lists, ids = read_split_lists(path.parent, id_of), ids_in(table, id_of) - {""}
+    unlisted = sorted(ids.difference(*lists.values()))
+    if len(unlisted) == len(ids):
+        warn_once(
+            f"the split lists beside {path} name none of its videos, such as {some_of(unlisted)}, and are unused."
+        )
+        return None
+    if unlisted:
+        warn_once(f"{path}: {len(unlisted):,} video(s) are in no split list, and so unused: {some_of(unlisted)}.")
+    table = rows_where(table, has_id_in(table, lists.get(split, ()), id_of))
+    return table if split == "test" else without_test_videos(table, lists.get("test", set()), str(path), id_of)
 
 
 def complete_rows(name: str, table: Table) -> Table:

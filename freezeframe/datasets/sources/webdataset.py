@@ -19,7 +19,7 @@ from freezeframe.core.paths import cache_folder, escape_name, expand
 from freezeframe.datasets.catalogue import Catalogue, join_chunks, strings
 from freezeframe.datasets.registry import register_dataset
 from freezeframe.datasets.settings import Source, Split
-from freezeframe.datasets.split_lists import split_in_name
+from freezeframe.datasets.split_lists import parts_of_split, split_folders
 from freezeframe.media.frames import PICTURE_SUFFIXES, VIDEO_SUFFIXES
 from freezeframe.store.parquet import read_parquet, write_parquet
 
@@ -29,6 +29,11 @@ _MAX_SHARDS = 1_000_000
 _MAX_CAPTION_FILE_BYTES = 16 << 20
 _CAPTION_KEYS = ("caption", "captions", "text", "txt")
 _COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
+
+
+def _sample_key(stem: str) -> str:
+    folder, _, name = stem.rpartition("/")
+    return f"{folder}/{name.partition('.')[0]}"
 
 
 class _Samples:
@@ -50,7 +55,7 @@ class _Samples:
         folder, _, file = name.rpartition("/")
         if file.startswith("."):  # macOS adds such a file for each real one.
             return
-        stem = f"{folder}/{file.partition('.')[0]}"
+        stem = f"{folder}/{file.rpartition('.')[0]}"
         if file.lower().endswith(VIDEO_SUFFIXES):
             self._videos.setdefault(stem, path)
         elif file.lower().endswith(PICTURE_SUFFIXES):
@@ -72,14 +77,21 @@ class _Samples:
 
     def table(self, where: Path, faults: Sequence[str] = ()) -> pa.Table:
         """`video` and `caption`, with warnings in its metadata."""
+        by_stem = {**self._from_json, **self._from_text}
+        # WebDataset's samples share only what comes before the first dot, as `7.video.mp4` and `7.caption.txt` do.
+        # Ids may have dots too, so that rule is for files whose whole stem matches nothing.
+        by_key = {_sample_key(stem): own for stem, own in by_stem.items() if stem not in self._videos}
+        with_video = set(map(_sample_key, self._videos))
         videos, captions, uncaptioned = [], [], []
         for stem, path in {**self._pictures, **self._videos}.items():
-            own = self._from_text.get(stem) or self._from_json.get(stem, [])
+            if stem not in self._videos and _sample_key(stem) in with_video:
+                continue  # It is a video's thumbnail.
+            own = by_stem.get(stem) or by_key.get(_sample_key(stem), [])
             videos += [escape_name(path)] * len(own)
             captions += own
             if not own:
                 uncaptioned.append(stem.lstrip("/"))
-        warnings = [f"{where} {fault}. Its other samples are used." for fault in faults]
+        warnings = [f"{where} {fault}." for fault in faults]
         if uncaptioned:
             warnings.append(
                 f"{where}: leaving out {len(uncaptioned)} video(s) with no caption: {some_of(uncaptioned)}."
@@ -99,7 +111,7 @@ def _scan_shard(shard: Path, caption_key: str | None) -> pa.Table:
         while (member := archive.next()) is not None:
             archive.members.clear()  # It would otherwise keep every header.
             if member.offset > end:
-                faults.append(f"is damaged from byte {end:,} to {member.offset:,}")
+                faults.append(f"is damaged from byte {end:,} to {member.offset:,}, and loses only the samples there")
             end = archive.offset
             if member.isfile():
                 is_whole = member.offset_data + member.size <= size
@@ -140,18 +152,10 @@ def _catalogue(name: str, tables: Iterator[pa.Table], count: int) -> Catalogue:
     return Catalogue.from_rows(name, join_chunks(videos), join_chunks(captions))
 
 
-def parts_of_split(source: Source, parts: Sequence[Path], split: Split) -> tuple[str, list[Path]]:
-    """The catalogue's name, and those files or folders of a dataset that belong to the split, by their names."""
-    root = expand(source.path)
-    splits = [split_in_name(str(part.relative_to(root))) if root.is_dir() else None for part in parts]
-    name = f"{source.path} ({split})" if any(splits) else source.path
-    return name, [part for part, own in zip(parts, splits) if (own or "train") == split]
-
-
 def _shards(path: Path) -> list[Path]:
     """Those of a folder or of its folders, or one shard, or a range such as `train-{000..127}.tar`."""
     if path.is_dir():
-        folders = [path, *(path / name for name in ("data", "shards", "train", "val", "validation", "test"))]
+        folders = [path, path / "data", path / "shards", *split_folders(path)]
         return [shard for folder in folders for shard in sorted(folder.glob("[!.]*.tar"))]
     if (braces := _BRACE_RANGE.search(str(path))) is None:
         return [path]
@@ -178,7 +182,7 @@ def _holds_shards(folder: Path) -> bool:
 
 @register_dataset("webdataset", _holds_shards, ["caption_column"], detect_file=_is_shard)
 def open_webdataset(source: Source, split: Split) -> Catalogue | None:
-    name, shards = parts_of_split(source, _shards(expand(source.path)), split)
+    name, shards = parts_of_split(source.path, _shards(expand(source.path)), split)
     tables = (_index_of(shard.parent.resolve() / shard.name, source.caption_column) for shard in shards)
     return _catalogue(name, tables, len(shards)) if shards else None
 

@@ -22,7 +22,7 @@ from freezeframe.datasets.sources.table import catalogue_at, complete_rows, opti
 from freezeframe.datasets.split_lists import has_id_in, ids_in, read_split_lists, rows_where, without_test_videos
 from freezeframe.datasets.tables import Column, Table, from_records
 
-_ANNOTATION_FOLDERS = (".", "annotations", "annotation", "anno", "anno_downstream", "captions", "data", "msvd_data")
+_ANNOTATION_FOLDERS = ("annotations", "annotation", "anno", "anno_downstream", "captions")
 _SIGNATURE_BYTES = 4096
 _ROLES = ("video", "caption", "start", "end", "query")
 # A video's name and a caption or a list of them; then perhaps a start and an end; then perhaps the id of its query.
@@ -41,9 +41,9 @@ class Layout(NamedTuple):
 
     def find(self, folder: Path, split: Split) -> list[Path]:
         paths = sorted(folder.glob(self.files[split])) if split in self.files else []
-        return [path for path in paths if path.is_file() and not path.name.startswith(".") and self._is_signed(path)]
+        return [path for path in paths if path.is_file() and not path.name.startswith(".") and self.is_signed(path)]
 
-    def _is_signed(self, path: Path) -> bool:
+    def is_signed(self, path: Path) -> bool:
         with path.open("rb") as file:
             return bool(re.search(self.signature, file.read(_SIGNATURE_BYTES)))
 
@@ -57,6 +57,7 @@ class Benchmark:
     test_size: Size
     queries: Queries = "caption"
     has_segments: bool = False  # Whether its clips are segments. Otherwise, times serve only `data.queries=moment`.
+    own_folders: Sequence[str] = ()  # Further folders that may hold its annotations.
     spellings: Callable[[str], Iterable[str]] = lambda video: [video]  # The ids under which a video may be saved.
 
     def register(self, name: str) -> None:
@@ -65,7 +66,9 @@ class Benchmark:
 
     def _folder_in(self, root: Path) -> Path | None:
         """The folder of its annotations."""
-        folders = (root / name for name in _ANNOTATION_FOLDERS if (root / name).is_dir())
+        folders = (
+            root / name for name in (".", "data", *_ANNOTATION_FOLDERS, *self.own_folders) if (root / name).is_dir()
+        )
         return next((folder for folder in folders if any(self._files_in(folder))), None)
 
     def _files_in(self, folder: Path) -> Iterable[Path]:
@@ -76,6 +79,11 @@ class Benchmark:
         if could_be or re.fullmatch(r"(train|val|test)_list\.txt", file.name):
             files = list(self._files_in(file.parent))
             return file in files if could_be else bool(files)
+        for layout in self.layouts:
+            if layout.signature and file.suffix == ".json" and file.is_file() and layout.is_signed(file):
+                names = " or ".join(dict.fromkeys(layout.files.values()))
+                if names.endswith(".json"):
+                    warn_once(f"{file} looks like {self.title}, but is read as a plain table unless named {names}.")
         return False
 
     def open(self, source: Source, split: Split) -> Catalogue | None:
@@ -84,7 +92,7 @@ class Benchmark:
         folder = self._folder_in(option_folder(source, "metadata") or root)
         if folder is None:
             raise DataError(f"{root} holds no annotations of {self.title}. Set data.metadata to their folder.")
-        if root.name in _ANNOTATION_FOLDERS and path.is_file() and root.name != "data":
+        if path.is_file() and root.name in (*_ANNOTATION_FOLDERS, *self.own_folders):
             root = root.parent
         layouts = self._layouts(source, path, split)
         layout = next((layout for layout in layouts if layout.find(folder, split)), None)
