@@ -51,8 +51,8 @@ def test_a_new_space_time_backbone_sees_a_picture_as_its_vit_did(tmp_path):
     frames, backbone = tiny.batch(built, frames=1)["frames"], built.network.video
     first = theirs((frames[:, 0] / 255 - 0.1) / 0.3).last_hidden_state[:, 0]
     assert_same(backbone(frames).pooled, backbone.head.projection(first), atol=1e-4)
-    assert "video.blocks.0.time_attention.qkv.weight" in built.new
-    assert "video.blocks.0.attention.qkv.weight" not in built.new
+    assert "video.blocks.0.time_attention.qkv.weight" in built.new_parameters
+    assert "video.blocks.0.attention.qkv.weight" not in built.new_parameters
 
 
 @pytest.mark.parametrize("temporal_layers", [0, 2])
