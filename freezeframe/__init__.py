@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from freezeframe.core.plugins import lazy_names
 
 if TYPE_CHECKING:
-    from freezeframe.api import compare, evaluate, load, make_index, make_stores, open_index, train
+    from freezeframe.api import compare, evaluate, export, load, make_index, make_stores, open_index, train
     from freezeframe.core.errors import FreezeframeError
     from freezeframe.evaluation.metrics import retrieval_metrics
     from freezeframe.evaluation.moments import moment_metrics
@@ -20,6 +20,7 @@ __all__ = [
     "FreezeframeError",
     "compare",
     "evaluate",
+    "export",
     "load",
     "make_index",
     "make_stores",
@@ -32,7 +33,7 @@ __all__ = [
 __getattr__ = lazy_names(
     __name__,
     {
-        "api": ["compare", "evaluate", "load", "make_index", "make_stores", "open_index", "train"],
+        "api": ["compare", "evaluate", "export", "load", "make_index", "make_stores", "open_index", "train"],
         "core.errors": ["FreezeframeError"],
         "evaluation.metrics": ["retrieval_metrics"],
         "evaluation.moments": ["moment_metrics"],

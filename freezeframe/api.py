@@ -6,13 +6,13 @@ Each function checks its arguments before it imports what needs torch, so that a
 from __future__ import annotations
 
 import os
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any, Iterable, Mapping, Sequence
 
 from freezeframe.config import RunConfig, require_data, require_models
 from freezeframe.config.loading import ConfigLike, Overrides, load_config
 from freezeframe.core.console import logger, quiet
-from freezeframe.core.errors import ConfigError, DataError
+from freezeframe.core.errors import ConfigError, DataError, FreezeframeError
 from freezeframe.core.paths import expand
 from freezeframe.datasets.registry import warn_unread_options
 from freezeframe.datasets.settings import Source
@@ -21,6 +21,7 @@ from freezeframe.evaluation.comparison import Entry, checked_results, compare_re
 from freezeframe.evaluation.pages import require_report_target
 from freezeframe.evaluation.paper_table import write_comparison
 from freezeframe.evaluation.report import write_report
+from freezeframe.exporting import describe_training, export_model, require_target
 from freezeframe.media.reading import Reader
 from freezeframe.models.settings import require_model
 from freezeframe.preprocess.table_builder import UpdatePolicy
@@ -34,7 +35,8 @@ if TYPE_CHECKING:
     from freezeframe.evaluation.external import Encoder
     from freezeframe.evaluation.moments import MomentEvaluation
     from freezeframe.evaluation.scoring import Evaluation
-    from freezeframe.inference.embedder import Embedder, LoadedModel
+    from freezeframe.inference.embedder import Embedder
+    from freezeframe.inference.loaded import LoadedModel
     from freezeframe.search.index import Index
     from freezeframe.training.callbacks import Callback
 
@@ -95,10 +97,10 @@ def make_stores(
 def load(model: str | os.PathLike[str], overrides: Overrides = ()) -> LoadedModel:
     """An object with `encode_text(texts)` and `encode_video(paths)`, which give L2-normalised embeddings.
 
-    `model` is a run folder, a model folder, a SigLIP or CLIP model, or an original checkpoint.
+    `model` is a run folder, a model folder, a pretrained model's hub name or folder, or a checkpoint.
     """
     config = _inference_config(model, overrides, "load")
-    from freezeframe.inference.embedder import LoadedModel
+    from freezeframe.inference.loaded import LoadedModel
 
     return LoadedModel(_embedder(model, config), os.fspath(model))
 
@@ -145,7 +147,7 @@ def _evaluation(model: Any, catalogue: Catalogue, config: RunConfig) -> Evaluati
     """None in any process but the main one."""
     from freezeframe.evaluation import external
     from freezeframe.evaluation.evaluator import Evaluator
-    from freezeframe.inference.embedder import LoadedModel
+    from freezeframe.inference.loaded import LoadedModel
 
     is_named = isinstance(model, (str, os.PathLike))
     if is_named and not external.holds_embeddings(expand(model)):
@@ -229,6 +231,38 @@ def _results_of(model: Any, name: str, datasets: Sequence[Any], overrides: Overr
     if not RunFolder(name).results.is_file():
         raise DataError(f"{name} is not saved results or a finished run. To score a model, name the data with --data.")
     return [read_results(RunFolder(name).results)]
+
+
+def export(
+    model: str | os.PathLike[str],
+    to: str,
+    out: str | os.PathLike[str],
+    overrides: Overrides = (),
+    *,
+    data: str | os.PathLike[str] | None = None,
+) -> dict[str, Any]:
+    """Writes `model` into the folder `out` for `onnx`, `transformers` or `sentence-transformers`, with a model card.
+
+    The card has its scores on `data`, or by default those of its run.
+    """
+    config = _inference_config(model, overrides, "export" if data is None else "eval")
+    require_target(to, expand(out))
+    from freezeframe.models.building import build_model
+
+    built = build_model(config.model.model_copy(update={"init": os.fspath(model)}), config.seed)
+    run = run_of(expand(model))
+    origin: dict[str, Any] = {"name": (run or expand(model)).absolute().name}
+    if run is not None:
+        origin["config"] = describe_training(load_config(run, (), "train"))
+    if data is not None:
+        origin["results"] = evaluate(model, data, overrides)
+    elif run is not None and not config.model.model_fields_set:
+        with suppress(FreezeframeError):
+            results = read_results(RunFolder(str(run)).results)
+            if results["protocol"].get("model_fingerprint") == built.fingerprint():  # A checkpoint has other weights.
+                origin["results"] = results
+    export_model(built, to, expand(out), origin)
+    return {"exported": os.fspath(out), "to": to, "files": sorted(path.name for path in expand(out).iterdir())}
 
 
 def make_index(

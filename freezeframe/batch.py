@@ -15,6 +15,7 @@ from torch import Tensor
 
 # What a loader gives. PopTorch's loader and compiler take nothing nested, so `Batch.from_flat` adds the structure.
 FlatBatch = Dict[str, Tensor]
+NEGATIVE = "negative_"  # The prefix of the text keys of hard negatives.
 Tensors = TypeVar("Tensors")
 
 
@@ -60,6 +61,7 @@ class Targets(NamedTuple):
     caption_id: Tensor  # (B,) int32
     mix: Mix | None = None
     span: Tensor | None = None  # (B, 3) int32: each clip's file number, and its start and end in milliseconds
+    negative_id: Tensor | None = None  # (B,) int32: the `caption_id` of each hard negative, or -1 where it has none
 
 
 class Batch(NamedTuple):
@@ -69,12 +71,14 @@ class Batch(NamedTuple):
     text: Text | Features
     targets: Targets
     audio: Audio | None = None
+    negatives: Text | Features | None = None  # A wrong caption for each clip, padded like `text`.
 
     @classmethod
     def from_flat(cls, flat: FlatBatch) -> Batch:
         mix = Mix(flat["mix_partner"], flat["mix_weight"]) if "mix_weight" in flat else None
-        targets = Targets(flat["video_id"], flat["caption_id"], mix, flat.get("span"))
-        return cls(video_of(flat), text_of(flat), targets, audio_of(flat))
+        negative = {key[len(NEGATIVE) :]: value for key, value in flat.items() if key.startswith(NEGATIVE)}
+        targets = Targets(flat["video_id"], flat["caption_id"], mix, flat.get("span"), negative.get("caption_id"))
+        return cls(video_of(flat), text_of(flat), targets, audio_of(flat), text_of(negative) if negative else None)
 
 
 def video_of(flat: FlatBatch) -> Tensor | Features:

@@ -14,7 +14,7 @@ from freezeframe.config import RunConfig
 from freezeframe.config.loading import recipes
 from freezeframe.datasets.settings import MixupSettings
 from freezeframe.models.architecture import RerankerConfig
-from freezeframe.models.settings import ScratchText, ScratchVideo, SpeechSettings
+from freezeframe.models.settings import LoraSettings, ScratchText, ScratchVideo, SpeechSettings
 
 _INTRODUCTION = """\
 # Configs
@@ -41,6 +41,7 @@ its setting reads it, so `3e-5` is a number and `output: 007` a name. Only `null
 _ALSO_SECTIONS: dict[str, type[BaseModel]] = {
     "model.video": ScratchVideo,
     "model.text": ScratchText,
+    "model.lora": LoraSettings,
     "model.audio": SpeechSettings,
     "model.reranker": RerankerConfig,
     "train.mixup": MixupSettings,

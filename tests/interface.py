@@ -10,7 +10,7 @@ from freezeframe.cli.commands import app
 from freezeframe.config import RunConfig
 from freezeframe.config.loading import recipes
 from freezeframe.datasets.registry import kinds
-from freezeframe.inference.embedder import LoadedModel
+from freezeframe.inference.loaded import LoadedModel
 from freezeframe.preprocess.extractors import extractors
 from freezeframe.search.index import Index
 from freezeframe.search.server import make_app

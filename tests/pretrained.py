@@ -51,6 +51,15 @@ def use_words_of(table, folder):
     (folder / "tokenizer.json").write_text(word_tokenizer(captions))
 
 
+def end_texts_with_last_token(folder):
+    """Makes a saved model's tokenizer add the end-of-text token that CLIP looks for."""
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.add_special_tokens([f"<{number}>" for number in range(backend.get_vocab_size(), WORDS)])
+    end = f"<{WORDS - 1}>"
+    backend.post_processor = tokenizers.processors.TemplateProcessing(f"$A {end}", special_tokens=[(end, WORDS - 1)])
+    backend.save(str(folder / "tokenizer.json"))
+
+
 def use_cased_tokenizer(folder, **config):
     """Gives a saved model a tokenizer whose own definition keeps capitals, as SigLIP 2's does."""
     words = ["<pad>", "<unk>", "a", "A", "dog", "Dog", "clip", "Clip", *(f"n{number}" for number in range(24))]

@@ -101,7 +101,7 @@ def test_a_mistake_is_one_message(run, arguments, message):
         ("check TABLE model.num_frames=2", "check does not read model.num_frames"),
         ("bench tiny.yaml --steps 1 train.epochs=3", "bench does not read train.epochs"),
         ("preprocess tiny.yaml --out s data.holdout=2", "preprocess does not read data.holdout"),
-        ("train tiny.yaml index.window=2", "train does not read index.window"),
+        ("train tiny.yaml index.faiss=true", "train does not read index.faiss"),
         ("train tiny.yaml data.store=s data.memory_frames=2", "train does not read data.memory_frames"),
         ("train tiny.yaml data.train.size=4", "which does not read size"),
     ],

@@ -215,12 +215,18 @@ def test_real_vit_and_distilbert():
 
 @pytest.mark.hub
 @pytest.mark.shared
-def test_real_siglip_on_real_clips():
-    name, paths = "google/siglip-base-patch16-224", sorted((SHARED / "data/msrvtt400/videos").iterdir())[:2]
+@pytest.mark.parametrize("name", ["google/siglip-base-patch16-224", "google/siglip2-base-patch16-224"])
+def test_real_siglip_on_real_clips(name):
+    paths = sorted((SHARED / "data/msrvtt400/videos").iterdir())[:2]
     ours = freezeframe.load(name, ["model.num_frames=2"])
     theirs, processor = (kind.from_pretrained(name) for kind in (transformers.AutoModel, transformers.AutoProcessor))
     pictures = [frame.permute(1, 2, 0).numpy() for path in paths for frame in freezeframe.read_frames(path, 2)]
-    inputs = processor(text=TEXTS, images=pictures, padding="max_length", truncation=True, return_tensors="pt")
+    lowered = [
+        text.lower() for text in TEXTS
+    ]  # SigLIP 2 was trained on lower case, which not every tokenizer class applies.
+    inputs = processor(
+        text=lowered, images=pictures, padding="max_length", max_length=64, truncation=True, return_tensors="pt"
+    )
     with torch.no_grad():
         output = theirs(input_ids=inputs["input_ids"], pixel_values=inputs["pixel_values"])
     assert_same(ours.encode_text(TEXTS), output.text_embeds, atol=1e-4)
@@ -285,5 +291,5 @@ def test_patches_need_not_fill_the_picture(tmp_path):
 
 def test_an_unsupported_family_is_named_as_that(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "xclip"}))
-    with pytest.raises(ModelError, match="'xclip' model, and freezeframe loads only 'siglip' and 'clip'"):
+    with pytest.raises(ModelError, match="'xclip' model, which does not embed both"):
         build(init=str(tmp_path))

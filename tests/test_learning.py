@@ -96,7 +96,7 @@ def test_grad_cache_replays_dropout(monkeypatch, tmp_path):
     for seed, half in enumerate(split(Batch.from_flat(batch), 4)):
         torch.manual_seed(seed)
         halves.append(objective.encode(half).pairs)
-    texts, videos, targets = concatenate(halves)
+    texts, videos, targets, _ = concatenate(halves)
     tiny.loss_of_embeddings(objective, texts, videos, *targets).backward()
     del cached["loss"]
     tiny.assert_same(cached, {name: network.get_parameter(name).grad for name in cached}, atol=1e-4, rtol=1e-4)

@@ -124,6 +124,14 @@ def test_qb_norm_and_dual_softmax_follow_their_definitions(monkeypatch):
         assert scorer(slice(2, 5), slice(1, 4)) == pytest.approx(expected[2:5, 1:4], rel=1e-4)
 
 
+def test_centring_removes_what_all_share_and_serves_one_query():
+    texts, videos, bank = np.split(np.random.default_rng(0).normal(size=(27, 4)), [7, 12])
+    whole = (slice(None), slice(None))
+    plain = rescoring.centred_bank_scorers(texts, videos, bank, 0.1).t2v(*whole)
+    assert rescoring.centred_bank_scorers(texts + 3, videos - 2, bank + 3, 0.1).t2v(*whole) == pytest.approx(plain)
+    assert rescoring.centred_bank_scorers(texts[:1], videos, bank, 0.1).t2v(*whole) == pytest.approx(plain[:1])
+
+
 def interval_of(hits, groups):
     return intervals(Ranks(np.where(hits, 0, 99), np.zeros(len(hits)), np.ones(len(hits)), hits), groups)["R1"]
 

@@ -133,7 +133,7 @@ def test_grad_cache_gives_the_gradient_written_out(monkeypatch):
     batch = tiny.batch(built, size=8)
     cached = gradients_of(built, batch, monkeypatch, batch_size=4, accumulation=2, cache_embeddings=True)
     objective = Objective(built.network, LossSettings(learn_temperature=True))
-    texts, videos, targets = objective.encode(Batch.from_flat(batch)).pairs
+    texts, videos, targets, _ = objective.encode(Batch.from_flat(batch)).pairs
     halves = [total_loss(objective.encode(half).local_terms) for half in split(Batch.from_flat(batch), 4)]
     loss = tiny.loss_of_embeddings(objective, texts, videos, *targets) + sum(halves) / 2
     loss.backward()

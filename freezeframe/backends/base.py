@@ -12,7 +12,7 @@ from torch import Tensor
 from freezeframe.backends.devices import Device
 from freezeframe.backends.distributed import DistributedContext
 from freezeframe.backends.settings import Capabilities, EmbedPrecision, IpuSettings, StepSettings
-from freezeframe.batch import Audio, Embeddings, Features, FlatBatch, Text
+from freezeframe.batch import NEGATIVE, Audio, Embeddings, Features, FlatBatch, Text
 from freezeframe.core.errors import ConfigError
 from freezeframe.datasets.clips import EvalSamples, TrainingSamples
 from freezeframe.models.dual_encoder import DualEncoder
@@ -69,6 +69,7 @@ class SampleShape:
     side: int
     tokens: int
     mixup: bool = False
+    has_negatives: bool = False
 
     def example_batch(self, size: int) -> FlatBatch:
         batch = {
@@ -79,6 +80,8 @@ class SampleShape:
             "caption_id": torch.zeros(size, dtype=torch.int32),
             "span": torch.zeros(size, 3, dtype=torch.int32),
         }
+        if self.has_negatives:
+            batch.update({NEGATIVE + key: batch[key].clone() for key in ("input_ids", "attention_mask", "caption_id")})
         if self.mixup:
             batch.update(mix_partner=torch.zeros(size, dtype=torch.int32), mix_weight=torch.ones(size))
         return batch

@@ -21,6 +21,7 @@ class Feature(Enum):
 
     AUDIO = "A model with audio features (model.audio)"
     RERANKER = "The reranker (model.reranker)"
+    EXTERNAL_MODEL = "A model that transformers or sentence-transformers runs"
     STORED_FEATURES = "Training on stored features"
     GRAD_CACHE = "GradCache (train.cache_embeddings)"
     COMPILE = "train.compile"
@@ -50,6 +51,7 @@ IPU_CAPABILITIES = Capabilities(
     missing={
         Feature.AUDIO: "Set backend=cpu or cuda.",
         Feature.RERANKER: "Set backend=cpu or cuda. A trained model also embeds without it, given eval.rerank=0.",
+        Feature.EXTERNAL_MODEL: "Set backend=cpu or cuda, or start from SigLIP 2.",
         Feature.STORED_FEATURES: "Set backend=cpu or cuda.",
         Feature.GRAD_CACHE: "For more negatives, use loss.queue.",
         Feature.COMPILE: "PopTorch compiles the model itself.",

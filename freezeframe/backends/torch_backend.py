@@ -29,7 +29,7 @@ from freezeframe.batch import (
     map_tensors,
     select,
 )
-from freezeframe.core.errors import DeviceError
+from freezeframe.core.errors import ConfigError, DeviceError
 from freezeframe.datasets.clips import EvalSamples, TrainingSamples
 from freezeframe.datasets.loader import load_batches, load_in_pieces
 from freezeframe.models.dual_encoder import DualEncoder
@@ -133,6 +133,8 @@ class TorchBackend(Backend):
         return TorchEncoder(network, batch_size, self.device, resolved, kernels)
 
     def _precision_and_kernels(self, network: DualEncoder, wanted: str) -> tuple[str, Kernels]:
+        if wanted == "int8" and network.video.is_external:
+            raise ConfigError("eval.precision=int8 is for our own backbones. Use bf16 or fp32 with this model.")
         width = network.architecture.video.width
         precision = self.device.resolve_precision(wanted, width)
         return precision, self.device.kernels(precision, width, self._settings.products)

@@ -208,7 +208,8 @@ class TorchLearner(Learner):
 
 def _outputs(encoded: Encoded) -> list[Tensor]:
     """The tensors through which a gradient reaches the model."""
-    return [encoded.pairs.text, encoded.pairs.video, *encoded.local_terms.values()]
+    text, video, _, negatives = encoded.pairs
+    return [text, video, *([] if negatives is None else [negatives]), *encoded.local_terms.values()]
 
 
 def _mean_terms(all_terms: list[LossTerms]) -> LossTerms:

@@ -134,6 +134,21 @@ def compare(
     output.emit(comparison, json_file, FORMATS[form])
 
 
+@app.command("export", epilog="Example: freezeframe export runs/finetune --to onnx --out exported")
+def export_model(
+    model: str = MODEL,
+    overrides: Optional[List[str]] = OVERRIDES,
+    to: str = typer.Option(..., metavar="onnx|transformers|sentence-transformers", help="What is to run it."),
+    out: str = typer.Option(..., metavar="DIR", help="A new or empty folder."),
+    data: Optional[str] = typer.Option(None, "--data", metavar="DATA", help="Score it on this, for its model card."),
+) -> None:
+    """Write a model so that it runs without freezeframe, with a model card."""
+    from freezeframe import api
+
+    result = api.export(model, to, out, overrides or (), data=data)
+    output.emit(result, None, lambda done: f"Wrote {', '.join(done['files'])} in {done['exported']}")
+
+
 @app.command(epilog="Example: freezeframe check clips/captions.csv")
 def check(
     data: str = DATA,

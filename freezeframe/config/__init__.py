@@ -38,6 +38,7 @@ READ_BY = {
     "train": [*Job.model_fields, *_WINDOWS],
     "eval": [*_MODEL, "eval", *_WINDOWS, *_DATASET, *_DECODING, *_BAD_CLIPS],
     "load": [*_MODEL, *_EMBEDDING, "eval.offsets", *_DECODING],
+    "export": ["seed", "model"],
     "index": [*_MODEL, "index", *_EMBEDDING, *_DECODING, *_BAD_CLIPS],
     "check": ["seed", *_DATASET, *_DECODING, "data.strict"],
     "preprocess": [
@@ -51,7 +52,7 @@ READ_BY = {
 _FOR_TRAINING_ONLY = [
     *("train", "loss", "log", "output", "preprocess"),
     *_keys_in("data", ["train", "val", "test", "holdout", "store"]),
-    *_keys_in("model", ["init", "video", "text", "embed_dim", "reranker"]),
+    *_keys_in("model", ["init", "video", "text", "embed_dim", "reranker", "lora"]),
 ]
 
 
@@ -69,12 +70,12 @@ class RunConfig(Job):
             raise ValueError("set train.epochs or train.max_steps, or the run would never end")
         if train.batch_size < 2 and not (train.cache_embeddings and train.accumulation > 1):
             raise ValueError("train.batch_size must be 2 or more: a batch of one gives the loss no negatives")
-        if self.eval.bank and self.eval.rescore != "bank":
+        if self.eval.bank and not self.eval.uses_bank:
             raise ValueError("eval.bank has no effect without eval.rescore=bank")
-        if self.eval.rescore == "bank" and not (train.bank_size or self.eval.bank):
+        if self.eval.uses_bank and not (train.bank_size or self.eval.bank):
             raise ValueError("eval.rescore=bank needs a train.bank_size above 0, or eval.bank")
-        if self.eval.rerank and self.eval.rescore == "dual-softmax":
-            raise ValueError("eval.rerank adds to cosines, which eval.rescore=dual-softmax does not give. Choose one")
+        if self.eval.rerank and self.eval.rescore in ("dual-softmax", "centred-bank"):
+            raise ValueError(f"eval.rerank adds to cosines, which eval.rescore={self.eval.rescore} changes. Choose one")
         if self.backend == "cpu" and "fp16" in (train.precision, self.eval.precision):
             raise ValueError("fp16 needs a GPU; with backend=cpu use bf16, fp32 or auto")
         if self.ipu and train.cache_embeddings:
@@ -134,7 +135,7 @@ def warn_unread(command: str, config: RunConfig, overrides: Iterable[tuple[str, 
     """Warns of overrides that `command` ignores. A config file is not checked, because it serves several commands."""
     given = sorted(set(dotted_keys(overrides)))
     for setting in _FOR_TRAINING_ONLY:
-        if command in ("eval", "load", "index") and any(_is_under(key, [setting]) for key in given):
+        if command in ("eval", "load", "export", "index") and any(_is_under(key, [setting]) for key in given):
             raise ConfigError(f"'{setting}' is for training only. Embedding reads the eval, model and data settings.")
     unread = [key for key in given if not _is_under(key, READ_BY[command])]
     if unread:

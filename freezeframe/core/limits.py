@@ -5,6 +5,7 @@ JPEG_SIDE = 16384  # Phones take photos of 200 million pixels, and JPEG shrinks 
 ASPECT = 64  # The short side is scaled up to the model's size, and the long one grows with it.
 FRAMES = 4096
 SEGMENT_SECONDS = 2_000_000  # The latest start or end of a segment. In milliseconds, it must fit in an int32.
+MINED_VIDEOS = 500_000
 
 CAPTION_CHARACTERS = 20_000
 QUERY_CHARACTERS = 2_000

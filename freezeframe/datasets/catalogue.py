@@ -56,6 +56,7 @@ class Catalogue:
     # (C,): captions with the same number are one query, which each of their videos answers. None gives each its own.
     query_of_caption: np.ndarray | None = None
     standard_size: Size | None = None  # That of a benchmark's whole split, as papers score it.
+    negatives: pa.Array | None = None  # (C,): for each row, a caption that is wrong for its video, or an empty string.
 
     @classmethod
     def from_rows(cls, name: str, paths: Any, captions: Any, frames: FrameSource | None = None) -> Catalogue:
@@ -89,6 +90,10 @@ class Catalogue:
         if any(part.query_of_caption is not None for part in parts):
             offsets = np.cumsum([0, *(len(part.captions) for part in parts)])
             query_of_caption = np.concatenate([part.query_numbers + offset for part, offset in zip(parts, offsets)])
+        negatives = None
+        if any(part.negatives is not None for part in parts):
+            columns = [part.negatives or pa.repeat("", len(part.captions)) for part in parts]
+            negatives = pa.concat_arrays([strings(column) for column in columns])
         kinds = {part.queries for part in parts}
         return cls(
             " + ".join(part.name for part in parts),
@@ -99,6 +104,7 @@ class Catalogue:
             source_of_video,
             kinds.pop() if len(kinds) == 1 else "caption",
             query_of_caption,
+            negatives=negatives,
         )
 
     def __len__(self) -> int:
@@ -113,6 +119,14 @@ class Catalogue:
 
     def caption(self, row: int) -> str:
         return self.captions[int(row)].as_py()
+
+    def negative(self, row: int) -> str:
+        return "" if self.negatives is None else self.negatives[int(row)].as_py()
+
+    def distinct_texts(self) -> pa.Array:
+        """Its captions and negatives."""
+        negatives = [] if self.negatives is None else [self.negatives.filter(pc.not_equal(self.negatives, ""))]
+        return pc.unique(pa.chunked_array([self.captions, *negatives]))
 
     def source(self, video: int) -> FrameSource | None:
         return self.sources[self.source_of_video[video]]
@@ -185,6 +199,7 @@ class Catalogue:
             video_of_caption=(np.cumsum(keep) - 1)[self.video_of_caption[rows]],
             source_of_video=self.source_of_video[keep],
             query_of_caption=None if self.query_of_caption is None else self.query_of_caption[rows],
+            negatives=None if self.negatives is None else self.negatives.filter(pa.array(rows)),
         )
 
     def with_queries(self, queries: Queries) -> Catalogue:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 
-from freezeframe.batch import FlatBatch
+from freezeframe.batch import NEGATIVE, FlatBatch
 from freezeframe.core import limits
 from freezeframe.core.errors import MediaError, MediaErrorKind
 from freezeframe.core.seeding import rng_for
@@ -55,17 +55,33 @@ class ClipDataset:
             sample.update(self.audio.load(self.catalogue, video))
         return sample
 
+    def load_negative(self, video: int, row: int) -> Sample:
+        """The hard negative of a caption's row. Where it has none, the caption stands in, with an id of -1."""
+        assert self.text is not None
+        negative = self.catalogue.negative(row)
+        sample = self.text.load(self.catalogue, video, negative or self.catalogue.caption(row))
+        return sample if negative else {**sample, "caption_id": np.int32(-1)}
+
     def blank(self, frames: int) -> Sample:
         """Keeps a batch's shape in place of a clip that cannot be read. Its values must not be used."""
         sample = self.video.blank(frames)
         for source in filter(None, (self.text, self.audio)):
             sample.update(source.blank())
+        if self.text is not None and self.catalogue.negatives is not None:
+            sample["negative"] = self.text.blank()
         return sample
 
     def collate(self, samples: list[Sample]) -> FlatBatch:
         batch: FlatBatch = {}
-        for source in filter(None, (self.text, self.audio)):
-            batch.update(source.pad(samples))
+        if self.text is not None:
+            negatives = [sample.pop("negative") for sample in samples if "negative" in sample]
+            padded = self.text.pad([*samples, *negatives])  # Both go through the backbone as one batch.
+            batch.update({key: value[: len(samples)] for key, value in padded.items()})
+            if negatives:
+                own = {**{key: value[len(samples) :] for key, value in padded.items()}, **default_collate(negatives)}
+                batch.update({NEGATIVE + key: value for key, value in own.items()})
+        if self.audio is not None:
+            batch.update(self.audio.pad(samples))
         tokens = next((sample["video_tokens"] for sample in samples if "video_tokens" in sample), None)
         if tokens is not None:
             samples = [{"video_tokens": tokens, **sample} for sample in samples]
@@ -121,15 +137,17 @@ class TrainingSamples(Dataset):
         catalogue = self.clips.catalogue
         rng = rng_for("sample", key.seed, key.epoch, key.video)
         rows = catalogue.caption_rows(video)
-        caption = catalogue.caption(rows[rng.integers(len(rows))])
+        row = rows[rng.integers(len(rows))]
         try:
-            sample = self.clips.load(video, random_positions(key.frames, rng), caption, rng)
+            sample = self.clips.load(video, random_positions(key.frames, rng), catalogue.caption(row), rng)
         except MediaError as error:
             self._errors[video] = error
             self._failures[video] += 1
             return None
         self._errors.pop(video, None)
         self._failures.pop(video, None)
+        if catalogue.negatives is not None:
+            sample["negative"] = self.clips.load_negative(video, row)
         return sample
 
     def _is_worth_trying(self, video: int) -> bool:

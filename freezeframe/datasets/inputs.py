@@ -127,7 +127,8 @@ class AudioInput:
         if self.stored:
             sample["audio_features"], sample["has_audio"] = store_of(catalogue, video).audio_features(path)
         if self.files is not None and (sample["has_audio"] or not self.stored):
-            sample["waveform"] = self.files.read_audio(path, self.max_seconds)
+            source = catalogue.source(video)  # Frames that a caller holds in memory have no file.
+            sample["waveform"] = getattr(source, "read_audio", self.files.read_audio)(path, self.max_seconds)
             if self.stored and len(sample["waveform"]) == 0:
                 raise MediaError(path, "it has lost the audio that it was stored with")
         return sample

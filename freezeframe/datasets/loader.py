@@ -50,6 +50,8 @@ class RunSampler:
     world_size: int = 1
     rank: int = 0
     chunk: int = 1  # A batch is dealt out to the ranks in turn, this many samples at a time.
+    neighbours: np.ndarray | None = None  # (V, K): each video's nearest others, for hard-negative mining.
+    group_size: int = 1
 
     def __len__(self) -> int:
         return len(self.batches) * self.batch_size // self.world_size
@@ -68,9 +70,22 @@ class RunSampler:
     def epoch(self, epoch: int) -> np.ndarray:
         """(batches_per_epoch, batch_size) videos. Pictures fill batches of their own, and those left join clips."""
         rng = rng_for("order", self.seed, epoch)
-        order = rng.permutation(len(self.is_picture))[: self.batches_per_epoch * self.batch_size]
+        order = rng.permutation(len(self.is_picture))
+        if self.neighbours is not None:
+            order = _grouped(order, self.neighbours, self.group_size)
+        order = order[: self.batches_per_epoch * self.batch_size]
         batches = order[np.argsort(~self.is_picture[order], kind="stable")].reshape(-1, self.batch_size)
         return rng.permutation(batches)
+
+
+def _grouped(order: np.ndarray, neighbours: np.ndarray, size: int) -> np.ndarray:
+    """The same videos, each followed by up to `size - 1` of its nearest neighbours that have not come yet."""
+    placed: dict[int, None] = {}
+    for video in order.tolist():
+        if video not in placed:
+            others = [other for other in neighbours[video].tolist() if other not in placed]
+            placed.update(dict.fromkeys([video, *others[: size - 1]]))
+    return np.array(list(placed))
 
 
 def _local_world_size() -> int:

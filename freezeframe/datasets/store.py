@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from freezeframe.core.errors import MediaError, StorageError, first_line
 from freezeframe.core.paths import escape_name, expand
-from freezeframe.datasets.catalogue import Catalogue, Size
+from freezeframe.datasets.catalogue import Catalogue, Size, strings
 from freezeframe.datasets.registry import register_dataset
 from freezeframe.datasets.settings import Source, Split
 from freezeframe.media.frames import decode_jpegs, segments_of
@@ -64,7 +64,8 @@ class Store:
         manifest: Any = self.manifest
         catalogue = Catalogue.from_rows(f"{manifest.data} (stored)", table["video"], table["caption"], self)
         standard_size = Size(*manifest.standard_size) if manifest.standard_size else None
-        return replace(catalogue.with_queries(manifest.queries), standard_size=standard_size)
+        negatives = strings(table["negative"]) if "negative" in table.column_names else None
+        return replace(catalogue.with_queries(manifest.queries), standard_size=standard_size, negatives=negatives)
 
     def row(self, table: str, key: str, columns: Sequence[str]) -> Row:
         """Raises MediaError for what was rejected when the store was filled."""

@@ -77,6 +77,7 @@ _TIME_NAMES = (
 )
 START = Column("start", (tuple(name.format(word) for word in ("start", "begin") for name in _TIME_NAMES),), False)
 END = Column("end", (tuple(name.format(word) for word in ("end", "stop", "finish") for name in _TIME_NAMES),), False)
+NEGATIVE = Column("negative", (("negative", "negative_caption", "hard_negative"),), required=False)
 # In JSON, a `[start, end]` for each of a list of captions. Reading it gives the roles `start` and `end`.
 TIMESTAMPS = Column.called("timestamps", required=False)
 
@@ -138,6 +139,10 @@ def from_records(records: Any, columns: Sequence[Column], where: object) -> Tabl
 
 
 def _row_for_each_caption(cells: dict[str, Any], where: str) -> list[dict[str, Any]]:
+    if isinstance(negatives := cells.get("negative"), list):
+        if len(negatives) > 1:
+            warn_once("only the first of a list of negatives is used. Give each further one a row of its own.")
+        cells = {**cells, "negative": next(iter(negatives), None)}
     captions = cells.get("caption")
     rows = [
         {**cells, "caption": caption} for caption in (captions or [None] if isinstance(captions, list) else [captions])

@@ -44,8 +44,11 @@ class EvalTransform:
     short_side: int
     crop: int | None
     mode: str = "bilinear"
+    is_identity: bool = False  # For a model with a processor of its own.
 
     def __call__(self, clip: Tensor) -> Tensor:
+        if self.is_identity:
+            return clip
         if self.crop is not None:
             height, width = clip.shape[-2:]
             short = min(height, width)

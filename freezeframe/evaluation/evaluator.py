@@ -158,10 +158,12 @@ class Evaluator:
 
     def _shortlist_length(self, settings: EvalSettings) -> int:
         """How many of each query's best candidates the reranker reorders; 0 if it is not used."""
-        if settings.rescore != "dual-softmax":
+        if settings.rescore in ("none", "bank"):
             return self.embedder.shortlist_length(settings.rerank, "eval.rerank")
         if self.embedder.model.network.reranker is not None and settings.rerank is None:
-            warn_once("eval.rescore=dual-softmax gives no cosines to add to, so the model's reranker is not used.")
+            warn_once(
+                f"eval.rescore={settings.rescore} gives no cosines to add to, so the model's reranker is not used."
+            )
         return 0
 
     def _score(
@@ -208,12 +210,15 @@ class Evaluator:
     def _protocol(self, catalogue: Catalogue) -> dict[str, Any]:
         embedder = self._sweep.embedders[self._sweep.headline]
         transform = eval_transform(embedder.model)
-        return {
-            "frames": embedder.frames,
-            "offsets": self._settings.offsets,
+        preprocessing = {
             "image_size": transform.size,
             "resize": f"{transform.mode}, {'centre crop' if transform.crop else 'squashed'}",
             "max_tokens": embedder.model.tokenizer.max_tokens,
+        }
+        return {
+            "frames": embedder.frames,
+            "offsets": self._settings.offsets,
+            **({"resize": "by the model's own processor"} if transform.is_identity else preprocessing),
             "reader": _describe_source(embedder, catalogue),
             "backend": embedder.backend.name,
             "precision": embedder.encoder.precision,

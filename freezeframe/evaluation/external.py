@@ -48,6 +48,7 @@ _ARRAY_NAMES = {
     "videos": ("videos", "video", "video_embeddings", "video_embeds", "video_features"),
     "bank": ("query_bank",),
 }
+_SIGNS_OF_A_MODEL = ("config.yaml", "model.json", "config.json", "modules.json", "preprocessing.json")
 _OWN_MODELS_ONLY = ("frames", "sizes", "offsets", "precision", "rerank", "time_order")
 
 
@@ -203,7 +204,8 @@ class _Saved(NamedTuple):
 def holds_embeddings(path: Path) -> bool:
     """Whether a MODEL argument names saved embeddings, and not a model."""
     if path.is_dir():
-        return is_export(path) or any(path.glob("*.npy"))
+        is_model = any((path / name).is_file() for name in _SIGNS_OF_A_MODEL)
+        return is_export(path) or (any(path.glob("*.npy")) and not is_model)
     return path.suffix in (".npy", ".npz")
 
 
@@ -217,7 +219,7 @@ def evaluate_saved(path: Path, catalogue: Catalogue, settings: EvalSettings, dat
 
     skipped = SkippedClips(catalogue, data.strict, data.max_skipped)
     saved = _read_export(path, catalogue, skipped) if is_export(path) else _read_arrays(path, catalogue)
-    if settings.rescore == "bank" and saved.bank is None:
+    if settings.uses_bank and saved.bank is None:
         refuse_bank(catalogue)
     rescoring = Rescoring.of(settings, saved.about.pop("temperature", _DEFAULT_TEMPERATURE), saved.bank, refuse_bank)
     evaluation = score_retrieval(catalogue.select(readable_videos(catalogue, skipped)), *saved[:2], rescoring)

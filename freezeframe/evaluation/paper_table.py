@@ -108,20 +108,24 @@ def as_text(comparison: Comparison) -> str:
     return "\n\n".join(filter(None, [*blocks, "\n".join(_notes(comparison))]))
 
 
-def as_markdown(comparison: Comparison) -> str:
-    def escaped(text: str) -> str:
-        return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", text)
+def markdown_text(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", text)
 
+
+def as_markdown(comparison: Comparison) -> str:
     table = _table(comparison)
     data_of_column = ["", *(f"{data} " for data, count in table.groups for _ in range(count))]
     if len(table.groups) == 1:
         data_of_column = [f"{table.groups[0][0]}: ", *[""] * table.groups[0][1]]
     grid = [
-        [escaped(data + label) for data, label in zip(data_of_column, table.header)],
+        [markdown_text(data + label) for data, label in zip(data_of_column, table.header)],
         ["---", *["---:"] * (len(table.header) - 1)],
-        *([f"**{escaped(text)}**" if is_best else escaped(text) for text, is_best in row] for row in table.rows),
+        *(
+            [f"**{markdown_text(text)}**" if is_best else markdown_text(text) for text, is_best in row]
+            for row in table.rows
+        ),
     ]
-    return "\n\n".join(["\n".join(f"| {' | '.join(row)} |" for row in grid), *map(escaped, _notes(comparison))])
+    return "\n\n".join(["\n".join(f"| {' | '.join(row)} |" for row in grid), *map(markdown_text, _notes(comparison))])
 
 
 def as_latex(comparison: Comparison) -> str:

@@ -80,14 +80,15 @@ def data_title(results: Mapping[str, Any]) -> str:
 def headline(results: Mapping[str, Any]) -> str:
     """What was scored, and what a reader must know before quoting the score."""
     protocol = results["protocol"]
+    queries = results.get("queries", results["captions"])  # Earlier releases wrote no such key, nor `truncated`.
     # A protocol's description begins with the name of its queries, unless they are plain captions.
     noun = "paragraphs" if protocol["queries"].startswith("paragraph") else "captions"
-    if "moments" in results or results["queries"] != results["captions"]:
+    if "moments" in results or queries != results["captions"]:
         noun = "queries"
-    text = f"{data_title(results)}: {results['videos']:,} videos, {results['queries']:,} {noun}."
+    text = f"{data_title(results)}: {results['videos']:,} videos, {queries:,} {noun}."
     if "moments" in results:
         text += f" Each is looked for within its video, in windows of {protocol['window']:g} s."
-    if results["truncated"]:
+    if results.get("truncated"):
         limit = f" to {protocol['max_tokens']} tokens" if "max_tokens" in protocol else ""
         text += f" {results['truncated']:,} of them were truncated{limit}."
     if results["skipped"]:

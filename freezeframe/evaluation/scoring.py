@@ -16,7 +16,15 @@ from freezeframe.datasets.errors import SkippedClips
 from freezeframe.datasets.registry import open_first
 from freezeframe.datasets.settings import Source
 from freezeframe.evaluation.metrics import Ranks, Relevance, intervals, per_query, rank_both_ways, summarise
-from freezeframe.inference.rescoring import Scorer, Scorers, cosine_scorer, dual_softmax_scorers, query_bank_scorers
+from freezeframe.inference.rescoring import (
+    CENTRED_TEMPERATURE,
+    Scorer,
+    Scorers,
+    centred_bank_scorers,
+    cosine_scorer,
+    dual_softmax_scorers,
+    query_bank_scorers,
+)
 from freezeframe.inference.settings import EvalSettings
 
 FORMAT_VERSION = 1
@@ -58,8 +66,10 @@ class Rescoring(NamedTuple):
         encode_bank: Callable[[Catalogue], np.ndarray],
     ) -> Rescoring:
         """The model's own `temperature` and bank serve unless the settings name others."""
+        if settings.rescore == "centred-bank":
+            temperature = CENTRED_TEMPERATURE
         rescoring = cls(settings.rescore, settings.rescore_temperature or temperature)
-        if settings.rescore != "bank":
+        if not settings.uses_bank:
             return rescoring
         if settings.bank is not None:
             return rescoring._replace(bank=encode_bank(open_bank(settings.bank)), bank_name=settings.bank)
@@ -68,6 +78,8 @@ class Rescoring(NamedTuple):
         return rescoring._replace(bank=own_bank, bank_name="the model's")
 
     def scorers(self, texts: np.ndarray, videos: np.ndarray) -> Scorers:
+        if self.bank is not None and self.method == "centred-bank":
+            return centred_bank_scorers(texts, videos, self.bank, self.temperature)
         if self.bank is not None:
             return query_bank_scorers(texts, videos, self.bank, self.temperature)
         if self.method == "dual-softmax":

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import copy
-import os
 from dataclasses import replace
-from typing import Any, Callable, Iterable, NamedTuple, Sequence, Union
+from typing import Callable, Iterable, NamedTuple, Sequence
 
 import numpy as np
 import torch
@@ -28,17 +27,15 @@ from freezeframe.batch import (
     text_of,
     video_of,
 )
-from freezeframe.core.clips import ClipRef
 from freezeframe.core.console import ProgressBar
 from freezeframe.core.errors import ConfigError, DataError, MediaError, ModelError
-from freezeframe.core.paths import escape_name, expand
 from freezeframe.datasets.catalogue import Catalogue, require_caption
 from freezeframe.datasets.clips import ClipDataset, EvalSamples, EvalView, errors_in
 from freezeframe.datasets.inputs import StoredText, StoredVideo
 from freezeframe.datasets.loader import worker_count
 from freezeframe.datasets.settings import DataSettings
 from freezeframe.inference.inputs import InputPlanner, eval_transform
-from freezeframe.inference.rescoring import DEFAULT_SHORTLIST, hubness
+from freezeframe.inference.rescoring import DEFAULT_SHORTLIST
 from freezeframe.inference.settings import EmbedSettings
 from freezeframe.media.frames import uniform_positions
 from freezeframe.media.reading import Reader
@@ -46,8 +43,6 @@ from freezeframe.models.dual_encoder import Model
 from freezeframe.models.layers import l2_normalize
 from freezeframe.models.speech import SpeechModel
 
-Paths = Union[str, "os.PathLike[str]", Iterable[Union[str, "os.PathLike[str]"]]]
-Times = Union[float, str, Iterable[Union[float, str, None]], None]  # One time for all videos, or one for each.
 _STORED_CAPTIONS_AT_ONCE = 1024
 _PAIRS_AT_ONCE = 256
 
@@ -66,6 +61,9 @@ class Embedder:
         """A model that is training comes with its `planner`, which knows that its weights will change."""
         audio = model.architecture.audio
         backend.capabilities.require([Feature.AUDIO] if audio else [])
+        if model.network.video.is_external:
+            backend.capabilities.require([Feature.EXTERNAL_MODEL])
+            settings = settings.model_copy(update={"batch_size": 1})  # Its frames keep their sizes, which differ.
         self.model = model
         self.backend = backend
         self.settings = settings
@@ -175,7 +173,7 @@ class Embedder:
     def encode_windows(self, frames: Tensor, layout: Tensor, with_tokens: bool = False) -> Embeddings:
         """Clips that may share frames: `layout` (B, T) indexes `frames` (F, 3, S, S)."""
         network = self.model.network
-        if not (network.video.per_frame and isinstance(self.encoder, TorchEncoder)):
+        if network.video.mixes_frames or not (network.video.per_frame and isinstance(self.encoder, TorchEncoder)):
             return self.encode_clips(frames[layout], with_tokens=with_tokens)
         # A per-frame backbone needs to see a shared frame only once.
         with_patches = with_tokens and network.needs_video_tokens
@@ -183,15 +181,8 @@ class Embedder:
         features = [select(self.encoder.run(network.video.features, batch[None], with_patches), 0) for batch in batches]
         return self.encode_clips(select(concatenate(features), layout), with_tokens=with_tokens)
 
-    def encode_files(self, paths: Paths, start: Times = None, end: Times = None) -> Tensor:
-        """(N, E). An unreadable file raises."""
-        listed = [paths] if isinstance(paths, (str, os.PathLike)) else list(paths)
-        for number, path in enumerate(listed):
-            if not isinstance(path, (str, os.PathLike)):
-                raise DataError(f"Video {number} is a {type(path).__name__}, not a file's path.")
-        times = zip(_one_each(start, len(listed), "start"), _one_each(end, len(listed), "end"))
-        names = [escape_name(ClipRef.of(str(expand(path)), *own).key) for path, own in zip(listed, times)]
-        catalogue = Catalogue.from_rows("the given files", names, [""] * len(names))
+    def encode_catalogue(self, catalogue: Catalogue) -> Tensor:
+        """(C, E): the video of each row. An unreadable one raises."""
 
         def refuse(video: int, error: MediaError) -> None:
             raise error
@@ -203,6 +194,8 @@ class Embedder:
         """Where its clips come from. It raises for a store that this model cannot use."""
         frames = self.frames * self.settings.offsets
         clips = self.planner.plan_inputs(catalogue, frames, eval_transform(self.model), self.reader, self.reader)
+        if self.settings.offsets > 1 and self.model.network.video.mixes_frames and isinstance(clips.video, StoredVideo):
+            raise ConfigError("This model sees a clip's frames together, so eval.offsets needs files, not features.")
         return replace(clips, text=None)
 
     def shortlist_length(self, asked: int | None, setting: str) -> int:
@@ -294,15 +287,6 @@ def encode_videos(
     return [EmbeddedVideos(embeddings, first_batches.get(number)) for number, embeddings in enumerate(gathered)]
 
 
-def _one_each(times: Times, count: int, name: str) -> list[Any]:
-    if isinstance(times, str) or not isinstance(times, Iterable):
-        return [times] * count
-    listed = times.tolist() if hasattr(times, "tolist") else list(times)
-    if len(listed) != count:
-        raise DataError(f"{name} has {len(listed)} times for {count} video(s). Give one, or one for each.")
-    return listed
-
-
 def _reversed(video: Tensor | Features, views: int) -> Tensor | Features:
     return map_tensors(lambda tensor: tensor.unflatten(1, (views, -1)).flip(2).flatten(1, 2), video)
 
@@ -352,42 +336,3 @@ def require_finite(embeddings: Embeddings, name_of: Callable[[int], str]) -> Emb
             "Its weights are damaged, or it overflows in 16 bits: try eval.precision=fp32."
         )
     return embeddings
-
-
-class LoadedModel:
-    """What `freezeframe.load` returns. It embeds text and video in one space, where a dot product is a score."""
-
-    def __init__(self, embedder: Embedder, name: str) -> None:
-        self.embedder = embedder
-        self.name = name
-
-    @property
-    def dim(self) -> int:
-        return self.embedder.dim
-
-    def encode_text(self, texts: str | Iterable[str]) -> Tensor:
-        """L2-normalised float32 embeddings (N, dim), on the CPU."""
-        return self.embedder.encode_text(texts).vector
-
-    def encode_video(self, paths: Paths, start: Times = None, end: Times = None) -> Tensor:
-        """L2-normalised float32 embeddings (N, dim), on the CPU. Pictures work too. An unreadable file raises.
-
-        `start` and `end`, in seconds or as clock times, make segments of them: one time for all, or one for each.
-        """
-        return self.embedder.encode_files(paths, start, end)
-
-    def scores(self, texts: Tensor, videos: Tensor, rescore: str = "none") -> Tensor:
-        """(N, M) from the results of `encode_text` and `encode_video`: cosines, or with `rescore="bank"` QB-Norm."""
-        if not all(isinstance(rows, Tensor) and rows.shape[1:] == (self.dim,) for rows in (texts, videos)):
-            raise DataError(f"scores takes what encode_text and encode_video give: tensors (N, {self.dim}).")
-        model = self.embedder.model
-        if rescore == "none":
-            return texts @ videos.T
-        if rescore != "bank" or model.bank is None:
-            raise ConfigError("rescore must be 'none', or 'bank' for a model that was saved with a query bank.")
-        offsets = hubness(videos.numpy(), model.bank.numpy(), model.temperature)
-        return texts @ videos.T - torch.from_numpy(offsets).float()
-
-    def close(self) -> None:
-        """Frees the IPUs, if it holds any."""
-        self.embedder.close()

@@ -20,7 +20,8 @@ from freezeframe.store.manifest import differences
 
 def eval_transform(model: Model) -> EvalTransform:
     config = model.architecture.preprocess
-    return EvalTransform(model.architecture.video.size, config.short_side, config.crop, config.interpolation)
+    size, is_external = model.architecture.video.size, model.network.video.is_external
+    return EvalTransform(size, config.short_side, config.crop, config.interpolation, is_identity=is_external)
 
 
 class InputPlanner:
@@ -99,7 +100,8 @@ class InputPlanner:
                     why = "features have no pixels for train.mixup.domain=data"
                 raise DataError(f"The store {store.folder} holds no frames, and {why}. Make another store.")
             signature = store.signatures["vision" if stored else "frames"]
-            if signature["count"] < frames:
+            needs_same_frames = stored and self.model.network.video.mixes_frames
+            if signature["count"] < frames or (needs_same_frames and signature["count"] != frames):
                 raise DataError(
                     f"The store {store.folder} has {signature['count']} frame(s) of each clip, not {frames}."
                 )

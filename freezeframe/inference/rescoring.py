@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 Scorer = Callable[[slice, slice], np.ndarray]  # From slices of the captions and of the videos to their scores.
 DEFAULT_SHORTLIST = 20
+CENTRED_TEMPERATURE = 0.04  # Centring spreads cosines out, so a model's own would be too low.
 _SCORES_AT_ONCE = 1 << 22
 
 
@@ -68,6 +69,16 @@ def query_bank_scorers(texts: np.ndarray, videos: np.ndarray, bank: np.ndarray, 
     cosine = cosine_scorer(texts, videos)
     offsets = hubness(videos, bank, temperature).astype(np.float32)
     return Scorers(lambda captions, clips: cosine(captions, clips) - offsets[clips], cosine)
+
+
+def centred_bank_scorers(texts: np.ndarray, videos: np.ndarray, bank: np.ndarray, temperature: float) -> Scorers:
+    """QB-Norm after centring: captions on the bank's mean, and videos on their own. It too can serve a single query."""
+
+    def centred(vectors: np.ndarray, among: np.ndarray) -> np.ndarray:
+        vectors = vectors - among.mean(axis=0)
+        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
+
+    return query_bank_scorers(centred(texts, bank), centred(videos, videos), centred(bank, bank), temperature)
 
 
 def dual_softmax_scorers(texts: np.ndarray, videos: np.ndarray, temperature: float) -> Scorers:

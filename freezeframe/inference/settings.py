@@ -53,10 +53,11 @@ class EmbedSettings(Settings):
 
 
 class EvalSettings(EmbedSettings):
-    rescore: Literal["none", "bank", "dual-softmax"] = "none"
-    """[Rescoring](evaluation.md#rescoring) against hubness: QB-Norm (`bank`) or dual softmax. Not in validation."""
+    rescore: Literal["none", "bank", "centred-bank", "dual-softmax"] = "none"
+    """[Rescoring](evaluation.md#rescoring) against hubness: QB-Norm (`bank`), that after centring, or dual softmax.
+    Validation is never rescored."""
     rescore_temperature: float | None = Field(None, ge=1e-3)
-    """Default: the model's own."""
+    """Default: the model's own, or for `centred-bank` 0.04."""
     bank: str | None = None
     """A caption table to embed as the query bank, in place of the model's own."""
     rerank: int | None = Field(None, ge=0, le=1000)
@@ -64,6 +65,10 @@ class EvalSettings(EmbedSettings):
     one."""
     time_order: bool = False
     """Also report how often a caption scores its clip above the same clip played backwards."""
+
+    @property
+    def uses_bank(self) -> bool:
+        return self.rescore in ("bank", "centred-bank")
 
 
 class WindowSettings(Settings):

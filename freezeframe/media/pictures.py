@@ -103,7 +103,7 @@ class Animation:
         with _picture_errors(self.path), _open(self.path, self.path) as image:
             for index in self._times.indices_at(positions):
                 image.seek(self._first + index)
-                yield [_to_rgb(image, side) for side in sides]
+                yield [to_rgb(image, side) for side in sides]
 
 
 @contextmanager
@@ -142,10 +142,11 @@ def _read(path: str, source: str | io.BytesIO, short_side: int | None) -> np.nda
     with _open(path, source) as image:
         if short_side:
             image.draft("RGB", (short_side, short_side))
-        return _to_rgb(image, short_side)
+        return to_rgb(image, short_side)
 
 
-def _to_rgb(image: Image.Image, short_side: int | None) -> np.ndarray:
+def to_rgb(image: Image.Image, short_side: int | None) -> np.ndarray:
+    """Upright uint8 (H, W, 3) in sRGB, of the image's current frame."""
     image.load()
     orientation = Orientation()
     with suppress(Exception):  # Damaged EXIF data can raise nearly anything, but leaves the pixels usable.

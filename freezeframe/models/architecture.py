@@ -83,6 +83,14 @@ class RerankerConfig(Settings):
     """The number of learned null tokens, which stand for "nothing relevant"."""
 
 
+class LoraConfig(Settings):
+    """The adapters of a model that is in training. A saved model has them merged, and only checkpoints keep them."""
+
+    rank: PositiveInt
+    scale: float
+    layers: list[str]
+
+
 class Architecture(Settings):
     text: TextConfig
     video: VideoConfig
@@ -90,5 +98,7 @@ class Architecture(Settings):
     embed_dim: PositiveInt
     projected: bool = True  # Some original checkpoints have no projections, and compare the backbones' outputs.
     heads: bool = False  # Whether each backbone has an adapter.
+    head_bias: bool = True
+    lora: LoraConfig | None = None
     audio: AudioConfig | None = None
     reranker: RerankerConfig | None = None

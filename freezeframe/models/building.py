@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any, Iterable, Mapping
 
+from torch import Tensor
+
+from freezeframe.core.console import warn_once
 from freezeframe.core.errors import ConfigError, ModelError
 from freezeframe.core.paths import expand
 from freezeframe.models.architecture import DEFAULT_FRAMES, Architecture, PreprocessConfig, TextConfig, VideoConfig
-from freezeframe.models.backbones import Pretrained, text_backbones, video_backbones
+from freezeframe.models.backbones import Pretrained, open_clip, text_backbones, video_backbones
+from freezeframe.models.backbones.external import import_external
 from freezeframe.models.backbones.frozen_in_time import import_checkpoint
 from freezeframe.models.dual_encoder import Model
+from freezeframe.models.external import library_of
 from freezeframe.models.folder import read_model
 from freezeframe.models.hub import Repository
+from freezeframe.models.lora import merge_lora
 from freezeframe.models.settings import ModelSettings, Scratch, ScratchText, ScratchVideo, find_model
 from freezeframe.models.speech import find_speech_model
+from freezeframe.models.tensors import read_tensors
 from freezeframe.models.tokenizer import Tokenizer, word_tokenizer
 from freezeframe.models.weights import LoadedWeights
 
+_CLIP_TOKENIZER = "openai/clip-vit-base-patch32"
 _DEFAULT_TOKENS = 64
 _DEFAULT_IMAGE_SIZE = 224
 
@@ -27,7 +36,12 @@ def build_model(settings: ModelSettings, seed: int = 0, captions: Iterable[str] 
         weights, tokenizer = _load_whole_model(settings.init, settings)
     else:
         weights, tokenizer = _combine_backbones(settings, captions)
-    if settings.num_frames is not None:
+    if settings.quick_gelu not in (None, weights.architecture.video.activation == "quick_gelu"):
+        warn_once(f"model.quick_gelu is only for open_clip checkpoints, and has no effect on {weights.origin}.")
+    if weights.architecture.video.options.get("has_fixed_frames") and weights.architecture.video.family == "external":
+        if settings.num_frames not in (None, weights.architecture.video.frames):
+            warn_once(f"model.num_frames has no effect: {weights.origin} takes {weights.architecture.video.frames}.")
+    elif settings.num_frames is not None:
         weights.set_frames(settings.num_frames, settings.grow_frames)
     if settings.image_size is not None:
         weights.set_image_size(settings.image_size)
@@ -41,23 +55,36 @@ def _load_whole_model(name: str, settings: ModelSettings) -> tuple[LoadedWeights
     path = expand(name)
     folder = find_model(path)
     if folder is not None:
-        return read_model(folder)
+        weights, tokenizer = read_model(folder)
+        weights.tensors = merge_lora(weights.tensors, weights.architecture.lora)  # Only a checkpoint has adapters.
+        weights.update(lora=None)
+        return weights, tokenizer
     if path.is_file():
-        weights = import_checkpoint(path)
-        text = weights.architecture.text
-        usual = "google-bert/bert-base-uncased" if text.pooler else str(ModelSettings().text)
-        return weights, _pretrained_tokenizer(Repository(settings.tokenizer or usual), text)
+        return _load_checkpoint(path, settings)
     if (path / "config.yaml").is_file():
         newest = max(path.glob("checkpoints/step-*"), default=None)
         alternative = f", or name {newest}" if newest else ""
         raise ModelError(f"The run in {name} has saved no model yet. Resume it{alternative}.")
 
     repository = Repository(name)
-    video_importers, text_importers = _importers(repository)
-    if not (repository.model_type in video_importers and repository.model_type in text_importers):
-        known = " and ".join(map(repr, sorted(video_importers.keys() & text_importers.keys(), reverse=True)))
+    has_config = repository.file("config.json") is not None
+    video_importers, text_importers = _importers(repository) if has_config else ({}, {})
+    is_ours = has_config and repository.model_type in video_importers.keys() & text_importers.keys()
+    if not is_ours and repository.file(open_clip.CONFIG_FILE):
+        file = next(filter(None, map(repository.file, open_clip.WEIGHT_FILES)), None)
+        if file is None:
+            raise ModelError(
+                f"The weights of {name} ({open_clip.WEIGHT_FILES[0]}) are absent, or could not be fetched."
+            )
+        return _load_open_clip(name, read_tensors(file), repository, settings)
+    if library := library_of(repository, is_ours):
+        if settings.max_tokens or settings.tokenizer:
+            raise ConfigError(f"{name} has a processor of its own. Remove model.max_tokens and model.tokenizer.")
+        architecture, tensors, tokenizer = import_external(library, name)
+        return LoadedWeights(name, architecture, tensors, ["logit_bias"]), tokenizer
+    if not is_ours:
         raise ModelError(
-            f"{name} is a '{repository.model_type}' model, and freezeframe loads only {known} as a whole model. "
+            f"{name} is a '{repository.model_type}' model, which does not embed both text and pictures or video. "
             "A ViT goes in model.video and a BERT in model.text."
         )
     video = video_importers[repository.model_type].from_pretrained(repository)
@@ -65,6 +92,30 @@ def _load_whole_model(name: str, settings: ModelSettings) -> tuple[LoadedWeights
     weights = _joined(name, video, text_half, text_half.embed_dim or settings.embed_dim)
     tokenizer_source = Repository(settings.tokenizer) if settings.tokenizer else repository
     return weights, _pretrained_tokenizer(tokenizer_source, text_half.config)
+
+
+def _load_checkpoint(path: Path, settings: ModelSettings) -> tuple[LoadedWeights, Tokenizer]:
+    tensors = read_tensors(path)
+    if open_clip.has_openai_names(tensors):
+        return _load_open_clip(str(path), tensors, Repository(str(path.parent)), settings)
+    weights = import_checkpoint(path, tensors)
+    text = weights.architecture.text
+    usual = "google-bert/bert-base-uncased" if text.pooler else str(ModelSettings().text)
+    return weights, _pretrained_tokenizer(Repository(settings.tokenizer or usual), text)
+
+
+def _load_open_clip(
+    origin: str, tensors: Mapping[str, Tensor], beside: Repository, settings: ModelSettings
+) -> tuple[LoadedWeights, Tokenizer]:
+    """`beside` may hold its config and its tokenizer."""
+    config = beside.json(open_clip.CONFIG_FILE, required=False)
+    architecture, renamed = open_clip.import_open_clip(origin, tensors, config, settings.quick_gelu)
+    weights = LoadedWeights(origin, architecture, renamed, ["logit_bias"])
+    # CLIP4Clip's temporal embedding has 77 rows, of which training reached only as many as it had frames.
+    weights.set_frames(settings.num_frames or architecture.video.frames, settings.grow_frames)
+    if settings.tokenizer or not beside.file("tokenizer.json"):
+        beside = Repository(settings.tokenizer or _CLIP_TOKENIZER)
+    return weights, _pretrained_tokenizer(beside, architecture.text)
 
 
 def _importers(repository: Repository) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -162,7 +213,7 @@ def _add_heads(weights: LoadedWeights, settings: ModelSettings) -> None:
         weights.update_video(temporal_layers=settings.temporal_layers)
         weights.may_be_new.append("video.temporal.")
     if settings.heads and not before.heads:
-        weights.update(heads=True)
+        weights.update(heads=True, head_bias=settings.head_bias)
         weights.may_be_new.append(".adapter.")
     if settings.audio is not None:
         audio, weights.speech_files = find_speech_model(settings.audio)

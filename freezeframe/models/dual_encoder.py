@@ -11,11 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from freezeframe.batch import Audio, Embeddings, Features, Text, select
-from freezeframe.core.errors import ConfigError
+from freezeframe.core.console import warn_once
+from freezeframe.core.errors import ConfigError, DataError
+from freezeframe.core.fingerprints import fingerprint_text
 from freezeframe.models.architecture import Architecture
 from freezeframe.models.backbones import HEAD_NAMES, Backbone, text_backbones, video_backbones
 from freezeframe.models.heads import Adapter, AudioFusion, Reranker, TemporalTransformer
 from freezeframe.models.layers import l2_normalize
+from freezeframe.models.lora import attach_lora, merge_lora
 from freezeframe.models.tensors import fingerprint_tensors
 from freezeframe.models.tokenizer import Tokenizer
 
@@ -29,6 +32,8 @@ class DualEncoder(nn.Module):
         self.text = text_backbones[architecture.text.family](architecture)
         self.video = video_backbones[architecture.video.family](architecture)
         self._attach_heads()
+        if architecture.lora is not None:
+            attach_lora(self, architecture.lora)
         # The temperature and the bias are saved with the model, so that fine-tuning carries on from them.
         self.logit_scale = nn.Parameter(torch.tensor(math.log(1 / 0.05)))
         self.logit_bias = nn.Parameter(torch.tensor(-10.0))
@@ -54,8 +59,8 @@ class DualEncoder(nn.Module):
         if layers:
             self.video.temporal = TemporalTransformer(width, layers, architecture.video.frames)
         if architecture.heads:
-            self.text.adapter = Adapter(width)
-            self.video.adapter = Adapter(width)
+            self.text.adapter = Adapter(width, architecture.head_bias)
+            self.video.adapter = Adapter(width, architecture.head_bias)
         if architecture.audio:
             self.video.fusion = AudioFusion(architecture.audio, width)
 
@@ -78,6 +83,23 @@ class DualEncoder(nn.Module):
         names.update(f"text.{name}" for name in self.text.no_weight_decay())
         names.update(f"video.{name}" for name in self.video.no_weight_decay())
         return names
+
+    def merged_weights(self) -> dict[str, Tensor]:
+        """Its `state_dict`, with any LoRA adapters merged."""
+        return merge_lora(self.state_dict(), self.architecture.lora)
+
+    def load_merged_weights(self, weights: dict[str, Tensor]) -> None:
+        """Any adapters are zeroed, since such weights hold what they had learned."""
+        adapters = {name: torch.zeros_like(value) for name, value in self.state_dict().items() if ".lora_" in name}
+        self.load_state_dict({**adapters, **weights})
+
+    def forward(self, video: Tensor, text: Text) -> tuple[Tensor, Tensor]:
+        """The L2-normalised embeddings of frames (B, T, 3, S, S), from 0 to 255, and of captions."""
+        if video.is_floating_point() and not (video.min() >= 0 and video.max() > 1):
+            raise DataError("Frames must have values from 0 to 255. The model normalises them itself.")
+        if self.has_temporal_embedding and video.shape[1] > self.architecture.video.frames:
+            raise DataError(f"This model takes at most {self.architecture.video.frames} frames, not {video.shape[1]}.")
+        return self.encode_video(video).vector, self.encode_text(text).vector
 
     def encode_text(self, text: Text | Features, with_tokens: bool = False) -> Embeddings:
         """`with_tokens` adds what a reranker needs, if the model has one."""
@@ -161,14 +183,20 @@ class Model:
         return math.exp(-self.network.logit_scale.item())
 
     def fingerprint(self) -> str:
-        return fingerprint_tensors(self.network.state_dict())
+        own = fingerprint_tensors(self.network.merged_weights())
+        return fingerprint_text([own, self.network.video.fingerprint()]) if self.network.video.is_external else own
 
     def count_truncated(self, texts: Sequence[str]) -> int | None:
-        return sum(map(self.tokenizer.truncates, texts))
+        """None for an external model, whose processor does not say."""
+        return None if self.network.text.is_external else sum(map(self.tokenizer.truncates, texts))
 
     def frames_for(self, wanted: int | None, setting: str) -> int:
         """`wanted`, or by default the model's own number. `setting` names it if the model cannot take so many."""
         own = self.architecture.video.frames
+        if self.network.video.has_fixed_frames:
+            if wanted not in (None, own):
+                warn_once(f"{setting}={wanted} has no effect, because this model always takes {own} frames.")
+            return own
         if wanted is not None and wanted > own and self.network.has_temporal_embedding:
             raise ConfigError(
                 f"{setting}={wanted}, but the model's temporal embedding has {own} frames. "

@@ -30,6 +30,7 @@ FORMAT_VERSION = 2
 _FROZEN = "frozen.safetensors"
 _SPEECH = "speech"
 _BANK = "bank.safetensors"
+_WORTH_SHARING = 100_000_000  # So many frozen parameters get that file even if they are the minority.
 # The fields of `Architecture` that have another key in `model.json`.
 _STORED_KEYS = {"preprocess": "pixels", "audio": "sound"}
 
@@ -49,7 +50,7 @@ class ModelSaver:
         parameters = dict(model.network.named_parameters())
         frozen = {name: value for name, value in parameters.items() if not value.requires_grad}
         frozen_count, count = (sum(value.numel() for value in part.values()) for part in (frozen, parameters))
-        self._frozen = frozen if frozen_count > count / 2 else {}
+        self._frozen = frozen if frozen_count > min(count / 2, _WORTH_SHARING) else {}
         with replacing(scratch) as draft:
             (draft / _SPEECH).mkdir(parents=True)
             if self._frozen:
@@ -63,12 +64,17 @@ class ModelSaver:
 
     def save(self, folder: Path, step: int, notes: Mapping[str, Any]) -> None:
         with replacing(folder) as draft:
-            self.write(draft, step, notes)
+            self.write(draft, step, notes, merged=True)
 
-    def write(self, folder: Path, step: int, notes: Mapping[str, Any]) -> dict[str, int]:
-        """Fills a new folder, and returns the checksum of each file but `model.json`. `notes` are for people."""
-        model = self._model
-        weights = {name: value for name, value in model.network.state_dict().items() if name not in self._frozen}
+    def write(self, folder: Path, step: int, notes: Mapping[str, Any], merged: bool = False) -> dict[str, int]:
+        """Fills a new folder, and returns the checksum of each file but `model.json`. `notes` are for people.
+
+        `merged` puts any LoRA adapters into their layers' weights, which then replace those of the frozen file.
+        """
+        model, lora = self._model, self._model.architecture.lora
+        state = model.network.merged_weights() if merged else model.network.state_dict()
+        unchanged = self._frozen.keys() - {f"{layer}.weight" for layer in (lora.layers if lora and merged else ())}
+        weights = {name: value for name, value in state.items() if name not in unchanged}
         # A sum is non-finite if any term is, and needs no tensor of flags.
         if broken := [name for name, value in weights.items() if not value.float().sum().isfinite()]:
             raise TrainingError(
@@ -80,7 +86,7 @@ class ModelSaver:
         (folder / "tokenizer.json").write_text(model.tokenizer.definition, encoding="utf-8")
         checksums = {name: checksum(folder / name) for name in ("model.safetensors", "tokenizer.json")}
         checksums.update(self._linked)
-        architecture = model.architecture.model_dump(mode="json")
+        architecture = model.architecture.model_dump(mode="json", exclude={"lora"} if merged else None)
         description = {
             "format_version": FORMAT_VERSION,
             "written_by": f"freezeframe {__version__}",
@@ -103,7 +109,7 @@ def read_model(folder: Path, verify: bool = True) -> tuple[LoadedWeights, Tokeni
     description = read_versioned(folder / "model.json", FORMAT_VERSION)
     weights = read_tensors(folder / "model.safetensors")
     if (folder / _FROZEN).is_file():
-        weights.update(read_tensors(folder / _FROZEN))
+        weights = {**read_tensors(folder / _FROZEN), **weights}
     try:
         field_of = {key: field for field, key in _STORED_KEYS.items()}
         stored = {field_of.get(key, key): value for key, value in description["architecture"].items()}

@@ -16,9 +16,9 @@ from freezeframe.models.layers import MASKED, Block, Linear, l2_normalize, layer
 class Adapter(nn.Module):
     """A residual linear layer over L2-normalised vectors (..., E)."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, bias: bool = True) -> None:
         super().__init__()
-        self.correction = zero_linear(width)
+        self.correction = zero_linear(width, bias)
 
     def forward(self, vectors: Tensor) -> Tensor:
         vectors = l2_normalize(vectors)

@@ -23,6 +23,7 @@ from freezeframe.models.tokenizer import lower_cased, siglip_tokenizer
 
 # If one of these cannot be fetched, it must not be taken for absent, since defaults would then replace it.
 _CONFIG_FILES = ("config.json", "preprocessor_config.json", "tokenizer_config.json")
+EXPORTED_FRAMES = "freezeframe_frames"  # In the config.json of our exports: the number of frames of a clip.
 _ACTIVATIONS = {
     **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), "gelu_tanh"),
     **{name: name for name in ("gelu", "quick_gelu", "relu")},

@@ -103,9 +103,9 @@ class Linear(nn.Linear, UsesKernels):
         reset_linear(self)
 
 
-def zero_linear(width: int) -> Linear:
+def zero_linear(width: int, bias: bool = True) -> Linear:
     """The last layer of a new residual branch. Zeros leave a pretrained model as it was, and still get a gradient."""
-    layer = Linear(width, width)
+    layer = Linear(width, width, bias)
     layer.weight = nn.Parameter(torch.zeros(width, width))
     return layer
 

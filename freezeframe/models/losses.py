@@ -17,7 +17,7 @@ losses: Registry[type[Loss]] = Registry("loss", "freezeframe.losses")
 
 
 class Direction(NamedTuple):
-    """B queries against K candidates. The first B candidates are the batch's own, and any others the memory bank's."""
+    """B queries against K candidates: the batch's own B, and then any of a memory bank and hard negatives."""
 
     similarity: Tensor  # (B, K) cosines
     targets: Tensor  # (B, K): 1 on the diagonal and 0 elsewhere, or soft labels under mixup

@@ -27,6 +27,7 @@ class Pairs(NamedTuple):
     text: Tensor  # (B, E)
     video: Tensor  # (B, E)
     targets: Targets
+    negatives: Tensor | None = None  # (B, E): hard negative captions
 
 
 class Encoded(NamedTuple):
@@ -148,8 +149,12 @@ class Objective(nn.Module):
         """A frozen backbone runs on `frozen_batch_size` samples at a time, if that is given."""
         network = self.network
         text_features = partial(network.text_features, with_tokens=True)
-        features = _extract(text_features, network.text, batch.text, frozen_batch_size)
-        text = network.text_heads(features, with_tokens=True)
+        # A pipeline of IPUs can run a backbone only once, so hard negatives join the captions.
+        captions = batch.text if batch.negatives is None else concatenate([batch.text, batch.negatives])
+        text = network.text_heads(_extract(text_features, network.text, captions, frozen_batch_size), with_tokens=True)
+        negatives = None
+        if batch.negatives is not None:
+            text, (negatives, *_) = split(text, len(batch.targets.video_id))
 
         patch_dropout = self.patch_dropout if network.training else 0.0
         video_features = partial(network.video_features, with_tokens=True, patch_dropout=patch_dropout)
@@ -158,18 +163,18 @@ class Objective(nn.Module):
             features = map_tensors(partial(_mixed, batch.targets.mix), features)
         video = network.video_heads(features, batch.audio, with_tokens=True)
 
-        pairs = Pairs(text.vector, video.vector, batch.targets)
+        pairs = Pairs(text.vector, video.vector, batch.targets, negatives)
         if network.reranker is None:
             return Encoded(pairs, {})
         # Every clip is conditioned on every caption, so the reranker meets far more wrong pairs than right ones.
         with torch.autocast(text.vector.device.type, enabled=False):
             similarity = text.vector @ video.vector.t() + network.rerank_all_pairs(text, video)
-            terms = self._loss_terms(pairs, pairs.targets, similarity, similarity.t())
+            terms = self._loss_terms(pairs._replace(negatives=None), pairs.targets, similarity, similarity.t())
         return Encoded(pairs, {f"reranker/{name}": term for name, term in terms.items()})
 
     def forward(self, encoded: Encoded, memory_bank: MemoryBank | None = None) -> LossTerms:
         # They are unit vectors already. Normalising here as well keeps the rounding that released runs resume with.
-        pairs = Pairs(l2_normalize(encoded.pairs.text), l2_normalize(encoded.pairs.video), encoded.pairs.targets)
+        pairs = encoded.pairs._replace(text=l2_normalize(encoded.pairs.text), video=l2_normalize(encoded.pairs.video))
         candidates = pairs if memory_bank is None else memory_bank(pairs)
         t2v = pairs.text @ candidates.video.t()
         v2t = pairs.video @ candidates.text.t()
@@ -189,6 +194,8 @@ class Objective(nn.Module):
             false_negatives = (targets @ related.float() > 0) & (targets == 0)
             by_text = Direction(t2v, targets.t(), false_negatives.t())
             by_video = Direction(v2t, targets, false_negatives)
+        if pairs.negatives is not None:
+            by_video = _with_hard_negatives(by_video, pairs)
         logit_scale = self.network.logit_scale.float()
         if self.cap is not None:
             logit_scale = self.cap(logit_scale)
@@ -229,6 +236,16 @@ def _related(queries: Targets, candidates: Targets) -> Tensor:
         same_video = same_video | overlap(queries.span[:, None], candidates.span[None, :])
     same_caption = queries.caption_id[:, None] == candidates.caption_id[None, :]
     return same_video | same_caption | (candidates.video_id[None, :] < 0)
+
+
+def _with_hard_negatives(v2t: Direction, pairs: Pairs) -> Direction:
+    """Every clip gets all the batch's hard negatives as further candidates, except any that is its own caption."""
+    ids = pairs.targets.negative_id
+    assert pairs.negatives is not None and ids is not None
+    similarity = pairs.video @ pairs.negatives.t()
+    unusable = (ids[None, :] < 0) | (ids[None, :] == pairs.targets.caption_id[:, None])
+    further = Direction(similarity, torch.zeros_like(similarity), unusable)
+    return Direction(*(torch.cat(columns, dim=1) for columns in zip(v2t, further)))
 
 
 def _mixed(mix: Mix, features: Tensor) -> Tensor:

@@ -79,10 +79,19 @@ class SpeechSettings(Settings):
     """Only this much audio is used, from a clip's start."""
 
 
+class LoraSettings(Settings):
+    rank: int = Field(8, gt=0, le=1024)
+    """The rank of each adapter."""
+    alpha: float | None = Field(None, gt=0)
+    """An adapter's output is scaled by `alpha / rank`. Default: the rank."""
+    targets: Literal["all", "attention", "mlp"] = "all"
+    """Which linear layers of each block get one."""
+
+
 class ModelSettings(Settings):
     init: str | None = None
-    """A whole model to start from, in place of `video` and `text`: a run or model folder, a SigLIP or
-    CLIP model (hub name or folder), or an original checkpoint."""
+    """A whole model to start from, in place of `video` and `text`: a run or model folder, a
+    [pretrained model](models.md#backbones-and-pretrained-weights) (hub name or folder), or a checkpoint."""
     video: str | ScratchVideo = "google/vit-base-patch32-224-in21k"
     """The video backbone: a pretrained ViT that starts a space-time transformer, or the settings of a new one."""
     text: str | ScratchText = "distilbert/distilbert-base-uncased"
@@ -105,6 +114,12 @@ class ModelSettings(Settings):
     """Blocks of a temporal transformer over the frames of a SigLIP or CLIP model, before mean pooling."""
     heads: bool = False
     """Add a linear adapter to each backbone of a SigLIP or CLIP model. They start as the identity."""
+    head_bias: bool = True
+    """Whether new adapters of `model.heads` have a bias. Without one, they can be exported to sentence-transformers."""
+    lora: LoraSettings | None = None
+    """Train [LoRA](training.md#lora) adapters in place of the pretrained weights; `{}` takes the defaults."""
+    quick_gelu: bool | None = None
+    """Whether an open_clip checkpoint that comes without its config uses QuickGELU, as OpenAI's weights do."""
     audio: SpeechSettings | None = None
     """Fuse these audio features into a SigLIP or CLIP model's video embedding; `{}` takes the defaults. It trains from
     a store."""

@@ -98,15 +98,21 @@ class SpeechModel(nn.Module):
         frames = frame_count(len(waveform))
         if frames == 0:
             return torch.zeros(0, self.config.width)
-        waveform = waveform.to(self.network.device)
+        features = self._features(waveform.to(self.network.device))
+        return F.pad(features, (0, 0, 0, frames - len(features))).cpu()  # The model may give one frame fewer.
+
+    def mean_features(self, waveform: Tensor) -> Tensor:
+        """(width,): `mean_over_time` of `forward`, in operators that can be traced for any length."""
+        return self._features(waveform).sum(dim=0) / frame_count(waveform.shape[0])
+
+    def _features(self, waveform: Tensor) -> Tensor:
         if self.config.normalise:
             waveform = (waveform - waveform.mean()) / (waveform.var(unbiased=False) + 1e-7).sqrt()
         waveform = F.pad(waveform, (0, max(0, _WINDOW - len(waveform))))
         is_last = self.config.layer == self.network.config.num_hidden_layers
         output = self.network(waveform[None], output_hidden_states=not is_last)
         # Some versions leave the final norm out of the last of `hidden_states`.
-        features = (output.last_hidden_state if is_last else output.hidden_states[self.config.layer])[0]
-        return F.pad(features, (0, 0, 0, frames - len(features))).cpu()  # The model may give one frame fewer.
+        return (output.last_hidden_state if is_last else output.hidden_states[self.config.layer])[0]
 
     def encode_waveforms(self, batch: FlatBatch) -> FlatBatch:
         """Fills in the audio features of those samples that the loader gave a waveform."""

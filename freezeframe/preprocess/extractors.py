@@ -16,6 +16,7 @@ from pydantic import Field
 from freezeframe.backends.choosing import choose_torch
 from freezeframe.backends.settings import MachineSettings
 from freezeframe.backends.torch_backend import TorchBackend, TorchEncoder
+from freezeframe.batch import concatenate, map_tensors
 from freezeframe.core.errors import ConfigError
 from freezeframe.core.plugins import Registry, validate_options
 from freezeframe.core.settings import Settings
@@ -194,7 +195,12 @@ class VisionExtractor(_BackboneExtractor):
     def _count(self) -> int:
         embedding = self.context.embedding
         frames = max(embedding.frames) if isinstance(embedding.frames, list) else embedding.frames
-        return self.config.count or (frames or self.context.model.architecture.video.frames) * embedding.offsets
+        return self.config.count or self._frames(frames) * embedding.offsets
+
+    def _frames(self, wanted: int | None) -> int:
+        model = self.context.model
+        own = model.architecture.video.frames
+        return own if model.network.video.has_fixed_frames else wanted or own
 
     def signature(self) -> dict[str, Any]:
         shared = {"count": self._count, "width": self.width, "precision": self.context.encoder.precision}
@@ -206,8 +212,12 @@ class VisionExtractor(_BackboneExtractor):
 
     def extract(self, items: Sequence[Any]) -> list[Row]:
         backbone = self.context.model.network.video
-        frames = torch.from_numpy(np.concatenate(items))[:, None]
-        features = self.context.encoder.run(backbone.features, frames, self.config.patches)
+        encode = partial(self.context.encoder.run, backbone.features)
+        if backbone.mixes_frames or backbone.is_external:  # An external model's frames differ in size between clips.
+            each_clip = [encode(torch.from_numpy(clip)[None], self.config.patches) for clip in items]
+            features = concatenate([map_tensors(lambda tensor: tensor.transpose(0, 1), one) for one in each_clip])
+        else:
+            features = encode(torch.from_numpy(np.concatenate(items))[:, None], self.config.patches)
         lengths = [len(item) for item in items]
         rows: list[Row] = [{"vectors": vectors.numpy()} for vectors in features.pooled[:, 0].float().split(lengths)]
         if features.tokens is not None:

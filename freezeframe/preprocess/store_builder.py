@@ -100,7 +100,7 @@ class StoreBuilder:
 
     @cached_property
     def _captions(self) -> Collection[str]:
-        return dict.fromkeys(texts_of(pc.unique(self.catalogue.captions)))
+        return dict.fromkeys(texts_of(self.catalogue.distinct_texts()))
 
     def _keys(self, name: str) -> Collection[str]:
         return self._videos if self._takes_videos(name) else self._captions
@@ -210,6 +210,8 @@ class StoreBuilder:
     def _finish(self, manifest: Manifest, results: Mapping[str, BuildResult]) -> None:
         catalogue = self.catalogue
         columns = {"video": catalogue.paths.take(catalogue.video_of_caption), "caption": catalogue.captions}
+        if catalogue.negatives is not None:
+            columns["negative"] = catalogue.negatives
         if self.set_of_caption is not None:
             columns["data_set"] = self.set_of_caption
         write_parquet(self.folder / CAPTIONS, pa.table(columns))

@@ -21,6 +21,7 @@ from freezeframe.core.fingerprints import file_state
 from freezeframe.core.paths import expand
 from freezeframe.datasets.settings import DataSettings
 from freezeframe.inference.embedder import Embedder
+from freezeframe.inference.loaded import LoadedModel
 from freezeframe.inference.moments import Moment
 from freezeframe.inference.settings import EmbedSettings
 from freezeframe.models.building import build_model
@@ -151,7 +152,7 @@ class Index:
     ) -> list[Hit]:
         """The `k` moments that look most like a picture or a clip."""
         filters = Filters.of(folder, since, until, min_score)
-        return self._hits(self._embedder.encode_files(path)[0].numpy(), k, False, filters)
+        return self._hits(LoadedModel(self._embedder, "").encode_video(path)[0].numpy(), k, False, filters)
 
     def more_like(
         self,

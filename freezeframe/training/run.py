@@ -24,14 +24,18 @@ from freezeframe.datasets.splits import Splits, open_splits, trained_on, write_r
 from freezeframe.evaluation.evaluator import Evaluator
 from freezeframe.evaluation.report import write_report
 from freezeframe.evaluation.scoring import open_bank
+from freezeframe.inference.embedder import Embedder
 from freezeframe.models.folder import read_model, write_bank
 from freezeframe.training.callbacks import Callback, open_loggers, read_history
 from freezeframe.training.checkpoints import Checkpointer, RunIdentity, TrainState, checkpoint_to_resume
+from freezeframe.training.preparation import centre_heads, mine_neighbours, read_neighbours, write_neighbours
 from freezeframe.training.run_folder import RunFolder
 from freezeframe.training.settings import Job
 from freezeframe.training.stores import open_run_splits
 from freezeframe.training.task import Schedule, Task, TrainingData, build_task, synthetic_catalogue
 from freezeframe.training.trainer import Trainer
+
+_HEAD = "text.adapter.correction.weight"
 
 
 def run_training(
@@ -110,6 +114,7 @@ def _run(job: Job, folder: RunFolder, backend: Backend, resume: bool, callbacks:
             evaluator.require_usable(catalogue)
         _log_setup(task, backend, splits, schedule)
         evaluator.compile()  # What cannot compile should fail now, not after an epoch.
+        _prepare(data, evaluator.embedder, job, folder, is_resumed=saved is not None)
         with ExitStack() as stack:
             phases = schedule.phases(state.step, task.shape.frames)
             learner = task.learner(
@@ -121,10 +126,13 @@ def _run(job: Job, folder: RunFolder, backend: Backend, resume: bool, callbacks:
             logger.info(
                 f"Batch: {layout.samples_per_step} clips a step in {learner.precision}{mixup}; "
                 f"the loss sees {task.negatives} negatives for each"
+                + (", and each clip also the batch's hard negatives" if task.shape.has_negatives else "")
             )
             if distributed.is_main:  # Only now, with every setting known to work, is anything in the folder replaced.
                 folder.begin(job, state.step == 0, torchrun_launch())
                 _record_splits(folder, splits)
+                if data.neighbours is not None:
+                    write_neighbours(folder.neighbours, data.neighbours)
                 callbacks = [*open_loggers(job, folder, state.step, stack), *callbacks]
             checkpointer = stack.enter_context(closing(Checkpointer(job, folder, task.model, identity, distributed)))
             Trainer(
@@ -149,6 +157,20 @@ def _run(job: Job, folder: RunFolder, backend: Backend, resume: bool, callbacks:
             "skipped": [{"path": splits.train.path(int(video)), "reason": why} for video, why in state.skipped.items()],
         }
         return _score_best_model(task, folder, splits, evaluator, summary)
+
+
+def _prepare(data: TrainingData, embedder: Embedder, job: Job, folder: RunFolder, is_resumed: bool) -> None:
+    """Does what needs the starting model. A resumed run has the results in its weights and its folder."""
+    train, catalogue = job.train, data.clips.catalogue
+    if is_resumed:
+        data.neighbours = read_neighbours(folder.neighbours) if train.mine_negatives else None
+        return
+    # Heads that come with the starting model have been trained, and so stay as they are.
+    has_trained_heads = embedder.model.architecture.heads and _HEAD not in embedder.model.new_parameters
+    if train.centre_heads and not has_trained_heads:
+        centre_heads(embedder, catalogue, train.centre_heads)
+    if train.mine_negatives:
+        data.neighbours = mine_neighbours(embedder, catalogue, train.mine_negatives)
 
 
 def _check_inputs(task: Task, clips: ClipDataset) -> None:
@@ -188,7 +210,7 @@ def _score_best_model(
     distributed = embedder.backend.distributed
     if distributed.is_main:
         weights, _ = read_model(folder.model)
-        network.load_state_dict(weights.tensors)
+        network.load_merged_weights(weights.tensors)
     distributed.broadcast(network)  # poprun's other instances get nothing, and only keep their devices in step.
     # The run's length caps the query bank, so that embedding it is always a small part of the run's time.
     bank_size = min(task.job.train.bank_size, summary["steps"] * task.layout.samples_per_step)

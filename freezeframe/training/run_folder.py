@@ -18,7 +18,7 @@ from freezeframe.store.manifest import SPLITS
 from freezeframe.training.settings import Job
 
 _SECONDS_TO_WAIT_FOR_MAIN = 120.0
-_RESULTS = ("metrics.jsonl", "results.json", "report.html", "model", "tensorboard", "splits.parquet")
+_RESULTS = ("metrics.jsonl", "results.json", "report.html", "model", "tensorboard", "splits.parquet", "neighbours.npy")
 _CONTENTS = ("config.yaml", "checkpoints", *_RESULTS)
 _HEADER = "# Every setting of this freezeframe run.\n"
 # A config may be copied anywhere, so a folder is a run only if it also holds one of these.
@@ -53,6 +53,7 @@ class RunFolder:
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.jsonl"
         self.results = self.path / "results.json"
+        self.neighbours = self.path / "neighbours.npy"
         self.report = self.path / "report.html"
         self.contents = [self.path / name for name in _CONTENTS]
         self.model = self.path / "model"

@@ -45,6 +45,12 @@ class TrainSettings(StepSettings):
     `model.temporal_layers` and `model.audio` add."""
     freeze_text: NonNegativeInt | Literal["all"] | None = None
     """The same for the text backbone."""
+    freeze_token_embedding: bool | None = None
+    """Freeze the text backbone's word table. Default: only SigLIP 2's, which has 197 M parameters."""
+    centre_heads: float = Field(0.0, ge=0, le=1)
+    """Start `model.heads` with this share of the training embeddings' mean direction taken out."""
+    mine_negatives: int | None = Field(None, ge=2, le=64)
+    """[Hard-negative mining](training.md#hard-negatives): fill batches with groups of this many similar clips."""
     validate_every: PositiveInt = 1
     """Epochs between validations. The last step is always validated."""
     validate_first: bool = False

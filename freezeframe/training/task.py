@@ -25,10 +25,10 @@ from freezeframe.datasets.settings import Source
 from freezeframe.datasets.transforms import TrainTransform
 from freezeframe.inference.embedder import Embedder
 from freezeframe.inference.inputs import InputPlanner
-from freezeframe.models.backbones import Backbone
 from freezeframe.models.building import build_model
 from freezeframe.models.dual_encoder import Model
 from freezeframe.models.objective import Objective
+from freezeframe.training.freezing import choose_trained_weights
 from freezeframe.training.settings import Job, TrainSettings
 
 
@@ -44,7 +44,7 @@ class Task:
 
     @property
     def negatives(self) -> int:
-        """How many the loss sees for each query."""
+        """How many the loss sees for each query, beside any from a `negative` column."""
         return self.layout.samples_per_loss - 1 + self.job.loss.queue
 
     def describe_model(self) -> str:
@@ -52,6 +52,8 @@ class Task:
         total = sum(parameter.numel() for parameter in parameters) / 1e6
         trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad) / 1e6
         video = self.model.architecture.video
+        if self.model.network.video.is_external:
+            return f"{video.options['source']}, frozen, under {trained:.4g} M trained parameters"
         return f"{video.family} at {video.size} pixels, {total:.4g} M parameters, {trained:.4g} M trained"
 
     def embedder(self, backend: Backend) -> Embedder:
@@ -76,11 +78,11 @@ def build_task(job: Job, layout: BatchLayout, catalogue: Catalogue, model: Model
         model = build_model(job.model, job.seed, (caption.as_py() for caption in catalogue.captions))
         if job.loss.temperature is not None:
             model.network.logit_scale.data.fill_(-math.log(job.loss.temperature))
+    model = choose_trained_weights(model, job)
     network = model.network
-    _freeze(network.video, train.freeze_video, "train.freeze_video")
-    _freeze(network.text, train.freeze_text, "train.freeze_text")
 
-    frames = model.frames_for(train.frames, "train.frames")
+    # Stored features of a backbone that mixes frames cannot be sampled from.
+    frames = model.frames_for(None if network.video.mixes_frames and job.data.store else train.frames, "train.frames")
     for phase in train.curriculum:
         model.frames_for(phase.frames, "train.curriculum's frames")
     temporal = (value for name, value in network.video.named_parameters() if name.endswith("temporal_table"))
@@ -97,22 +99,11 @@ def build_task(job: Job, layout: BatchLayout, catalogue: Catalogue, model: Model
 
     mixes_features = mixup is not None and mixup.domain == "embedding" and mixup.modality != "audio"
     objective = Objective(network, job.loss, train.drop_patches, mixes_features, job.seed)
-    shape = SampleShape(frames, model.architecture.video.size, model.tokenizer.max_tokens, mixup is not None)
+    has_negatives = catalogue.negatives is not None
+    shape = SampleShape(
+        frames, model.architecture.video.size, model.tokenizer.max_tokens, mixup is not None, has_negatives
+    )
     return Task(job, model, objective, shape, layout)
-
-
-def _freeze(backbone: Backbone, blocks: int | str | None, setting: str) -> None:
-    """The first stage embeds the input, the last is the projection, and those between are the blocks."""
-    if blocks == "all":
-        for parameter in backbone.parameters_without_heads():
-            parameter.requires_grad_(False)
-    elif isinstance(blocks, int):
-        stages = backbone.stages()
-        depth = max(0, len(stages) - 2)
-        if blocks > depth:
-            raise ConfigError(f"{setting}={blocks}, but that backbone has {depth} blocks.")
-        for stage in stages[: 1 + blocks]:
-            stage.requires_grad_(False)
 
 
 def synthetic_catalogue(size: int) -> Catalogue:
@@ -139,6 +130,7 @@ class TrainingData:
             needs_pixels=mixup is not None and mixup.mixes_pixels,
             needs_waveforms=needs_waveforms,
         )
+        self.neighbours: np.ndarray | None = None  # (V, K), once hard negatives have been mined.
         self._samples = TrainingSamples(self.clips, Mixup(mixup, task.layout.micro_batch) if mixup else None)
 
     @contextmanager
@@ -157,6 +149,8 @@ class TrainingData:
             world_size=distributed.world_size,
             rank=distributed.rank,
             chunk=layout.micro_batch * layout.replicas // distributed.world_size,
+            neighbours=self.neighbours,
+            group_size=job.train.mine_negatives or 1,
         )
         with backend.training_batches(self._samples, keys, job.train, worker_count(workers)) as batches:
             yield batches if speech is None else map(speech.encode_waveforms, batches)

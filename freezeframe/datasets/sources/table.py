@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import lru_cache
 from itertools import repeat
 from pathlib import Path
@@ -16,7 +17,7 @@ from freezeframe.core.console import logger, warn_once
 from freezeframe.core.errors import DataError, some_of
 from freezeframe.core.fingerprints import file_state
 from freezeframe.core.paths import expand
-from freezeframe.datasets.catalogue import Catalogue, collect_strings, texts_of
+from freezeframe.datasets.catalogue import Catalogue, collect_strings, require_caption, texts_of
 from freezeframe.datasets.locating import locate
 from freezeframe.datasets.registry import register_dataset
 from freezeframe.datasets.settings import Source, Split
@@ -33,6 +34,7 @@ from freezeframe.datasets.split_lists import (
 from freezeframe.datasets.tables import (
     CAPTION,
     END,
+    NEGATIVE,
     START,
     TABLE_SUFFIXES,
     TIMESTAMPS,
@@ -41,6 +43,7 @@ from freezeframe.datasets.tables import (
     Table,
     read_table,
 )
+from freezeframe.media.frames import MEDIA_SUFFIXES
 
 _SPLIT = Column.called("split", required=False)
 # A column with one of these names is the split only if all its values are names of splits.
@@ -88,6 +91,7 @@ def open_table(source: Source, split: Split) -> Catalogue | None:
 def read_captions(path: Path, source: Source) -> Table:
     """Its videos and captions, and any times and splits."""
     columns = [VIDEO.named(source.video_column), CAPTION.named(source.caption_column), START, END, _SPLIT, _MAYBE_SPLIT]
+    columns.append(NEGATIVE)
     if source.queries == "moment":
         columns.append(TIMESTAMPS)
     return _read_cached(path, tuple(columns), source.encoding, source.sheet, file_state(path))
@@ -159,7 +163,23 @@ def catalogue_at(name: str, table: Table, keys: pa.Array) -> Catalogue:
     """`keys` has the path of each row's file."""
     if "start" in table or "end" in table:
         keys = _with_times(name, keys, table)
-    return Catalogue.from_rows(name, keys, table["caption"])
+    return replace(Catalogue.from_rows(name, keys, table["caption"]), negatives=_negatives(name, table))
+
+
+def _negatives(name: str, table: Table) -> pa.Array | None:
+    """None if the column is absent or empty, or holds only numbers or flags, and so means something else."""
+    if "negative" not in table:
+        return None
+    texts = table["negative"].filter(pc.not_equal(table["negative"], ""))
+    if pc.all(
+        pc.match_substring_regex(texts, r"^([\d.,-]+|true|false|yes|no)$", ignore_case=True), min_count=0
+    ).as_py():
+        return None
+    for text in texts_of(texts):
+        require_caption(text, f"{name}: a negative")
+        if text.lower().endswith(MEDIA_SUFFIXES) and " " not in text:
+            raise DataError(f"{name}: the negative column takes a wrong caption for the row's video, not {text!r}.")
+    return table["negative"]
 
 
 def _with_times(name: str, paths: pa.Array, table: Table) -> pa.Array:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 # `DualEncoder` attaches its heads to a backbone under these names, which saved weights have.
 HEAD_NAMES = ("temporal", "adapter", "fusion")
-_FAMILIES = [f"{__name__}.{family}" for family in ("frozen_in_time", "bert", "clip", "siglip")]
+_FAMILIES = [f"{__name__}.{family}" for family in ("frozen_in_time", "bert", "clip", "siglip", "open_clip", "external")]
 
 video_backbones: Registry[type[VideoBackbone]] = Registry("video backbone", "freezeframe.backbones", _FAMILIES)
 text_backbones: Registry[type[TextBackbone]] = Registry("text backbone", "freezeframe.backbones", _FAMILIES)
@@ -42,6 +42,7 @@ class Backbone(UsesKernels):
     config_type: ClassVar[type[Settings]] = Settings  # The class of `self.options`.
     has_tokens: ClassVar[bool] = False  # Whether `forward` takes `with_tokens`, and for video `patch_dropout`.
     model_types: ClassVar[tuple[str, ...]] = ()  # The values of `model_type` in a config.json that it can import.
+    is_external: ClassVar[bool] = False  # Whether another library runs it, on raw text and frames of any size.
 
     def __init__(self, architecture: Architecture, config: BackboneConfig) -> None:
         super().__init__()
@@ -114,6 +115,8 @@ class VideoBackbone(Backbone):
     # A per-frame backbone sees each frame alone, and returns (B, T, E) in place of (B, E). Its features can be
     # stored, and heads can follow it.
     per_frame: ClassVar[bool] = False
+    mixes_frames = False  # Whether each frame's vector depends on the clip's other frames after all.
+    has_fixed_frames = False  # Whether it takes only `architecture.video.frames` frames.
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__(architecture, architecture.video)
@@ -122,7 +125,7 @@ class VideoBackbone(Backbone):
         """Runs `forward`. The vectors of single frames are L2-normalised, so that each counts equally in a mean."""
         options = {"with_tokens": with_tokens, "patch_dropout": patch_dropout} if self.has_tokens else {}
         features = self(frames, **options)
-        self._require_shape(features, tuple(frames.shape[:2]) if self.per_frame else (len(frames),), with_tokens)
+        self._require_shape(features, tuple(frames.shape[:2]) if self.per_frame else (frames.shape[0],), with_tokens)
         pooled = l2_normalize(features.pooled) if self.per_frame else features.pooled
         return Features(pooled, features.tokens if with_tokens else None)
 
@@ -145,7 +148,7 @@ class TextBackbone(Backbone):
 
     def features(self, text: Text, with_tokens: bool = False) -> Features:
         features = self(text, with_tokens=with_tokens) if self.has_tokens else self(text)
-        self._require_shape(features, (len(text.input_ids),), with_tokens)
+        self._require_shape(features, (text.input_ids.shape[0],), with_tokens)
         if with_tokens:
             return Features(features.pooled, features.tokens, text.attention_mask)
         return Features(features.pooled)

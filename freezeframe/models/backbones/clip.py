@@ -21,11 +21,11 @@ from freezeframe.models.backbones.transformer import (
     drop_patches,
     frame_sizes,
 )
-from freezeframe.models.hub import Renamer, Repository, activation_of, pixel_statistics
+from freezeframe.models.hub import EXPORTED_FRAMES, Renamer, Repository, activation_of, pixel_statistics
 from freezeframe.models.layers import MASKED, Block, layer_norm, learned_embedding
 
 # Our name for each layer of a block, and transformers'.
-_BLOCK = {
+BLOCK_NAMES = {
     "attention.qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
     "attention.out": "self_attn.out_proj",
     "attention_norm": "layer_norm1",
@@ -35,11 +35,11 @@ _BLOCK = {
 }
 # transformers leaves a value out of a saved config if it is the default.
 _DEFAULTS = {"hidden_act": "quick_gelu", "layer_norm_eps": 1e-5, "num_attention_heads": 12}
-_PROCESSOR_DEFAULTS = {
+PIXEL_STATISTICS = {
     "image_mean": (0.48145466, 0.4578275, 0.40821073),
     "image_std": (0.26862954, 0.26130258, 0.27577711),
-    "do_center_crop": True,
 }
+_PROCESSOR_DEFAULTS = {**PIXEL_STATISTICS, "do_center_crop": True}
 
 
 class ClipEmbedding(nn.Module):
@@ -54,7 +54,7 @@ class ClipEmbedding(nn.Module):
     def forward(self, frames: Tensor) -> Tensor:
         """(B, T, 3, S, S) -> (B * T, 1 + N, D)."""
         patches = self.patches(frames)
-        class_token = self.class_token.expand(len(patches), 1, -1).to(patches.dtype)
+        class_token = self.class_token.expand(patches.shape[0], 1, -1).to(patches.dtype)
         return self.norm(torch.cat([class_token, patches], dim=1) + self.position_table)
 
 
@@ -139,7 +139,9 @@ def import_vision(
     names.layer("video.head.norm", "vision_model.post_layernorm")
     names.renamed["logit_scale"] = names["logit_scale"].reshape(())
     stated_size = (repository.config.get("vision_config") or {}).get("image_size")
-    config = VideoConfig(frames=DEFAULT_FRAMES, **frame_sizes(names, stated_size), **sizes)
+    config = VideoConfig(
+        frames=repository.config.get(EXPORTED_FRAMES, DEFAULT_FRAMES), **frame_sizes(names, stated_size), **sizes
+    )
 
     processor = repository.image_processor()
     side = processor.get("size", config.size)
@@ -159,7 +161,7 @@ def _import_blocks(
 ) -> dict[str, Any]:
     """Renames one encoder's blocks and position embedding, and returns the fields of its `BackboneConfig`."""
     stated = {**defaults, **(repository.config.get(f"{theirs}_config") or {})}
-    depth = names.blocks(f"{ours}.blocks", f"{theirs}_model.encoder.layers", _BLOCK)
+    depth = names.blocks(f"{ours}.blocks", f"{theirs}_model.encoder.layers", BLOCK_NAMES)
     repository.require_depth(depth, stated.get("num_hidden_layers", 12))
     names.renamed[f"{ours}.embed.position_table"] = names[f"{theirs}_model.embeddings.position_embedding.weight"]
     return {

@@ -27,7 +27,6 @@ from freezeframe.models.backbones.transformer import (
 )
 from freezeframe.models.hub import Renamer, Repository, activation_of, pixel_statistics
 from freezeframe.models.layers import Attention, Mlp, layer_norm, learned_embedding, zero_linear
-from freezeframe.models.tensors import read_tensors
 from freezeframe.models.weights import LoadedWeights
 
 # Our name for each layer of a block, and its name in transformers' ViT and in the original code.
@@ -71,11 +70,11 @@ class DividedAttention(Attention):
         (class_query, patch_queries), keys, values = (part.split([1, x.shape[1] - 1], dim=1) for part in (q, k, v))
         patch_queries = self._groups(patch_queries, frames).flatten(0, 1)
         patches = self.attend(patch_queries, self._with_class(keys, frames), self._with_class(values, frames))
-        return self.out(torch.cat([self.attend(class_query, k, v), self._ungrouped(patches, len(x))], dim=1))
+        return self.out(torch.cat([self.attend(class_query, k, v), self._ungrouped(patches, x.shape[0])], dim=1))
 
     def _groups(self, patches: Tensor, frames: int) -> Tensor:
         """(B, T * N, D) -> (B, groups, members, D)."""
-        by_frame = patches.reshape(len(patches), frames, -1, patches.shape[-1])
+        by_frame = patches.reshape(patches.shape[0], frames, -1, patches.shape[-1])
         return by_frame.transpose(1, 2) if self.over_time else by_frame
 
     def _with_class(self, class_and_patches: Sequence[Tensor], frames: int) -> Tensor:
@@ -178,12 +177,13 @@ class SpaceTimeTransformer(VisionTransformer):
         return Pretrained(config, names.renamed, new, preprocess=preprocess)
 
 
-def import_checkpoint(path: Path) -> LoadedWeights:
+def import_checkpoint(path: Path, tensors: dict[str, Tensor]) -> LoadedWeights:
     """A whole model, from a checkpoint of the original code or of Graphcore's port. Its sizes come from the tensors."""
-    names = Renamer(str(path), read_tensors(path), ("module.", "model."))
+    names = Renamer(str(path), tensors, ("module.", "model."))
     if not any(name.startswith("video_model.") for name in names.theirs):
         raise ModelError(
-            f"{path} is not a Frozen in Time checkpoint. For any other model, name its folder, not its weights."
+            f"{path} is not a Frozen in Time checkpoint, nor one of open_clip or CLIP4Clip. For any other model, name "
+            "its folder, not its weights."
         )
     from_graphcore = "loss.logit_scale" in names.theirs
     if from_graphcore:

@@ -46,7 +46,7 @@ class AttentionPool(nn.Module):
         self.mlp = Mlp(config)
 
     def forward(self, x: Tensor) -> Tensor:
-        pooled = self.attention(self.norm(x), query=self.probe_token.expand(len(x), 1, -1))[:, 0]
+        pooled = self.attention(self.norm(x), query=self.probe_token.expand(x.shape[0], 1, -1))[:, 0]
         return pooled + self.mlp(self.mlp_norm(pooled))
 
 

@@ -1,0 +1,213 @@
+"""SigLIP and CLIP models in transformers' own classes, and with any linear heads in sentence-transformers."""
+
+from __future__ import annotations
+
+from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import tokenizers
+import torch
+from PIL import Image
+from torch import Tensor
+
+from freezeframe.core.errors import ConfigError
+from freezeframe.core.paths import native_path
+from freezeframe.core.plugins import require
+from freezeframe.exporting import checks
+from freezeframe.inference.inputs import eval_transform
+from freezeframe.models.architecture import TransformerConfig
+from freezeframe.models.backbones.clip import BLOCK_NAMES
+from freezeframe.models.dual_encoder import Model
+from freezeframe.models.hub import EXPORTED_FRAMES
+
+# By family, transformers' name for each of our layers or parameters outside the blocks.
+_SHARED_NAMES = {
+    "text.embed.words": "text_model.embeddings.token_embedding.weight",
+    "text.embed.position_table": "text_model.embeddings.position_embedding.weight",
+    "text.head.norm": "text_model.final_layer_norm",
+    "video.embed.patches": "vision_model.embeddings.patch_embedding",
+    "video.embed.position_table": "vision_model.embeddings.position_embedding.weight",
+    "video.head.norm": "vision_model.post_layernorm",
+    "logit_scale": "logit_scale",
+}
+_NAMES = {
+    "clip": {
+        **_SHARED_NAMES,
+        "text.head.projection": "text_projection",
+        "video.embed.class_token": "vision_model.embeddings.class_embedding",
+        "video.embed.norm": "vision_model.pre_layrnorm",
+        "video.head.projection": "visual_projection",
+    },
+    "siglip": {
+        **_SHARED_NAMES,
+        "logit_bias": "logit_bias",
+        "text.head.projection": "text_model.head",
+        "video.head.probe_token": "vision_model.head.probe",
+        "video.head.attention.qkv.weight": "vision_model.head.attention.in_proj_weight",
+        "video.head.attention.qkv.bias": "vision_model.head.attention.in_proj_bias",
+        "video.head.attention.out": "vision_model.head.attention.out_proj",
+        "video.head.mlp_norm": "vision_model.head.layernorm",
+        "video.head.mlp.up": "vision_model.head.mlp.fc1",
+        "video.head.mlp.down": "vision_model.head.mlp.fc2",
+    },
+}
+_ACTIVATIONS = {"gelu_tanh": "gelu_pytorch_tanh"}
+_RESAMPLING = {"bilinear": 2, "bicubic": 3}
+
+
+def _require_expressible(model: Model, target: str) -> None:
+    architecture = model.architecture
+    video, text = architecture.video.family, architecture.text.family
+    parts = {
+        f"a {video} video backbone with a {text} text backbone": video != text or video not in _NAMES,
+        "the temporal transformer (model.temporal_layers)": architecture.video.temporal_layers > 0,
+        "audio fusion (model.audio)": architecture.audio is not None,
+        "heads with a bias (model.heads, without model.head_bias=false)": architecture.heads and architecture.head_bias,
+    }
+    for part, is_there in parts.items():
+        if is_there:
+            raise ConfigError(f"{target} cannot express {part}. Export it with --to onnx.")
+    if architecture.heads and target == "transformers":
+        raise ConfigError("transformers cannot express heads (model.heads). Use --to sentence-transformers or onnx.")
+    if int(version("transformers").partition(".")[0]) < 5:
+        raise ConfigError(f"Exporting to {target} needs transformers 5. Use a current Python, or --to onnx.")
+
+
+def write_transformers(model: Model, folder: Path) -> None:
+    _require_expressible(model, "transformers")
+    _write_backbones(model, folder)
+
+
+@torch.no_grad()
+def _write_backbones(model: Model, folder: Path) -> None:
+    import transformers
+
+    with torch.random.fork_rng(devices=[]):
+        exported = transformers.AutoModel.from_config(_config(model)).eval()
+    setattr(exported.config, EXPORTED_FRAMES, model.architecture.video.frames)
+    weights = _renamed(model)
+    exported.load_state_dict(
+        {name: weights[name].reshape(value.shape) for name, value in exported.state_dict().items()}
+    )
+    processor = _processor(model)
+    with native_path(folder) as name:
+        exported.save_pretrained(name)
+        processor.save_pretrained(name)
+
+    own = model.tokenizer.pad(list(map(model.tokenizer.encode, checks.CAPTIONS)))
+    text = processor(text=checks.CAPTIONS, padding=_padding(model), truncation=True, return_tensors="pt")
+    frames = checks.example_frames(model, 2, 1)
+    pictures = [Image.fromarray(clip[0].permute(1, 2, 0).numpy()) for clip in frames]
+    output = exported(**text, **processor(images=pictures, return_tensors="pt"))
+    checks.require_same(model.network.text.features(own).pooled, output.text_embeds, "text embeddings")
+    ours = model.network.video.features(eval_transform(model)(frames[:, 0])[:, None]).pooled[:, 0]
+    checks.require_same(ours, output.image_embeds, "image embeddings")
+
+
+def _padding(model: Model) -> str:
+    return "max_length" if model.tokenizer.always_pad else "longest"
+
+
+def _config(model: Model) -> Any:
+    import transformers
+
+    def tower(config: TransformerConfig) -> dict[str, Any]:
+        return {
+            "hidden_size": config.width,
+            "intermediate_size": config.hidden,
+            "num_hidden_layers": config.depth,
+            "num_attention_heads": config.heads,
+            "hidden_act": _ACTIVATIONS.get(config.activation, config.activation),
+            "layer_norm_eps": config.eps,
+        }
+
+    text, video, embed_dim = model.architecture.text, model.architecture.video, model.architecture.embed_dim
+    # CLIP pools at the end-of-text token, which it finds by its id.
+    token_ids = {
+        "pad_token_id": model.tokenizer.pad_id,
+        "bos_token_id": None,
+        "eos_token_id": model.tokenizer.encode("a")[-1],
+    }
+    text_config = {**tower(text), **token_ids, "vocab_size": text.vocabulary, "max_position_embeddings": text.positions}
+    vision_config = {**tower(video), "image_size": video.size, "patch_size": video.patch}
+    if video.family == "siglip":
+        return transformers.SiglipConfig(
+            text_config={**text_config, "projection_size": embed_dim}, vision_config=vision_config
+        )
+    return transformers.CLIPConfig(text_config=text_config, vision_config=vision_config, projection_dim=embed_dim)
+
+
+def _renamed(model: Model) -> dict[str, Tensor]:
+    """The backbones' weights under transformers' names, which are three for our fused q, k and v."""
+    architecture = model.architecture
+    names: dict[str, Any] = dict(_NAMES[architecture.video.family])
+    for ours, theirs, config in (("text", "text", architecture.text), ("video", "vision", architecture.video)):
+        for block in range(config.depth):
+            for layer, own in BLOCK_NAMES.items():
+                parts = [own] if isinstance(own, str) else own
+                names[f"{ours}.blocks.{block}.{layer}"] = [
+                    f"{theirs}_model.encoder.layers.{block}.{part}" for part in parts
+                ]
+    renamed = {}
+    for name, value in model.network.state_dict().items():
+        layer, _, part = name.rpartition(".")
+        if name in names:
+            renamed[names[name]] = value
+        elif layer in names:
+            targets = [names[layer]] if isinstance(names[layer], str) else names[layer]
+            renamed.update({f"{target}.{part}": chunk for target, chunk in zip(targets, value.chunk(len(targets)))})
+    return renamed
+
+
+def _processor(model: Model) -> Any:
+    import transformers
+
+    own, preprocess, side = model.tokenizer, model.architecture.preprocess, model.architecture.video.size
+    is_siglip = model.architecture.video.family == "siglip"
+    backend = tokenizers.Tokenizer.from_str(own.definition)
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        pad_token=backend.id_to_token(own.pad_id),
+        model_max_length=own.max_tokens,
+        model_input_names=["input_ids"] if own.always_pad else ["input_ids", "attention_mask"],
+        split_special_tokens=True,
+    )
+    square = {"height": side, "width": side}
+    image_processor = (transformers.SiglipImageProcessor if is_siglip else transformers.CLIPImageProcessor)(
+        size={"shortest_edge": round(preprocess.short_side * side / preprocess.crop)} if preprocess.crop else square,
+        do_center_crop=preprocess.crop is not None,
+        crop_size=square,
+        resample=_RESAMPLING[preprocess.interpolation],
+        image_mean=list(preprocess.mean),
+        image_std=list(preprocess.std),
+    )
+    return (transformers.SiglipProcessor if is_siglip else transformers.CLIPProcessor)(image_processor, tokenizer)
+
+
+@torch.no_grad()
+def write_sentence_transformers(model: Model, folder: Path) -> None:
+    """A picture's vector is not normalised after its head, so that the mean over a clip's frames is the model's own."""
+    _require_expressible(model, "sentence-transformers")
+    require("sentence_transformers", "Exporting to sentence-transformers", "'freezeframe[models]'")
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.base.modules import Dense, Normalize, Router, Transformer
+
+    def dense(backbone: Any) -> Any:
+        weight = backbone.adapter.correction.weight
+        return Dense(len(weight), len(weight), False, None, init_weight=torch.eye(len(weight)) + weight)
+
+    with TemporaryDirectory(prefix="freezeframe-") as temporary, native_path(folder) as name:
+        _write_backbones(model, Path(temporary))
+        modules = [Transformer(temporary, processing_kwargs={"text": {"padding": _padding(model)}}), Normalize()]
+        if model.architecture.heads:
+            routes = {"text": [dense(model.network.text), Normalize()], "image": [dense(model.network.video)]}
+            modules.append(Router(routes))
+        SentenceTransformer(modules=modules, device="cpu").save(name, create_model_card=False)
+        exported = SentenceTransformer(name, device="cpu")
+        checks.require_same(checks.text_embeddings(model), exported.encode(checks.CAPTIONS), "text embeddings")
+        clip = checks.example_frames(model, 1, 2)[0]
+        each_frame = exported.encode([Image.fromarray(frame.permute(1, 2, 0).numpy()) for frame in clip])
+        ours = model.network.encode_video(eval_transform(model)(clip)[None]).vector
+        checks.require_same(ours, each_frame.mean(axis=0, keepdims=True), "video embeddings")

@@ -1,0 +1,75 @@
+"""What a run takes from its starting model's embeddings of the training data: centred heads, and hard negatives."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from freezeframe.core import limits
+from freezeframe.core.errors import ConfigError, StorageError, first_line
+from freezeframe.core.files import replacing
+from freezeframe.datasets.catalogue import Catalogue
+from freezeframe.inference.embedder import Embedder, encode_videos
+from freezeframe.models.layers import l2_normalize
+
+_CANDIDATES_PER_PLACE = 4  # Late in an epoch, most of a clip's neighbours have already been drawn.
+_ROWS_AT_ONCE = 256
+_CENTRING_SAMPLE = 2048
+
+
+@torch.no_grad()
+def centre_heads(embedder: Embedder, catalogue: Catalogue, share: float) -> None:
+    """Takes that share of each modality's mean direction out of its head's output.
+
+    All captions lie in one narrow cone and all clips in another (the modality gap), and what they share ranks nothing.
+    """
+    network = embedder.model.network
+    if not network.architecture.heads:
+        raise ConfigError("train.centre_heads needs model.heads=true.")
+    sample = catalogue.select(catalogue.draw(_CENTRING_SAMPLE, "centring", 0))
+    (videos,) = encode_videos([embedder], sample, lambda video, error: None)  # Unreadable ones are zeros.
+    texts = embedder.encode_query_bank(sample, _CENTRING_SAMPLE)
+    embedder.encoder.pause()
+    backbones: list[Any] = [network.video, network.text]
+    for backbone, embeddings in zip(backbones, (videos.embeddings.vector, texts)):
+        layer = backbone.adapter.correction
+        direction = l2_normalize(embeddings.mean(dim=0)).to(layer.weight.device)
+        # The head is the identity plus this layer.
+        layer.weight -= share * torch.outer(direction, direction + direction @ layer.weight)
+        if layer.bias is not None:
+            layer.bias -= share * direction * (direction @ layer.bias)
+
+
+def mine_neighbours(embedder: Embedder, catalogue: Catalogue, group_size: int) -> np.ndarray:
+    """int32 (V, K), nearest first. An unreadable clip gets arbitrary ones, and is named when it is drawn."""
+    if len(catalogue) > limits.MINED_VIDEOS:
+        raise ConfigError(f"train.mine_negatives compares all pairs, of at most {limits.MINED_VIDEOS:,} videos.")
+    (embedded,) = encode_videos([embedder], catalogue, lambda video, error: None)
+    embedder.encoder.pause()
+    vectors = embedded.embeddings.vector
+    count = min(_CANDIDATES_PER_PLACE * group_size, len(vectors) - 1)
+    parts = []
+    for rows in torch.arange(len(vectors)).split(_ROWS_AT_ONCE):
+        similarity = vectors[rows] @ vectors.T
+        similarity[torch.arange(len(rows)), rows] = -torch.inf
+        parts.append(similarity.topk(count, dim=1).indices)
+    return torch.cat(parts).int().numpy()
+
+
+def write_neighbours(path: Path, neighbours: np.ndarray) -> None:
+    """A resumed run needs them, since it no longer has the weights that they were mined with."""
+    with replacing(path) as draft, draft.open("wb") as file:
+        np.save(file, neighbours)
+
+
+def read_neighbours(path: Path) -> np.ndarray:
+    try:
+        return np.load(path)
+    except (OSError, ValueError, EOFError) as error:
+        raise StorageError(
+            f"{path} is missing or damaged ({first_line(error)}), so the run cannot go on as it began. "
+            "Start from its model with model.init and another output."
+        ) from None
