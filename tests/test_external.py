@@ -51,10 +51,10 @@ def test_every_kind_of_model_gets_the_same_results(trained, table, rescore):
 
 
 def test_a_loaded_model_keeps_its_settings_and_stays_usable(trained, clips):
-    model = freezeframe.load(trained, {"eval.frames": 1, "eval.precision": "int8"})
+    model = freezeframe.load(trained, {"eval.frames": 1, "eval.precision": "bf16"})
     before = model.encode_text("rain")
     protocol = freezeframe.evaluate(model, clips, {"eval.offsets": 2})["protocol"]
-    assert (protocol["frames"], protocol["precision"], protocol["offsets"]) == (1, "int8", 2)
+    assert (protocol["frames"], protocol["precision"], protocol["offsets"]) == (1, "bf16", 2)
     assert (model.encode_text("rain") == before).all()
 
 

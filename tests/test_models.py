@@ -17,6 +17,7 @@ from freezeframe.models.building import build_model
 from freezeframe.models.layers import Attention, Kernels, l2_normalize
 from freezeframe.models.objective import LogitScaleCap, Objective
 from freezeframe.models.settings import LossSettings, ModelSettings
+from freezeframe.models.tensors import read_tensors
 from tests import pretrained, tiny
 from tests.conftest import SHARED
 from tests.tiny import assert_same
@@ -202,7 +203,7 @@ def test_weight_decay_and_rates_by_kind_of_weight(any_model):
 def test_the_authors_reference_values(tmp_path, kernels):
     weights = load_file(str(SHARED / "reference/frozen-tiny-weights.safetensors"))
     torch.save({"state_dict": {f"module.{name}": value for name, value in weights.items()}}, tmp_path / "a.pth.tar")
-    network, _ = import_checkpoint(tmp_path / "a.pth.tar").build_network()
+    network, _ = import_checkpoint(tmp_path / "a.pth.tar", read_tensors(tmp_path / "a.pth.tar")).build_network()
     kernels.install(network)
     known = load_file(str(SHARED / "reference/frozen-tiny-io.safetensors"))
     video, text = tiny.unnormalised(network, known["video"]), Text(known["input_ids"], known["attention_mask"])

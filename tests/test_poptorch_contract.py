@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from freezeframe.models import layers
-from tests import pretrained, tiny
+from tests import pretrained, tiny, videos
 from tests.conftest import SHARED
 
 # torch's own kernels for these call only the others, and PopTorch leaves them to do so.
@@ -65,6 +65,14 @@ def test_only_supported_operators(api, rack, clips, tmp_path, kind, loss):
 @pytest.mark.parametrize("loss", ["softmax", "sigmoid"])
 def test_mixup_needs_only_supported_operators(api, rack, clips, loss):
     assert unsupported_in_a_run(api, rack, clips, {"loss": {"kind": loss, "queue": 0}, "train.mixup": {}}) == set()
+
+
+@pytest.mark.shared
+def test_lora_and_hard_negatives_need_only_supported_operators(api, rack, clips, siglip, tmp_path):
+    rows = [(clips.with_name(f"clip{n:02d}.mp4"), f"clip n{n}", "rain") for n in range(24)]
+    table = videos.write_table(tmp_path / "t.csv", rows, ("video", "caption", "negative"))
+    model = {"init": siglip, "max_tokens": None, "lora": {"rank": 2}}
+    assert unsupported_in_a_run(api, rack, table, {"model": model}) == set()
 
 
 @pytest.mark.shared
