@@ -19,6 +19,7 @@ from freezeframe.cli.output import describe_scores
 from freezeframe.core.seeding import rng_for
 from freezeframe.datasets import Catalogue, Source
 from freezeframe.datasets.splits import open_for_scoring
+from freezeframe.media.frames import uniform_positions
 from freezeframe.media.reading import Reader
 from freezeframe.media.writing import write_video
 
@@ -37,7 +38,7 @@ def join(catalogue: Catalogue, folder: Path, clips: int, repeats: int) -> Path:
         name, parts, start = f"joined{first}.mp4", [], 0.0
         for video in chosen[first : first + CLIPS_PER_VIDEO]:
             count = round(RATE * reader.duration(catalogue.path(video)))
-            frames = reader.read(catalogue.path(video), ((np.arange(count) + 0.5) / count).tolist())
+            frames = reader.read(catalogue.path(video), uniform_positions(count)[0])
             size = size or frames.shape[2:0:-1]
             frames = np.stack([np.asarray(Image.fromarray(frame).resize(size)) for frame in frames])
             # Dropping a few frames keeps the cuts from falling on the windows' edges.

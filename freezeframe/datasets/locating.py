@@ -38,11 +38,12 @@ def locate_by_id(names: pa.Array, root: Path, spellings: Callable[[str], Iterabl
     ids = {name: list(spellings(video_id(name))) for name in set(texts_of(names))}
     wanted = {spelling for own in ids.values() for spelling in own}
     found: dict[str, list[str]] = {}
-    for path in _walk(str(root.resolve()), wanted, set()):
+    root = root.resolve()
+    for path in _walk(str(root), wanted, set()):
         found.setdefault(video_id(path), []).append(path)
     paths = {}
     for name, own in ids.items():
-        candidates = next((found[spelling] for spelling in own if spelling in found), [f"{root.resolve()}/{name}"])
+        candidates = next((found[spelling] for spelling in own if spelling in found), [f"{root}/{name}"])
         paths[name] = escape_name(min(candidates, key=partial(_distance, name)))
     if copies := next((own for own in sorted(found.values()) if len(set(map(os.path.dirname, own))) > 1), None):
         first, second = sorted(set(map(os.path.dirname, copies)))[:2]
@@ -62,7 +63,8 @@ def _walk(folder: str, wanted: Collection[str], seen: set[str]) -> Iterator[str]
         for entry in entries:
             is_wanted = video_id(entry.name) in wanted
             if not entry.is_dir():
-                yield from [entry.path] if is_wanted else []
+                if is_wanted:
+                    yield entry.path
             elif is_wanted and any(name.lower().endswith(PICTURE_SUFFIXES) for name in os.listdir(entry.path)):
                 yield entry.path
             elif not entry.name.startswith(".") and os.path.realpath(entry.path) not in seen:

@@ -22,7 +22,7 @@ def example_frames(model: Model, clips: int, frames: int) -> Tensor:
 
 def text_embeddings(model: Model) -> Tensor:
     """Of `CAPTIONS`."""
-    return model.network.encode_text(model.tokenizer.pad(list(map(model.tokenizer.encode, CAPTIONS)))).vector
+    return model.network.encode_text(model.tokenizer.encode_batch(CAPTIONS)).vector
 
 
 def require_same(ours: Tensor, exported: Any, what: str) -> None:

@@ -96,7 +96,7 @@ def _write_backbones(model: Model, folder: Path) -> None:
         exported.save_pretrained(name)
         processor.save_pretrained(name)
 
-    own = model.tokenizer.pad(list(map(model.tokenizer.encode, checks.CAPTIONS)))
+    own = model.tokenizer.encode_batch(checks.CAPTIONS)
     text = processor(text=checks.CAPTIONS, padding=_padding(model), truncation=True, return_tensors="pt")
     frames = checks.example_frames(model, 2, 1)
     pictures = [Image.fromarray(clip[0].permute(1, 2, 0).numpy()) for clip in frames]

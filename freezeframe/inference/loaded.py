@@ -69,8 +69,7 @@ class LoadedModel:
 
     def tokenize(self, texts: Sequence[str]) -> Text:
         """`input_ids` and `attention_mask`, each (B, L)."""
-        tokenizer = self.embedder.model.tokenizer
-        return tokenizer.pad([tokenizer.encode(text) for text in ([texts] if isinstance(texts, str) else texts)])
+        return self.embedder.model.tokenizer.encode_batch([texts] if isinstance(texts, str) else texts)
 
     def preprocess(self, frames: Any) -> Tensor:
         """uint8 (T, 3, S, S): all of one video's frames, resized as the model needs. It normalises them itself."""

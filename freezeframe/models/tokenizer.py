@@ -45,6 +45,9 @@ class Tokenizer:
         # One at a time: the batch call starts a thread pool, which forked loader workers would inherit.
         return self._backend.encode(_SURROGATES.sub("\ufffd", text)).ids
 
+    def encode_batch(self, texts: Sequence[str]) -> Text:
+        return self.pad([self.encode(text) for text in texts])
+
     def truncates(self, text: str) -> bool:
         return bool(self._backend.encode(_SURROGATES.sub("\ufffd", text)).overflowing)
 

@@ -240,7 +240,7 @@ class TextExtractor(_BackboneExtractor):
 
     def extract(self, items: Sequence[Any]) -> list[Row]:
         model = self.context.model
-        text = model.tokenizer.pad([model.tokenizer.encode(caption) for caption in items])
+        text = model.tokenizer.encode_batch(items)
         features = self.context.encoder.run(model.network.text.features, text, self.config.tokens)
         rows: list[Row] = [{"vector": vector.float().numpy()} for vector in features.pooled]
         if features.tokens is not None:
