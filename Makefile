@@ -9,7 +9,7 @@ PINS := $(if $(filter 8,$(MINOR)),-r requirements-ipu.txt,$(if $(filter 9 10,$(M
 # An environment that is shared between checkouts must point at this one.
 STAMP := $(VENV)/.installed-$(shell echo '$(CURDIR)' | cksum | cut -d' ' -f1)
 
-.PHONY: demo install test test-real lint docs
+.PHONY: demo install test test-real gpu-check lint docs
 
 demo: $(STAMP)
 	$(BIN)/freezeframe train demo --overwrite
@@ -25,6 +25,14 @@ test: $(STAMP)-test
 # These download pretrained models, or read real clips from ../shared.
 test-real: $(STAMP)-test
 	$(BIN)/python -m pytest -m 'hub or shared' $(ARGS)
+
+# DEVICE=cpu rehearses it, on a shallow model.
+DEVICE ?= cuda
+gpu-check: $(STAMP)-test
+	$(BIN)/python -c 'import sys, torch; sys.exit(None if "$(DEVICE)" == "cpu" or torch.cuda.is_available() else "torch finds no GPU.")'
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 -m $(DEVICE)
+	$(BIN)/python -m benchmarks.train_step --backend $(DEVICE) --precision bf16 --compile --patch 32 16 \
+		$(if $(filter cpu,$(DEVICE)),--precision fp32 --depth 1 --batch 2 --rounds 2) $(ARGS)
 
 lint: $(STAMP)-lint
 	$(BIN)/ruff check .

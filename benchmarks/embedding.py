@@ -6,7 +6,7 @@ python -m benchmarks.embedding ../shared/data/msrvtt400/queries.csv
 from __future__ import annotations
 
 import argparse
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Iterator
 
 import numpy as np
@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 
 import freezeframe
-from benchmarks.timing import Call, apart, in_turn, print_ratios
+from benchmarks.timing import Call, all_apart, in_turn, print_ratios
 from freezeframe.core.host import kept_heap
 from freezeframe.datasets import Source
 from freezeframe.datasets.registry import open_first
@@ -53,9 +53,8 @@ def main() -> None:
     catalogue, _ = open_first(Source(path=arguments.table), ["train"])
     frames = (freezeframe.read_frames(catalogue.path(video), FRAMES) for video in range(CLIPS))
     clips = np.stack([resize(clip, 224, 224, "bicubic").numpy() for clip in frames])
-    with ExitStack() as stack:
-        rivals = {"transformers": stack.enter_context(apart(stock, clips))}
-        rivals.update({name: stack.enter_context(apart(ours, clips, name)) for name in arguments.precisions})
+    makers = {"transformers": (stock, clips), **{name: (ours, clips, name) for name in arguments.precisions}}
+    with all_apart(makers) as rivals:
         expected, *found = (call() for call in rivals.values())
         print_ratios(in_turn(rivals, arguments.rounds, untimed=0), CLIPS)
     for name, vectors in zip(arguments.precisions, found):

@@ -8,12 +8,14 @@ import statistics
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, Callable, ContextManager, Iterator, Mapping, NamedTuple
 
-from freezeframe.core.host import processor_name
+from freezeframe.core.host import cores, processor_name
 
 Call = Callable[[], Any]
+_CORES_TO_WARM_UP_TOGETHER = 8
 
 
 class Cost(NamedTuple):
@@ -42,32 +44,48 @@ def in_turn(rivals: Mapping[str, Call], rounds: int, untimed: int = 2) -> dict[s
     return {name: seconds[untimed:] for name, seconds in times.items()}
 
 
-def _serve(pipe: Any, make: Callable[..., ContextManager[Call]], arguments: tuple[Any, ...]) -> None:
+def _serve(pipe: Any, warm_up: bool, make: Callable[..., ContextManager[Call]], *arguments: Any) -> None:
     with make(*arguments) as call:
+        if warm_up:
+            call()
         pipe.send(None)
         while pipe.recv():
             pipe.send(call())
 
 
 @contextmanager
-def apart(make: Callable[..., ContextManager[Call]], *arguments: Any) -> Iterator[Call]:
-    """The call that `make(*arguments)` gives, in a process of its own: no rival inherits another's heap or threads."""
+def all_apart(makers: Mapping[str, tuple[Any, ...]], warm_up: bool = True) -> Iterator[dict[str, Call]]:
+    """For each `(make, *arguments)`, the call that it gives, in a process of its own.
+
+    No rival then inherits another's heap or threads.
+    """
     context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(theirs, make, arguments))
-    process.start()
-    theirs.close()
+    pipes = {}
+    with ExitStack() as stack:
+        for name, maker in makers.items():
+            pipes[name], theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(theirs, warm_up, *maker))
+            process.start()
+            stack.callback(process.join)
+            stack.callback(process.kill)
+            theirs.close()
+            if cores() < _CORES_TO_WARM_UP_TOGETHER:
+                pipes[name].poll(None)
+        for pipe in pipes.values():
+            pipe.recv()
+        yield {name: partial(_ask, pipe) for name, pipe in pipes.items()}
 
-    def call() -> Any:
-        ours.send(True)
-        return ours.recv()
 
-    try:
-        ours.recv()
-        yield call
-    finally:
-        process.kill()
-        process.join()
+@contextmanager
+def apart(*maker: Any) -> Iterator[Call]:
+    """One of them, before its first call."""
+    with all_apart({"": maker}, warm_up=False) as calls:
+        yield calls[""]
+
+
+def _ask(pipe: Any) -> Any:
+    pipe.send(True)
+    return pipe.recv()
 
 
 def print_ratios(times: Mapping[str, list[float]], clips: int) -> None:

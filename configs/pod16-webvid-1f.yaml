@@ -3,11 +3,11 @@
 extends: webvid
 ipu:
   ipus: 8
+  layout: graphcore
   replicas: 2
   device_iterations: 4
   weights: fp16
   partials: fp16
-  memory_proportion: 0.2
   optimizer_state: off-chip
   loader: async-rebatched
 data:
@@ -19,6 +19,7 @@ train:
   frames: 1
   batch_size: 32
   accumulation: 15 # The minimum for a pipeline of 8 stages: 2 * 8 - 1.
+  clip_norm: null # Clipping would keep a second copy of every gradient.
   epochs: 8
   lr: 5e-5
   warmup_steps: 400

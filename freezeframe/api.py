@@ -31,6 +31,7 @@ from freezeframe.training.run_folder import RunFolder, recipe_of, run_of
 
 if TYPE_CHECKING:
     from freezeframe.backends.base import Backend
+    from freezeframe.backends.settings import IpuSettings
     from freezeframe.datasets.catalogue import Catalogue
     from freezeframe.evaluation.external import Encoder
     from freezeframe.evaluation.moments import MomentEvaluation
@@ -151,7 +152,7 @@ def _evaluation(model: Any, catalogue: Catalogue, config: RunConfig) -> Evaluati
 
     is_named = isinstance(model, (str, os.PathLike))
     if is_named and not external.holds_embeddings(expand(model)):
-        name, embedder = os.fspath(model), _embedder(model, config, use_torchrun=True)
+        name, embedder = os.fspath(model), _embedder(model, config, is_scored=True)
     elif config.model.model_fields_set:
         raise ConfigError("model settings apply when a model is loaded. Pass them to load, or give the model's path.")
     elif is_named:
@@ -321,21 +322,29 @@ def _inference_config(model: str | os.PathLike[str], overrides: Overrides, comma
     return config
 
 
-def _embedder(model: str | os.PathLike[str], config: RunConfig, use_torchrun: bool = False) -> Embedder:
+def _embedder(model: str | os.PathLike[str], config: RunConfig, is_scored: bool = False) -> Embedder:
     from freezeframe.inference.embedder import Embedder
     from freezeframe.models.building import build_model
 
-    backend = _inference_backend(config, use_torchrun)
+    backend = _inference_backend(config, is_scored, _ipu_section_of(model) if is_scored else None)
     built = build_model(config.model.model_copy(update={"init": os.fspath(model)}), config.seed)
     return Embedder(built, backend, config.eval, config.data)
 
 
-def _inference_backend(config: RunConfig, use_torchrun: bool) -> Backend:
+def _ipu_section_of(model: str | os.PathLike[str]) -> IpuSettings | None:
+    """That of the run which `model` belongs to. A model can be scored even if its run's config cannot be read."""
+    run = run_of(expand(model))
+    with suppress(ConfigError):
+        return load_config(run).ipu if run else None
+    return None
+
+
+def _inference_backend(config: RunConfig, use_torchrun: bool, trained_with: IpuSettings | None = None) -> Backend:
     from freezeframe.backends.choosing import choose_backend
 
     if config.ipu and (config.ipu.compile_only or config.ipu.synthetic_data):
         raise ConfigError("ipu.compile_only and ipu.synthetic_data give no embeddings. They are for train and bench.")
-    backend = choose_backend(config, use_torchrun=use_torchrun)
-    if not backend.distributed.can_communicate:
+    backend = choose_backend(config, use_torchrun=use_torchrun, trained_with=trained_with)
+    if backend.name == "ipu" and backend.distributed.world_size > 1:
         raise ConfigError("Embedding runs in one instance. Start it without poprun, and set ipu.replicas.")
     return backend

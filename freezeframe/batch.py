@@ -81,6 +81,15 @@ class Batch(NamedTuple):
         return cls(video_of(flat), text_of(flat), targets, audio_of(flat), text_of(negative) if negative else None)
 
 
+class Pairs(NamedTuple):
+    """The embeddings of a batch. Those of several micro-batches or ranks can be concatenated."""
+
+    text: Tensor  # (B, E)
+    video: Tensor  # (B, E)
+    targets: Targets
+    negatives: Tensor | None = None  # (B, E): hard negative captions
+
+
 def video_of(flat: FlatBatch) -> Tensor | Features:
     if "video_features" in flat:
         return Features(flat["video_features"], flat.get("video_tokens"))

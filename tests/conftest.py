@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from freezeframe.backends.devices import DEVICES
 from freezeframe.cli import main
 from freezeframe.core.console import logging_to_terminal, warn_once
 from tests import videos
@@ -53,6 +54,22 @@ def _isolated(request, monkeypatch, tmp_path):
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with logging_to_terminal():  # Tests read messages as the command line prints them.
         yield
+
+
+@pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.cpu), pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request, monkeypatch):
+    """Runs a test on each of torch's devices. Whatever `tiny` configures then runs there, in plain float32."""
+    from tests import tiny
+
+    monkeypatch.setattr(tiny, "backend", request.param)
+    with DEVICES[request.param]().float32_matmuls(tf32=False):
+        yield request.param
+
+
+@pytest.fixture
+def two_devices(device):
+    if device == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
 
 
 @pytest.fixture

@@ -30,7 +30,7 @@ def adapt(start, table, output, changes=(), **options):
     return freezeframe.train(config, {**STEADY, **dict(changes)}, **options)
 
 
-def test_lora_trains_only_adapters_resumes_exactly_and_merges(trained, clips):
+def test_lora_trains_only_adapters_resumes_exactly_and_merges(trained, clips, device):
     lora = {"model.lora.rank": 2, "model.lora.alpha": 4, "train.freeze_text": 1, "data.holdout": 0}
     adapt(trained, clips, PLAIN, lora)
     adapt(trained, clips, RUN, {**lora, "train.max_steps": 3})
@@ -140,7 +140,7 @@ def test_mined_batches_hold_neighbours_and_every_clip_once():
     assert all(len(set(batch // 4)) == 2 for batch in first)
 
 
-def test_a_run_with_mining_and_centred_heads_resumes_exactly(siglip, clips):
+def test_a_run_with_mining_and_centred_heads_resumes_exactly(siglip, clips, device):
     changes = {"model.heads": True, "train.centre_heads": 0.5, "train.mine_negatives": 3}
     adapt(siglip, clips, PLAIN, changes)
     adapt(siglip, clips, RUN, {**changes, "train.max_steps": 3})

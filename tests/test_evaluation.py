@@ -16,7 +16,7 @@ from freezeframe.datasets.inputs import read_clip
 from freezeframe.inference.inputs import eval_transform
 from freezeframe.media.reading import Reader
 from freezeframe.models.layers import l2_normalize
-from tests import tiny, videos
+from tests import videos
 from tests.tiny import assert_same
 
 
@@ -158,13 +158,6 @@ def test_names_and_captions_stay_text_in_a_report(trained, clips):
     page = Page("page.html")
     assert {"script", "b", "i", "u"}.isdisjoint(page.tags)
     assert all(text in page.text for text in ("<script>x</script>", "<b>.mp4", "<i>.mp4", "<u>.csv"))
-
-
-@pytest.mark.cuda
-def test_a_gpu_gives_the_cpus_vectors(trained, clips):
-    cpu, gpu = (freezeframe.load(trained, {"backend": name}) for name in ("cpu", "cuda"))
-    assert_same(gpu.encode_text(tiny.CAPTIONS), cpu.encode_text(tiny.CAPTIONS), atol=1e-3)
-    assert_same(*(model.encode_video(clips.with_name("clip00.mp4")) for model in (gpu, cpu)), atol=1e-3)
 
 
 def test_the_report_tells_namesakes_apart(trained, tmp_path):

@@ -64,14 +64,14 @@ def test_they_train_and_the_model_saves_and_loads(clips):
     )
 
 
-def test_grad_cache_equals_one_large_batch(clips):
+def test_grad_cache_equals_one_large_batch(clips, device):
     tiny.train(clips, PLAIN, {**EXTERNAL, "train.batch_size": 8})
     tiny.train(clips, RUN, {**EXTERNAL, "train.batch_size": 2, "train.accumulation": 4, "train.cache_embeddings": True})
     assert_same(all_weights(RUN), all_weights(PLAIN), atol=1e-5)
 
 
 @pytest.mark.parametrize("grad_cache", [False, True])
-def test_two_ranks_equal_one_through_entry_points(clips, installed, grad_cache):
+def test_two_ranks_equal_one_through_entry_points(clips, installed, grad_cache, two_devices):
     tiny.train(clips, PLAIN, {**EXTERNAL, "train.batch_size": 8})
     Path("job.yaml").write_text(yaml.safe_dump(tiny.config(clips, RUN)))
     cached = {"train.batch_size": 2, "train.accumulation": 2, "train.cache_embeddings": True} if grad_cache else {}
@@ -212,7 +212,7 @@ def test_callbacks_are_called_in_order_and_change_nothing(clips, trained):
 
 
 @pytest.mark.parametrize("stop_in", [("start", 0), ("step", 3), ("checkpoint", 4), ("validation", 5)])
-def test_a_callback_stops_a_run_that_then_resumes_exactly(clips, trained, stop_in):
+def test_a_callback_stops_a_run_that_then_resumes_exactly(clips, trained, stop_in, device):
     changes = {"train.epochs": 2, "train.checkpoint_every": 4}
     results = tiny.train(clips, RUN, changes, callbacks=[Recorder(stop_in)])
     assert results["run"]["steps"] == results["run"]["best_step"] == stop_in[1]

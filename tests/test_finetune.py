@@ -48,7 +48,8 @@ def test_the_result_is_an_ordinary_model_that_agrees_with_the_store(settings, cl
         assert_same(*(np.array(pq.read_table(f"{d}/{name}.parquet")["embedding"].to_pylist()) for d in "ab"), atol=1e-5)
 
 
-def test_a_second_run_encodes_nothing_and_resumes_exactly(settings, monkeypatch):
+def test_a_second_run_encodes_nothing_and_resumes_exactly(settings, monkeypatch, device):
+    settings.update(tiny.machine())
     finetune(settings, {"output": "whole", "seed": 1})
     for backbone in (VideoBackbone, TextBackbone):
         monkeypatch.delattr(backbone, "features")

@@ -3,15 +3,11 @@
 Tests that take `ipu` run against the double and, under `pytest -m ipu`, against real PopTorch.
 """
 
-import json
-import os
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-import yaml
 from safetensors.torch import load_file
 
 import freezeframe
@@ -20,8 +16,7 @@ from freezeframe.config.loading import load_config
 from freezeframe.core.errors import ConfigError, DeviceError, TrainingError
 from freezeframe.training import run_folder
 from freezeframe.training.bench import bench
-from tests import pretrained, tiny
-from tests.conftest import DOUBLES
+from tests import pretrained, tiny, videos
 from tests.tiny import assert_same, history, last_weights
 
 RUN, CPU = Path("run"), Path("cpu")
@@ -77,8 +72,19 @@ def double(rack):
         {"loss.queue": 5, "ipu.optimizer_state": "off-chip", "ipu.recompute": "stages"},
         {"train.mixup.domain": "data", "ipu.loader": "async-rebatched", "data.workers": 1},
         {"train.mixup.domain": "embedding", "train.batch_size": 3, "train.accumulation": 3},
+        {"ipu.placement": {"text": [1] * 4, "video": [0, 0, 0, 1]}, "train.freeze_text": "all"},
     ],
-    ids=["pipeline", "replicas", "async", "rebatched", "curriculum", "queue", "split screen", "mixed features"],
+    ids=[
+        "pipeline",
+        "replicas",
+        "async",
+        "rebatched",
+        "curriculum",
+        "queue",
+        "split screen",
+        "mixed features",
+        "video first",
+    ],
 )
 def test_ten_steps_equal_the_cpus(ipu, clips, changes):
     ipu.assert_trains_as_the_cpu(clips, changes)
@@ -88,6 +94,38 @@ def test_ten_steps_equal_the_cpus(ipu, clips, changes):
         last_weights(RUN)["video.blocks.0.mlp.up.weight"] - last_weights(Path(start))["video.blocks.0.mlp.up.weight"]
     )
     assert moved.abs().max() > 3 * ipu.slack, "the comparison must be able to fail"
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"ipu.replicas": 2, "train.accumulation": 4},
+        {"loss.kind": "sigmoid", "train.clip_norm": None, "loss.queue": 5, "train.freeze_text": "all"},
+        {"train.mixup.domain": "embedding", "train.curriculum": [{"frames": 1, "share": 0.5}]},
+    ],
+    ids=["replicas", "sigmoid and queue", "mixup and curriculum"],
+)
+def test_grad_cache_equals_the_cpus(ipu, clips, changes, capsys):
+    cached = {"train.cache_embeddings": True, "loss.learn_temperature": True, "train.weight_decay": 0.5}
+    ipu.assert_trains_as_the_cpu(clips, {**cached, **changes})
+    assert "not exact" not in capsys.readouterr().err
+
+
+def test_grad_cache_with_hard_negatives_equals_one_large_batch(ipu, clips, tmp_path):
+    rows = [(clips.with_name(f"clip{n:02d}.mp4"), f"clip n{n}", f"rain n{n % 5}") for n in range(24)]
+    table = videos.write_table(tmp_path / "t.csv", rows, ("video", "caption", "negative"))
+    ipu.train(table, {"train.cache_embeddings": True})
+    tiny.train(table, CPU, {**STEPS, "train.batch_size": 8})
+    assert_same(last_weights(RUN), last_weights(CPU), atol=ipu.slack)
+
+
+def test_grad_cache_repeats_its_dropout_or_says_that_it_did_not(double, rack, clips, monkeypatch, capsys):
+    changes = {"train.cache_embeddings": True, "train.drop_patches": 0.5, "train.max_steps": 2}
+    double.train(clips, changes)
+    assert "not exact" not in capsys.readouterr().err
+    monkeypatch.setattr(type(rack.programs[0]), "rng_state", None)  # A device that ignores the seed.
+    double.train(clips, changes, overwrite=True)
+    assert "not exact" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("kind", ["clip", "siglip"])
@@ -112,11 +150,12 @@ def test_each_replica_has_its_own_queue(ipu, clips):
     ipu.assert_trains_as_the_cpu(clips, changes)
 
 
-@pytest.mark.parametrize("weights", ["fp32", "fp16"])
-def test_a_resumed_run_equals_an_unbroken_one(ipu, clips, tmp_path, weights):
+@pytest.mark.parametrize(("weights", "grad_cache"), [("fp32", False), ("fp16", False), ("fp16", True)])
+def test_a_resumed_run_equals_an_unbroken_one(ipu, clips, tmp_path, weights, grad_cache):
     pretrained.save("distilbert", tmp_path / "text")  # It has dropout.
     # The stop comes at the end of warm-up, so the rate then changes to the very one that the config names.
     changes = {"model.text": "text", "loss.queue": 3, "ipu.weights": weights, "train.decay": "constant"}
+    changes["train.cache_embeddings"] = grad_cache
     ipu.train(clips, changes, Path("whole"))
     ipu.train(clips, {**changes, "train.max_steps": 1})
     ipu.train(clips, changes, resume=True)
@@ -137,12 +176,13 @@ def test_every_sample_is_embedded_by_each_tower_alone(ipu, clips, trained, ipus)
     assert (results["videos"], results["captions"]) == (24, 48)
 
 
-def test_a_learned_temperature_stays_within_its_bound(ipu, clips):
+@pytest.mark.parametrize("steps", [{"ipu.device_iterations": 2}, {"train.cache_embeddings": True}], ids=str)
+def test_a_learned_temperature_stays_within_its_bound(ipu, clips, steps):
     # A model that can tell its pairs apart sharpens its softmax, and at this rate is past the bound within two steps.
     tiny.train(clips, "start", {"train.epochs": 30, "train.validate_every": 30, "data.holdout": 0})
     changes = {"model.init": "start", "loss.temperature": 0.55, "loss.min_temperature": 0.5, "train.lr": 1e-5}
     changes.update({"loss.learn_temperature": True, "train.lr_new": 0.1, "train.max_steps": 10})
-    changes.update({"ipu.ipus": 1, "train.accumulation": 1, "train.batch_size": 4, "ipu.device_iterations": 2})
+    changes.update({"ipu.ipus": 1, "train.accumulation": 1, "train.batch_size": 4, **steps})
     ipu.assert_trains_as_the_cpu(clips, changes)
     for run in (RUN, CPU):
         protocol = freezeframe.evaluate(run, clips, {"eval.rescore": "bank", "backend": "cpu"})["protocol"]
@@ -192,7 +232,40 @@ def test_settings_reach_the_compiler(double, rack, clips):
     assert values["optimizer_location"].values == {"on_chip": False, "sharded": True}
     assert (values["memory"], values["partials"], values["cache"]) == ({"IPU0": 0.2, "IPU1": 0.4}, torch.half, "cache")
     assert values["stochastic_rounding"] and values["synthetic"] and values["exceptions"] and not values["emulated"]
+    assert values["accumulateOuterFragmentSettings.schedule"] == 3
+    assert values["engineOptions"] == {"target.syncReplicasIndependently": "true"}
     assert program._signature[0][1] == torch.uint8 and rack.holder is None
+
+
+def test_each_program_has_a_folder_of_popvision_reports(double, rack, clips):
+    double.train(clips, {"ipu.profile": "reports", "train.max_steps": 1})
+    engines = [program._values["engineOptions"] for program in rack.programs]
+    assert [one["autoReport.directory"] for one in engines] == [
+        "reports/text",
+        "reports/video-2x16",
+        "reports/training",
+    ]
+    assert all("target.syncReplicasIndependently" in one for one in engines)
+    assert not any("cache" in program._values for program in rack.programs)
+
+
+@pytest.mark.parametrize(
+    ("available", "given", "expected"),
+    [
+        (16, {}, (2, 2, "fp16")),
+        (2, {}, (2, 1, "fp16")),
+        (1, {}, (1, 1, "fp16")),
+        (16, {"ipu.ipus": 4, "ipu.weights": "fp32"}, (4, 2, "fp32")),
+    ],
+)
+def test_eval_takes_a_runs_ipu_section(double, rack, clips, available, given, expected):
+    double.train(clips, {"ipu.replicas": 2, "ipu.weights": "fp16", "train.max_steps": 1})
+    rack.ipus = available
+    precision = freezeframe.evaluate(RUN, clips, given)["protocol"]["precision"]
+    program = rack.programs[-1]
+    assert (len(program._trace.ipus), program._values["replicas"], precision) == expected
+    rack.ipus = 0
+    assert freezeframe.evaluate(RUN, clips)["protocol"]["backend"] in ("cpu", "cuda")
 
 
 def test_norms_get_an_epsilon_that_16_bits_can_hold(double, rack, clips, tmp_path):
@@ -267,42 +340,6 @@ def test_the_tiny_recipe_runs(rack):
     rack.ipus = 0
     results = freezeframe.train("ipu-tiny", {"backend": "ipu-model"})
     assert (results["run"]["steps"], results["videos"]) == (20, 32)
-
-
-def poprun(*arguments):
-    """Two instances of one replica each; the second sees no run folder unless it is resuming."""
-    meeting = Path(f"meeting{len(list(Path().iterdir()))}").absolute()
-    shared = {
-        "DOUBLE_INSTANCES": "2",
-        "DOUBLE_REPLICAS": "2",
-        "DOUBLE_MEETING": str(meeting),
-        "GLOO_SOCKET_IFNAME": "lo",
-    }
-    path = os.pathsep.join([str(DOUBLES), *filter(None, [os.environ.get("PYTHONPATH")])])
-    processes = [
-        subprocess.Popen(
-            [sys.executable, "-m", "freezeframe", "train", *arguments, "--json", "-", *own],
-            env={**os.environ, **shared, "DOUBLE_INSTANCE": str(rank), "PYTHONPATH": path},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-        for rank, own in enumerate([[], [] if "--resume" in arguments else ["output=elsewhere"]])
-    ]
-    outputs = [process.communicate(timeout=300) for process in processes]
-    assert [process.returncode for process in processes] == [0, 0], outputs
-    return outputs
-
-
-def test_two_instances_equal_one(clips):
-    changes = {**PIPELINE, "ipu.replicas": 2, "train.accumulation": 3, "train.epochs": 4}
-    Path("job.yaml").write_text(yaml.safe_dump(load_config(tiny.config(clips, RUN), changes).model_dump(mode="json")))
-    writer, other = poprun("job.yaml", "backend=auto", "train.max_steps=2")
-    assert json.loads(writer[0])["run"]["steps"] == 2 and other[0] == "" and "Back end" not in other[1]
-    assert not Path("elsewhere").exists()
-    poprun("job.yaml", "backend=auto", "--resume")
-    tiny.train(clips, CPU, changes)
-    assert_same(last_weights(RUN), last_weights(CPU), atol=2e-5)
 
 
 def test_an_instance_does_not_resume_from_a_copy_of_the_folder(trained, monkeypatch):

@@ -21,14 +21,13 @@ from tests import pretrained, tiny
 CUDA = pytest.mark.cuda
 
 
-def learner_of(built, device="cpu", patch_dropout=0.0, **settings):
+def learner_of(built, device=None, patch_dropout=0.0, **settings):
     objective = Objective(built.network, LossSettings(learn_temperature=True), patch_dropout)
-    return choose_backend(MachineSettings(backend=device)).learner(
+    return choose_backend(MachineSettings(backend=device or tiny.backend)).learner(
         objective, built.new_parameters, StepSettings(**settings), SampleShape(2, 16, 8)
     )
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=CUDA)])
 def test_steps_equal_a_loop_written_out_in_torch(device):
     settings = {"batch_size": 4, "accumulation": 2, "lr": 1e-2, "clip_norm": 0.5, "eps": 1e-3, "precision": "fp32"}
     built = tiny.model()
@@ -46,19 +45,19 @@ def test_steps_equal_a_loop_written_out_in_torch(device):
         for group in optimizer.param_groups:
             group["lr"] = 1e-2 * rate
         optimizer.step()
-        assert learner.train(batch, step, rate)["loss"] == pytest.approx(loss.item(), rel=1e-3)
+        assert learner.train(batch, step, rate).wait()["loss"] == pytest.approx(loss.item(), rel=1e-3)
     tiny.assert_same(built.network.cpu().state_dict(), plain.network.state_dict(), atol=1e-4)
 
 
 @pytest.mark.parametrize(
-    ("device", "precision"), [("cpu", "bf16"), *(pytest.param("cuda", kind, marks=CUDA) for kind in ("auto", "fp16"))]
+    ("backend", "precision"), [("cpu", "bf16"), *(pytest.param("cuda", kind, marks=CUDA) for kind in ("auto", "fp16"))]
 )
-def test_16_bits_start_near_32_and_learn(device, precision):
+def test_16_bits_start_near_32_and_learn(backend, precision):
     built = tiny.model()
     batch = tiny.batch(built)
     exact = tiny.loss(Objective(built.network, LossSettings()), batch).item()
-    learner = learner_of(built, device, batch_size=4, lr=2e-3, precision=precision)
-    losses = [learner.train(batch, step, 1.0)["loss"] for step in range(30)]
+    learner = learner_of(built, backend, batch_size=4, lr=2e-3, precision=precision)
+    losses = [learner.train(batch, step, 1.0).wait()["loss"] for step in range(30)]
     assert losses[0] != exact and losses[0] == pytest.approx(exact, rel=0.05) and losses[-1] < exact / 4
     assert {parameter.dtype for parameter in built.network.parameters()} == {torch.float32}
 
@@ -71,11 +70,12 @@ def gradients_of(built, batch, monkeypatch, **settings):
         found.update({name: p.grad.clone() for name, p in built.network.named_parameters() if p.grad is not None})
 
     monkeypatch.setattr(torch.optim.AdamW, "step", keep)
-    found["loss"] = learner_of(built, clip_norm=None, precision="fp32", **settings).train(batch, 0, 1.0)["loss"]
+    found["loss"] = learner_of(built, clip_norm=None, precision="fp32", **settings).train(batch, 0, 1.0).wait()["loss"]
+    built.network.cpu()
     return found
 
 
-def test_grad_cache_gives_the_gradient_of_one_large_batch(monkeypatch):
+def test_grad_cache_gives_the_gradient_of_one_large_batch(monkeypatch, device):
     built = tiny.model()
     batch = tiny.batch(built, size=8)
     whole = gradients_of(built, batch, monkeypatch, batch_size=8)
@@ -84,14 +84,27 @@ def test_grad_cache_gives_the_gradient_of_one_large_batch(monkeypatch):
     assert abs(whole["logit_scale"]) > 0.1
 
 
-def test_grad_cache_replays_dropout(monkeypatch, tmp_path):
+def test_grad_cache_runs_a_frozen_backbone_once(monkeypatch, device):
+    built, calls = tiny.model(), []
+    built.network.text.requires_grad_(False)
+    batch = tiny.batch(built, size=8)
+    whole = gradients_of(built, batch, monkeypatch, batch_size=8)
+    for name in ("text", "video"):
+        getattr(built.network, name).embed.register_forward_hook(lambda *_, name=name: calls.append(name))
+    cached = gradients_of(built, batch, monkeypatch, batch_size=4, accumulation=2, cache_embeddings=True)
+    tiny.assert_same(cached, whole, atol=1e-4, rtol=1e-4)
+    assert (calls.count("text"), calls.count("video")) == (2, 4)
+
+
+def test_grad_cache_replays_dropout(monkeypatch, tmp_path, device):
     pretrained.save("distilbert", tmp_path)
     built = tiny.model(text=str(tmp_path))
     batch = tiny.batch(built, size=8)
     cached = gradients_of(
         built, batch, monkeypatch, batch_size=4, accumulation=2, cache_embeddings=True, patch_dropout=0.5
     )
-    network, halves = built.network, []
+    network, halves = built.network.to(device), []
+    batch = {name: tensor.to(device) for name, tensor in batch.items()}
     objective = Objective(network, LossSettings(learn_temperature=True), patch_dropout=0.5).train()
     for seed, half in enumerate(split(Batch.from_flat(batch), 4)):
         torch.manual_seed(seed)
@@ -103,7 +116,7 @@ def test_grad_cache_replays_dropout(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("option", ["recompute", "compile"])
-def test_recomputing_and_compiling_keep_the_gradient(monkeypatch, tmp_path, option):
+def test_recomputing_and_compiling_keep_the_gradient(monkeypatch, tmp_path, option, device):
     if option == "compile" and torch.__version__ < "2.4":
         pytest.skip("this torch's compiler is too young")
     # Generating code takes minutes and a C++ compiler; tracing is the part that our models could break.
@@ -128,7 +141,6 @@ def test_recomputing_and_freezing_keep_fewer_activations():
     assert kept(recompute=True) < kept() / 2 and kept(frozen=2) < 0.75 * kept()
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=CUDA)])
 def test_nothing_within_a_step_waits_for_the_device(device):
     if torch.__version__ < "2.4":
         pytest.skip("this torch's AdamW reads its step count on the host")

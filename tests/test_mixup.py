@@ -47,7 +47,7 @@ def mixed(count=8, micro_batch=4, seed=0, with_audio=None, captions=range(12), *
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_weight_of_one_equals_no_mixup(clips, kind):
+def test_a_weight_of_one_equals_no_mixup(clips, kind, device):
     tiny.train(clips, PLAIN)
     tiny.train(clips, RUN, {"train.mixup": {**KINDS[kind], "weight": 1}})
     tiny.train(clips, "mixed", {"train.mixup": {**KINDS[kind], "weight": 0.7}})
@@ -127,7 +127,7 @@ def test_features_are_mixed_as_stored_ones_would_be(siglip):
         assert_same(tiny.loss(mixing, inputs), expected, 1e-5)
 
 
-def test_it_resumes_exactly_at_any_number_of_workers(clips):
+def test_it_resumes_exactly_at_any_number_of_workers(clips, device):
     mixup = {"train.mixup.domain": "data", "train.accumulation": 2, "train.epochs": 2}
     tiny.train(clips, PLAIN, mixup)
     tiny.train(clips, RUN, {**mixup, "train.max_steps": 1})

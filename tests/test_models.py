@@ -11,10 +11,11 @@ from safetensors.torch import load_file
 
 from freezeframe.backends.base import parameter_groups
 from freezeframe.backends.settings import StepSettings
-from freezeframe.batch import Batch, Text, text_of
+from freezeframe.batch import Batch, Pairs, Targets, Text, text_of
 from freezeframe.models.backbones.frozen_in_time import import_checkpoint
 from freezeframe.models.building import build_model
 from freezeframe.models.layers import Attention, Kernels, l2_normalize
+from freezeframe.models.memory_bank import MemoryBank
 from freezeframe.models.objective import LogitScaleCap, Objective
 from freezeframe.models.settings import LossSettings, ModelSettings
 from freezeframe.models.tensors import read_tensors
@@ -38,8 +39,9 @@ def gradients(built, batch, **loss):
     return value, {name: p.grad.clone() for name, p in built.network.named_parameters() if p.requires_grad}
 
 
-def test_the_fast_path_equals_the_plain_one(any_model):
-    batch = tiny.batch(any_model)
+def test_the_fast_path_equals_the_plain_one(any_model, device):
+    any_model.network.to(device)
+    batch = {name: tensor.to(device) for name, tensor in tiny.batch(any_model).items()}
     fast = gradients(any_model, batch)
     Kernels(fused_attention=False, trim_last_block=False).install(any_model.network)
     assert_same(fast, gradients(any_model, batch), atol=1e-4, rtol=1e-4)
@@ -164,7 +166,16 @@ def test_the_memory_bank_adds_the_newest_unrelated_pairs_as_negatives():
     candidates = [[6, 7, 0, 2, 3, 5], [7, 6, 0, 2, 3, 4]]
     expected = sum(-way[own[0], own].log_softmax(0)[0] for way in (logits, logits.T) for own in candidates) / 2
     assert_same(loss, expected, atol=1e-5)
-    assert bank.video_id.dtype == torch.int32 and not bank.texts.requires_grad
+    assert bank.state()["video_id"].tolist() == [4, 7, 4, 5, 2] and not bank.texts.requires_grad
+
+
+def test_the_memory_bank_keeps_any_id_exactly_in_float32():
+    ids = torch.tensor([2**31 - 1, 2**24 + 1, -1, -(2**31)], dtype=torch.int32)
+    bank = MemoryBank(4, 2)
+    for _ in range(2):
+        joined = bank(Pairs(torch.zeros(4, 2), torch.zeros(4, 2), Targets(ids, ids)))
+    assert joined.targets.caption_id.tolist() == 2 * ids.tolist()
+    assert {buffer.dtype for buffer in bank.buffers()} == {torch.float32}
 
 
 def test_a_learned_temperature_is_capped_but_can_come_back():

@@ -45,6 +45,7 @@ def unsupported_in_a_run(api, rack, clips, changes):
         for program in rack.programs:
             program._model(*program._example)
     assert {"convolution", "_softmax", "embedding", "copy_"} <= trace.seen
+    assert "gather" not in trace.seen, "it is supported, but fetches one element at a time"
     lists = (api["operators"][key] for key in ("aten_handlers", "aten_intercepted_before_decomposition"))
     listed = {name.partition(".")[0] for names in lists for name in names} - REFUSED
     # PopTorch rewrites an in-place operator as its plain form.
@@ -65,6 +66,13 @@ def test_only_supported_operators(api, rack, clips, tmp_path, kind, loss):
 @pytest.mark.parametrize("loss", ["softmax", "sigmoid"])
 def test_mixup_needs_only_supported_operators(api, rack, clips, loss):
     assert unsupported_in_a_run(api, rack, clips, {"loss": {"kind": loss, "queue": 0}, "train.mixup": {}}) == set()
+
+
+@pytest.mark.shared
+@pytest.mark.parametrize("loss", ["softmax", "sigmoid"])
+def test_grad_cache_needs_only_supported_operators(api, rack, clips, loss):
+    changes = {"loss.kind": loss, "loss.learn_temperature": True, "train.cache_embeddings": True}
+    assert unsupported_in_a_run(api, rack, clips, changes) == set()
 
 
 @pytest.mark.shared
@@ -165,3 +173,39 @@ def test_the_double_enforces_the_contract(rack):
         executor(torch.ones(6, 1))
     with pytest.raises(poptorch.Error, match="acquire"):
         wrap(3)[-1](torch.ones(3, 1))
+
+
+class Counter(torch.nn.Module):
+    def __init__(self, poptorch, trained):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(poptorch.BeginBlock(torch.nn.Linear(1, 1), str(n), n) for n in range(3))
+        for number, layer in enumerate(self.layers):
+            layer.requires_grad_(number in trained)
+        self.register_buffer("floats", torch.zeros(()))
+        self.register_buffer("integers", torch.zeros((), dtype=torch.int32))
+
+    def forward(self, x):
+        import poptorch
+
+        self.floats.add_(1)
+        self.integers.add_(1)
+        first, second, third = (layer(x) for layer in self.layers)
+        return poptorch.identity_loss(first * second * third, "sum")
+
+
+def test_the_double_refuses_a_gap_in_the_backward_pass_and_freezes_integer_buffers(rack):
+    import poptorch
+
+    def run(trained):
+        model, options = Counter(poptorch, trained), poptorch.Options()
+        options.Training.gradientAccumulation(5)
+        options.autoRoundNumIPUs(True)
+        group = {"params": [parameter for parameter in model.parameters() if parameter.requires_grad]}
+        executor = poptorch.trainingModel(model, options, poptorch.optim.AdamW([group], 0.0, (0.9, 0.9), 1e-8, 0.0))
+        executor(torch.ones(5, 1))
+        executor.destroy()
+        return model.floats.item(), model.integers.item()
+
+    assert run(trained=[1, 2]) == (5, 0)
+    with pytest.raises(poptorch.Error, match="missing from the backward pass"):
+        run(trained=[0, 2])

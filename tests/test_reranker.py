@@ -128,7 +128,7 @@ def test_it_learns_to_find_the_frame_that_a_caption_describes(siglip):
     assert before < 70 and after > 90
 
 
-def test_grad_cache_gives_the_gradient_written_out(monkeypatch):
+def test_grad_cache_gives_the_gradient_written_out(monkeypatch, device):
     built = tiny.model(reranker=FULL)
     batch = tiny.batch(built, size=8)
     cached = gradients_of(built, batch, monkeypatch, batch_size=4, accumulation=2, cache_embeddings=True)

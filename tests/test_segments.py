@@ -129,7 +129,7 @@ def test_segments_score_as_the_same_cut_to_files(long_videos, trained):
     assert freezeframe.evaluate("whole", long_videos / "whole.csv")["t2v"] == whole["t2v"]
 
 
-def test_segments_train_as_the_same_cut_to_files(long_videos):
+def test_segments_train_as_the_same_cut_to_files(long_videos, device):
     for name in ("whole", "cut"):
         tiny.train(long_videos / f"{name}.csv", name, {"data.holdout": 0, "loss.queue": 8})
     assert_same(last_weights(Path("whole")), last_weights(Path("cut")))

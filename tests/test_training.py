@@ -4,12 +4,15 @@ import json
 import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from PIL import Image
 
 import freezeframe
+from freezeframe.backends.base import Losses
+from freezeframe.backends.devices import HostCopy
 from freezeframe.backends.torch_learner import TorchLearner
 from freezeframe.core.errors import ConfigError, DataError, TrainingError
 from freezeframe.models.objective import Objective
@@ -41,16 +44,15 @@ def test_a_run_learns_its_clips(clips, loss, capsys):
     assert freezeframe.evaluate(RUN, clips)["t2v"]["R1"] > 70  # Chance is 4.
 
 
-@pytest.mark.parametrize("backend", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_a_resumed_run_equals_an_unbroken_one(clips, tmp_path, backend):
+def test_a_resumed_run_equals_an_unbroken_one(clips, tmp_path, device):
     pretrained.save("distilbert", tmp_path / "text")  # It has dropout.
     common = {"model.text": "text", "train.max_steps": 7, "train.epochs": 2, "loss.learn_temperature": True}
-    common.update({"backend": backend, "data.augment.color_jitter": [0.2, 0, 0]})
+    common["data.augment.color_jitter"] = [0.2, 0, 0]
     train(clips, "whole", common)
     train(clips, RUN, {**common, "train.max_steps": 3})
     shutil.rmtree("text")
     train(clips, RUN, {**common, "data.workers": 2}, resume=True)
-    slack = 0 if backend == "cpu" else 1e-3  # CUDA sums some gradients in no fixed order.
+    slack = 0 if device == "cpu" else 1e-3  # CUDA sums some gradients in no fixed order.
     assert_same(last_weights(RUN), last_weights(Path("whole")), atol=slack)
     assert history(RUN, "loss") == pytest.approx(history(Path("whole"), "loss"), rel=slack, abs=0)
 
@@ -112,7 +114,7 @@ def test_the_best_model_is_kept_not_the_last(clips, monkeypatch):
         calls.append(seed)
         if len(calls) > 30:
             self._objective.network.video.head.projection.weight.data.zero_()
-            return {"loss": 1.0, "loss/t2v": 0.5, "loss/v2t": 0.5}
+            return Losses(["t2v", "v2t"], HostCopy(torch.tensor([1.0, 0.5, 0.5])))
         return real(self, batch, seed, rate)
 
     monkeypatch.setattr(TorchLearner, "train", forgetting)
@@ -122,7 +124,7 @@ def test_the_best_model_is_kept_not_the_last(clips, monkeypatch):
     assert results["protocol"]["videos_trained_on"] == 24
 
 
-def test_frozen_layers_stay_as_they_were(clips, trained):
+def test_frozen_layers_stay_as_they_were(clips, trained, device):
     train(clips, RUN, {"model.init": str(trained), "train.freeze_video": 1, "train.freeze_text": 0})
     before = freezeframe.load(trained).embedder.model.network.state_dict()
     for name, value in last_weights(RUN).items():
@@ -179,7 +181,7 @@ def test_pictures_train_as_one_frame_clips(clips, tmp_path, monkeypatch):
     assert sorted(frames) == [1] * 2 + [2] * 6
 
 
-def test_a_curriculum_changes_the_frames_and_resumes(clips, monkeypatch):
+def test_a_curriculum_changes_the_frames_and_resumes(clips, monkeypatch, device):
     real, frames = TorchLearner.train, []
     monkeypatch.setattr(TorchLearner, "train", lambda s, b, *a: frames.append(b["frames"].shape[1]) or real(s, b, *a))
     changes = {"train.epochs": 2, "train.curriculum": [{"frames": 1, "share": 0.3}], "train.drop_patches": 0.5}
@@ -199,6 +201,14 @@ def test_dashboards_get_the_same_numbers(clips, monkeypatch):
     events = EventAccumulator(str(RUN / "tensorboard")).Reload().Scalars("loss")
     assert {event.step: event.value for event in events} == pytest.approx(history(RUN, "loss"))
     assert b"clips_per_second" in next(RUN.glob("wandb/offline-run-*/*.wandb")).read_bytes()
+
+
+def test_wandb_keeps_the_steps_that_a_resumed_run_repeats(clips, monkeypatch):
+    run = mock.Mock()
+    monkeypatch.setattr("wandb.init", lambda **settings: run)
+    train(clips, RUN, {"log.wandb": "tests", "train.max_steps": 2})
+    run.define_metric.assert_called_once_with("*", step_metric="step")
+    assert [(call.args[0]["step"], call.kwargs) for call in run.log.call_args_list[:2]] == [(1, {}), (2, {})]
 
 
 def test_training_leaves_the_process_as_it_found_it(clips):

@@ -5,12 +5,15 @@ import os
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import torch
+import yaml
 from safetensors.torch import load_file
 
 import freezeframe
 from freezeframe.batch import Batch, Targets
+from freezeframe.config.loading import load_config
 from freezeframe.models.building import build_model
 from freezeframe.models.objective import Encoded, Pairs, total_loss
 from freezeframe.models.settings import ModelSettings
@@ -24,22 +27,34 @@ MODEL = {
     "max_tokens": 8,
 }
 CAPTIONS = ["a red ball", "a dog runs on the grass", "rain", "two people dance"]
+backend = "cpu"  # The `device` fixture changes it.
+
+
+def machine():
+    return {"backend": backend, "tf32": backend == "cpu"}
 
 
 def config(table, output):
+    precision = {} if backend == "cpu" else {"precision": "fp32"}
     return {
         "output": str(output),
-        "backend": "cpu",
+        **machine(),
         "threads": 1,
         "data": {"train": str(table), "holdout": 4, "workers": 0},
         "model": MODEL,
-        "train": {"batch_size": 4, "epochs": 1, "lr": 1e-3},
+        "train": {"batch_size": 4, "epochs": 1, "lr": 1e-3, **precision},
         "log": {"every": 1},
     }
 
 
 def train(table, output, overrides=(), **options):
     return freezeframe.train(config(table, output), overrides, **options)
+
+
+def job_file(table, output, overrides):
+    """For a command in another process."""
+    Path("job.yaml").write_text(yaml.safe_dump(load_config(config(table, output), overrides).model_dump(mode="json")))
+    return "job.yaml"
 
 
 def model(seed=0, **changes):
@@ -89,10 +104,12 @@ def history(run, key):
 
 
 def assert_same(actual, expected, atol=0.0, rtol=0.0):
-    torch.testing.assert_close(actual, expected, atol=atol, rtol=rtol)
+    if backend != "cpu":  # A GPU sums in no fixed order, and AdamW magnifies what that leaves of a zero gradient.
+        atol = max(atol, 2e-4)
+    torch.testing.assert_close(actual, expected, atol=atol, rtol=rtol, check_device=False)
 
 
-def torchrun(*arguments, restarts=0, program=("-m", "freezeframe")):
+def torchrun(*arguments, restarts=0, program=("-m", "freezeframe"), status=0):
     """Two ranks, which meet on loopback."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -102,5 +119,5 @@ def torchrun(*arguments, restarts=0, program=("-m", "freezeframe")):
     done = subprocess.run(
         command, capture_output=True, text=True, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"}, timeout=300
     )
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == status, done.stderr
     return done

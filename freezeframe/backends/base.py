@@ -4,17 +4,24 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ContextManager, Iterator, Mapping, Sized
+from typing import Any, ContextManager, Iterator, Mapping, Sequence, Sized
 
 import torch
 from torch import Tensor
 
-from freezeframe.backends.devices import Device
+from freezeframe.backends.devices import Device, HostCopy
 from freezeframe.backends.distributed import DistributedContext
-from freezeframe.backends.settings import Capabilities, EmbedPrecision, IpuSettings, StepSettings
+from freezeframe.backends.settings import (
+    DEFAULT_EMBEDDING_BATCH,
+    Capabilities,
+    EmbedPrecision,
+    IpuSettings,
+    StepSettings,
+)
 from freezeframe.batch import NEGATIVE, Audio, Embeddings, Features, FlatBatch, Text
 from freezeframe.core.errors import ConfigError
 from freezeframe.datasets.clips import EvalSamples, TrainingSamples
+from freezeframe.datasets.loader import worker_count
 from freezeframe.models.dual_encoder import DualEncoder
 from freezeframe.models.objective import Objective
 
@@ -32,19 +39,26 @@ class BatchLayout:
     accumulation: int = 1
     replicas: int = 1
     steps_per_call: int = 1
-    gathers_negatives: bool = False  # Whether one loss spans the replicas.
     grad_cache: bool = False  # Whether one loss spans the accumulated micro-batches.
+    on_ipus: bool = False  # Or rehearsing them. The replicas are then `ipu.replicas`, and not processes.
 
     @classmethod
     def of(cls, settings: StepSettings, ipu: IpuSettings | None, world_size: int = 1) -> BatchLayout:
+        size, accumulation, grad_cache = settings.batch_size, settings.accumulation, settings.cache_embeddings
         if ipu is None:
-            grad_cache = settings.cache_embeddings
-            return cls(
-                settings.batch_size, settings.accumulation, world_size, gathers_negatives=True, grad_cache=grad_cache
-            )
+            return cls(size, accumulation, world_size, grad_cache=grad_cache)
         if ipu.replicas % world_size:
             raise ConfigError(f"ipu.replicas={ipu.replicas} cannot be divided among {world_size} processes.")
-        return cls(settings.batch_size, settings.accumulation, ipu.replicas, ipu.device_iterations)
+        if grad_cache and ipu.device_iterations > 1:
+            raise ConfigError(
+                "GradCache (train.cache_embeddings) needs the host in every step. Set ipu.device_iterations=1."
+            )
+        return cls(size, accumulation, ipu.replicas, ipu.device_iterations, grad_cache, on_ipus=True)
+
+    @property
+    def gathers_negatives(self) -> bool:
+        """Whether one loss spans the replicas. IPUs have no all-gather, so there only the host can compute one."""
+        return self.grad_cache or not self.on_ipus
 
     @property
     def samples_per_loss(self) -> int:
@@ -87,6 +101,21 @@ class SampleShape:
         return batch
 
 
+class Losses:
+    """A call's mean `loss`, and each term as `loss/NAME`. A GPU may still be computing them."""
+
+    def __init__(self, term_names: Sequence[str], values: HostCopy) -> None:
+        """`values` has the total, followed by its terms."""
+        self._names = ["loss", *(f"loss/{name}" for name in term_names)]
+        self._values = values
+
+    def are_ready(self) -> bool:
+        return self._values.is_ready()
+
+    def wait(self) -> dict[str, float]:
+        return dict(zip(self._names, self._values.wait().tolist()))
+
+
 class Learner(ABC):
     """An objective and its optimizer, on a device."""
 
@@ -94,10 +123,10 @@ class Learner(ABC):
     matmul_library = "the device's"
 
     @abstractmethod
-    def train(self, batch: FlatBatch, seed: int, lr_factor: float) -> dict[str, float]:
+    def train(self, batch: FlatBatch, seed: int, lr_factor: float) -> Losses:
         """Trains on one call's samples at `lr_factor` times the peak learning rates. `seed` fixes dropout.
 
-        It returns the mean `loss`, and each term as `loss/NAME`. If the loss is not finite, the weights are spoilt.
+        It may return before the device has finished. If the loss is not finite, the weights are spoilt.
         """
 
     def sync(self) -> None:  # noqa: B027
@@ -166,6 +195,14 @@ class Backend(ABC):
     def require_fit(self, objective: Objective, settings: StepSettings, shape: SampleShape) -> None:  # noqa: B027
         """Refuses a model that is too large to train here, before anything is compiled."""
 
+    def loader_workers(self, setting: int | None) -> int:
+        """What `data.workers` means here."""
+        return worker_count(setting, feeds_accelerator=self.name not in ("cpu", "ipu-model"))
+
+    def embedding_batch_size(self, setting: int | None, frames: int) -> int:
+        """What `eval.batch_size` means here, for clips of so many frames."""
+        return setting or max(DEFAULT_EMBEDDING_BATCH, self.device.frames_per_batch // frames)
+
     def matmul_gflops(self, precision: str) -> float | None:
         """The device's rate in one large matmul, if that can be measured."""
         return self.device.matmul_gflops(precision)
@@ -218,8 +255,3 @@ def with_prefix(prefix: str, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def under_prefix(prefix: str, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Copies of the entries that `with_prefix` made, under their first names."""
     return {name[len(prefix) :]: value.clone() for name, value in state.items() if name.startswith(prefix)}
-
-
-def named_losses(term_names: list[str], values: list[float]) -> dict[str, float]:
-    """What `Learner.train` returns, from the total followed by its terms."""
-    return dict(zip(["loss", *(f"loss/{name}" for name in term_names)], values))

@@ -8,7 +8,8 @@ from freezeframe.backends.base import Backend
 from freezeframe.backends.devices import DEVICES
 from freezeframe.backends.distributed import torchrun_launch
 from freezeframe.backends.ipu import IpuBackend, sdk
-from freezeframe.backends.settings import IPU_CAPABILITIES, Feature, IpuSettings, MachineSettings
+from freezeframe.backends.ipu.instances import find_instances
+from freezeframe.backends.settings import IPU_CAPABILITIES, IPUS_PER_PROCESS, Feature, IpuSettings, MachineSettings
 from freezeframe.backends.torch_backend import TorchBackend
 from freezeframe.core.errors import ConfigError, DeviceError
 
@@ -16,8 +17,16 @@ from freezeframe.core.errors import ConfigError, DeviceError
 _NEED_TORCH = {Feature.AUDIO, Feature.RERANKER, Feature.STORED_FEATURES}
 
 
-def choose_backend(settings: MachineSettings, features: Sequence[Feature] = (), use_torchrun: bool = False) -> Backend:
-    """A back end that has `features`. With `use_torchrun`, it joins torchrun's other processes if there are any."""
+def choose_backend(
+    settings: MachineSettings,
+    features: Sequence[Feature] = (),
+    use_torchrun: bool = False,
+    trained_with: IpuSettings | None = None,
+) -> Backend:
+    """A back end that has `features`. With `use_torchrun`, it joins torchrun's other processes if there are any.
+
+    `trained_with` is the `ipu` section of a run that is to be scored. It has no say in the choice.
+    """
     name: str = settings.backend
     reason = ""
     if name == "auto" and not _NEED_TORCH.intersection(features):
@@ -25,14 +34,36 @@ def choose_backend(settings: MachineSettings, features: Sequence[Feature] = (), 
     if not name.startswith("ipu"):
         return choose_torch(settings, use_torchrun, reason)
     IPU_CAPABILITIES.require(features)
+    if trained_with is not None:
+        settings = settings.model_copy(update={"ipu": _for_scoring(trained_with, settings.ipu, name)})
     return _ipu_backend(name, settings, reason)
+
+
+def _for_scoring(trained_with: IpuSettings, given: IpuSettings | None, backend: str) -> IpuSettings:
+    """What embedding needs of a run's settings, under those that are given. It takes no more IPUs than there are."""
+    changes = given.model_dump(exclude_unset=True) if given else {}
+    settings = trained_with.model_dump(include={"weights", "partials", "layout", "executable_cache", "replicas"})
+    if trained_with.memory_proportion:
+        settings["memory_proportion"] = min(trained_with.memory_proportion)
+    if not changes.keys() & {"ipus", "placement"}:
+        settings.update(ipus=trained_with.ipus_per_replica, inference_iterations=trained_with.inference_iterations)
+    ipu = IpuSettings(**{**settings, **changes})
+
+    def is_available(ipu: IpuSettings) -> bool:
+        count = ipu.ipus_per_replica * ipu.replicas
+        return count <= IPUS_PER_PROCESS and not count & (count - 1) and sdk.poptorch().ipuHardwareIsAvailable(count)
+
+    for name, setters in (("replicas", {"replicas"}), ("ipus", {"ipus", "placement"})):
+        while backend == "ipu" and not (is_available(ipu) or changes.keys() & setters) and getattr(ipu, name) > 1:
+            ipu = ipu.model_copy(update={name: getattr(ipu, name) - 1})
+    return ipu
 
 
 def choose_torch(settings: MachineSettings, use_torchrun: bool = False, reason: str = "") -> TorchBackend:
     """For work that is left to torch even where there are IPUs."""
     name = settings.backend if settings.backend in DEVICES else _best_torch_device()
     if not DEVICES[name].is_available():
-        raise ConfigError(f"backend={name}, but torch finds no GPU. Check the driver, or set backend=cpu.")
+        raise ConfigError(f"backend={name}, but torch finds no GPU. {DEVICES[name].needs}, or set backend=cpu.")
     return TorchBackend(DEVICES[name](), settings, use_torchrun, reason)
 
 
@@ -45,7 +76,7 @@ def _best_available(settings: MachineSettings) -> tuple[str, str]:
     if settings.ipu and settings.ipu.compile_only:
         return "ipu", "ipu.compile_only is set"
     try:
-        if sdk.poptorch().ipuHardwareIsAvailable() or sdk.instances():
+        if sdk.poptorch().ipuHardwareIsAvailable() or find_instances():
             return "ipu", "PopTorch finds IPUs"
         why_no_ipu = "PopTorch finds no IPU"
         can_emulate = settings.ipu is not None
@@ -63,7 +94,7 @@ def _best_available(settings: MachineSettings) -> tuple[str, str]:
 def _ipu_backend(name: str, settings: MachineSettings, reason: str) -> Backend:
     poptorch = sdk.poptorch()
     ipu = settings.ipu or IpuSettings()
-    instances = sdk.instances()
+    instances = find_instances()
     if torchrun_launch():
         raise ConfigError("IPU processes are started by poprun, not torchrun. For torchrun, set backend=cpu or cuda.")
     if name == "ipu-model" and instances:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any, Callable
+from dataclasses import dataclass, replace
+from typing import Any, Callable, Dict, List
 
 import torch
 from torch import nn
@@ -34,6 +34,29 @@ class LayerCost:
     outputs: int = 0
     activations: int = 0
     flops: int = 0  # Of the forward pass.
+    largest_trained: int = 0  # The size of its largest tensor that trains.
+    is_first: bool = False  # Of its backbone.
+    follows_trained: bool = False  # Whether an earlier layer of its backbone trains.
+
+    @property
+    def has_backward(self) -> bool:
+        return bool(self.trained) or self.follows_trained
+
+    @property
+    def training_flops(self) -> int:
+        """The forward pass, and as much again for each gradient that it needs: of its weights, and of its input."""
+        return self.flops * (1 + bool(self.trained) + self.follows_trained)
+
+    def frozen(self) -> LayerCost:
+        return replace(self, trained=0, largest_trained=0, follows_trained=False)
+
+    def scaled(self, factor: float) -> LayerCost:
+        """For a micro-batch that many times as large."""
+        sizes = {name: round(factor * getattr(self, name)) for name in ("inputs", "outputs", "activations", "flops")}
+        return replace(self, **sizes)
+
+
+Costs = Dict[str, List[LayerCost]]  # The layers of `text` and of `video`, in the order of their `stages()`.
 
 
 class _Counter(TorchFunctionMode):
@@ -70,19 +93,14 @@ def _elements(value: Any) -> int:
     return sum(leaf.numel() for leaf in tree_flatten(value)[0] if isinstance(leaf, torch.Tensor))
 
 
-def layer_costs(
-    network: DualEncoder, batch_size: int, shape: SampleShape, patch_dropout: float = 0.0
-) -> dict[str, list[LayerCost]]:
-    """The layers of `text` and of `video`, in the order of their `stages()`."""
+def layer_costs(network: DualEncoder, batch_size: int, shape: SampleShape, patch_dropout: float = 0.0) -> Costs:
     try:
         return _count(network, batch_size, shape, patch_dropout, "meta")
     except RuntimeError:  # A user's backbone may need the values of its tensors.
         return _count(network, batch_size, shape, patch_dropout, "cpu")
 
 
-def _count(
-    network: DualEncoder, batch_size: int, shape: SampleShape, patch_dropout: float, device: str
-) -> dict[str, list[LayerCost]]:
+def _count(network: DualEncoder, batch_size: int, shape: SampleShape, patch_dropout: float, device: str) -> Costs:
     with torch.device(device):
         copy = DualEncoder(network.architecture).eval().requires_grad_(False)
         batch = Batch.from_flat(shape.example_batch(batch_size))
@@ -104,21 +122,17 @@ def _parameter_counts(modality: str, backbone: Backbone) -> list[LayerCost]:
     # Whatever follows the last stage, such as a temporal transformer, runs on that stage's IPU.
     in_stages = {parameter for group in groups for parameter in group}
     groups[-1] += [parameter for parameter in backbone.parameters() if parameter not in in_stages]
-    layers = []
+    layers: list[LayerCost] = []
     for label, group in zip(labels, groups):
-        trained = sum(parameter.numel() for parameter in group if parameter.requires_grad)
-        layers.append(LayerCost(f"{modality} {label}", sum(parameter.numel() for parameter in group), trained))
+        trained = [parameter.numel() for parameter in group if parameter.requires_grad]
+        layer = LayerCost(f"{modality} {label}", sum(parameter.numel() for parameter in group), sum(trained))
+        layer.largest_trained = max(trained, default=0)
+        layer.is_first = not layers
+        layer.follows_trained = any(earlier.trained for earlier in layers)
+        layers.append(layer)
     return layers
 
 
-def training_flops(costs: dict[str, list[LayerCost]]) -> int:
+def training_flops(costs: Costs) -> int:
     """Of the forward and the backward pass."""
-    total = 0
-    for layers in costs.values():
-        for number, layer in enumerate(layers):
-            total += layer.flops
-            if layer.trained:  # It needs the gradient of its weights.
-                total += layer.flops
-            if any(earlier.trained for earlier in layers[:number]):  # It needs the gradient of its input.
-                total += layer.flops
-    return total
+    return sum(layer.training_flops for layers in costs.values() for layer in layers)

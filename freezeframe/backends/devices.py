@@ -5,14 +5,17 @@ from __future__ import annotations
 import resource
 import sys
 import time
-from contextlib import nullcontext
-from typing import ContextManager, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
+from typing import Any, ContextManager, Iterator, NamedTuple, Sequence
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from freezeframe.backends import matmul
 from freezeframe.backends.distributed import DistributedContext, init_distributed, local_rank
+from freezeframe.batch import Tensors, map_tensors
 from freezeframe.core.errors import ConfigError
 from freezeframe.core.host import has_bf16, processor_name
 from freezeframe.models.layers import Kernels
@@ -22,12 +25,29 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _WIDE = 256
 
 
+class HostCopy(NamedTuple):
+    """A tensor on the host, which a device may still be filling."""
+
+    tensor: Tensor
+    event: Any = None  # It follows the copy in the device's stream.
+
+    def is_ready(self) -> bool:
+        return self.event is None or self.event.query()
+
+    def wait(self) -> Tensor:
+        if self.event is not None:
+            self.event.synchronize()
+        return self.tensor
+
+
 class Device:
     """The CPU. Other devices override what differs."""
 
     name = "cpu"
+    needs = ""  # What to check if it is not available.
     pins_memory = False
     has_fused_adamw = torch.__version__ >= "2.4"
+    frames_per_batch = 1  # An embedding batch needs so many to keep it busy.
 
     def __init__(self) -> None:
         self.torch_device = torch.device("cpu")
@@ -47,6 +67,20 @@ class Device:
 
     def manual_seed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
+
+    def upload(self, value: Tensors) -> Tensors:
+        """The tensors of `value`, on this device."""
+        return map_tensors(lambda tensor: tensor.to(self.torch_device), value)
+
+    def download(self, tensor: Tensor) -> HostCopy:
+        return HostCopy(tensor.cpu())
+
+    def synchronize(self) -> None:
+        """Waits for all the work that it has been given."""
+
+    def float32_matmuls(self, tf32: bool) -> ContextManager[None]:
+        """Applies the `tf32` setting."""
+        return nullcontext()
 
     def resolve_precision(self, wanted: str, width: int) -> str:
         """What a precision setting means here, for a model of that hidden size."""
@@ -81,12 +115,37 @@ class Device:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
 
 
-class Cuda(Device):
+class Accelerator(Device):
+    """A device that works apart from the host, and has its own matmuls."""
+
+    frames_per_batch = 256
+
+    def kernels(self, precision: str, width: int, libraries: Sequence[str] | None) -> Kernels:
+        return Kernels()
+
+    def matmul_gflops(self, precision: str, side: int = 8192, repeats: int = 10) -> float:
+        """The matrices are far larger than a model's, as they must be to reach a GPU's full rate."""
+        x, weight = torch.randn(2, side, side, dtype=DTYPES[precision], device=self.torch_device)
+        for _ in range(2):  # The first round warms up.
+            self.synchronize()
+            start = time.perf_counter()
+            for _ in range(repeats):
+                F.linear(x, weight)
+            self.synchronize()
+        return 2e-9 * side**3 * repeats / (time.perf_counter() - start)
+
+
+class Cuda(Accelerator):
     name = "cuda"
+    needs = "Check the driver"
     pins_memory = True
     has_fused_adamw = True
 
     def __init__(self) -> None:
+        if 0 < torch.cuda.device_count() <= local_rank():
+            raise ConfigError(
+                f"This machine has {torch.cuda.device_count()} GPU(s). Lower torchrun's --nproc-per-node."
+            )
         self.torch_device = torch.device("cuda", local_rank())
 
     @staticmethod
@@ -105,7 +164,46 @@ class Cuda(Device):
 
     def manual_seed(self, seed: int) -> None:
         super().manual_seed(seed)
-        torch.cuda.manual_seed(seed)
+        with torch.cuda.device(self.torch_device):
+            torch.cuda.manual_seed(seed)
+
+    @cached_property
+    def _copy_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.torch_device)
+
+    def upload(self, value: Tensors) -> Tensors:
+        """The host runs ahead of the GPU, so on a stream of its own this overlaps the step before."""
+        compute_stream = torch.cuda.current_stream(self.torch_device)
+
+        def copy(tensor: Tensor) -> Tensor:
+            if tensor.is_cuda:
+                return tensor
+            on_device = tensor.to(self.torch_device, non_blocking=True)
+            on_device.record_stream(compute_stream)  # Otherwise the next copy could reuse its memory too soon.
+            return on_device
+
+        with torch.cuda.stream(self._copy_stream):
+            uploaded = map_tensors(copy, value)
+        compute_stream.wait_stream(self._copy_stream)
+        return uploaded
+
+    def download(self, tensor: Tensor) -> HostCopy:
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+        pinned.copy_(tensor, non_blocking=True)
+        return HostCopy(pinned, torch.cuda.current_stream(self.torch_device).record_event())
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.torch_device)
+
+    @contextmanager
+    def float32_matmuls(self, tf32: bool) -> Iterator[None]:
+        matmuls, convolutions = torch.backends.cuda.matmul, torch.backends.cudnn
+        before = matmuls.allow_tf32, convolutions.allow_tf32
+        matmuls.allow_tf32 = convolutions.allow_tf32 = tf32
+        try:
+            yield
+        finally:
+            matmuls.allow_tf32, convolutions.allow_tf32 = before
 
     def resolve_precision(self, wanted: str, width: int) -> str:
         has_bfloat16 = torch.cuda.get_device_capability(self.torch_device)[0] >= 8
@@ -117,26 +215,59 @@ class Cuda(Device):
             return "bf16" if has_bfloat16 else "fp16"
         return wanted
 
-    def kernels(self, precision: str, width: int, libraries: Sequence[str] | None) -> Kernels:
-        return Kernels()
-
-    def matmul_gflops(self, precision: str, repeats: int = 200) -> float:
-        x = torch.randn(matmul.ROWS, matmul.INNER, dtype=DTYPES[precision], device=self.torch_device)
-        weight = torch.randn(matmul.OUTER, matmul.INNER, dtype=x.dtype, device=x.device)
-        for _ in range(2):  # The first round warms up.
-            torch.cuda.synchronize(x.device)
-            start = time.perf_counter()
-            for _ in range(repeats):
-                F.linear(x, weight)
-            torch.cuda.synchronize(x.device)
-        return 2e-9 * x.numel() * len(weight) * repeats / (time.perf_counter() - start)
-
     def peak_memory_mb(self) -> float:
         return torch.cuda.max_memory_allocated(self.torch_device) / 1e6
 
 
-# In order of preference.
-DEVICES: dict[str, type[Device]] = {"cuda": Cuda, "cpu": Device}
+class Mps(Accelerator):
+    """Apple's GPUs, through Metal Performance Shaders."""
+
+    name = "mps"
+    needs = "Use Apple silicon with torch 2.5 or later"
+    has_fused_adamw = False
+    frames_per_batch = 64  # It shares a laptop's memory.
+
+    def __init__(self) -> None:
+        self.torch_device = torch.device("mps")
+
+    @staticmethod
+    def is_available() -> bool:
+        return torch.__version__ >= "2.5" and torch.backends.mps.is_available()
+
+    def describe(self, threads: int | None) -> str:
+        return "Apple's GPU, on which freezeframe has not yet been run; check it with `freezeframe doctor`"
+
+    def init_distributed(self) -> DistributedContext:
+        raise ConfigError("backend=mps runs in one process. Start it without torchrun.")
+
+    @contextmanager
+    def fork_rng(self) -> Iterator[None]:
+        state = torch.mps.get_rng_state()
+        try:
+            with super().fork_rng():
+                yield
+        finally:
+            torch.mps.set_rng_state(state)
+
+    def manual_seed(self, seed: int) -> None:
+        super().manual_seed(seed)
+        torch.mps.manual_seed(seed)
+
+    def synchronize(self) -> None:
+        torch.mps.synchronize()
+
+    def resolve_precision(self, wanted: str, width: int) -> str:
+        if wanted not in ("auto", "fp32", "bf16"):
+            raise ConfigError(f"backend=mps has no {wanted}. Set the precision to fp32 or bf16.")
+        return "fp32" if wanted == "auto" else wanted
+
+    def peak_memory_mb(self) -> float:
+        """Metal reports no peak, but torch keeps most of what it has allocated."""
+        return torch.mps.driver_allocated_memory() / 1e6
+
+
+# In order of preference. There is always a CPU, so what follows it must be named.
+DEVICES: dict[str, type[Device]] = {"cuda": Cuda, "cpu": Device, "mps": Mps}
 
 
 def matmul_library(kernels: Kernels) -> str:

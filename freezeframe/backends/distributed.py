@@ -7,10 +7,11 @@ import os
 import socket
 import time
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import lru_cache
-from typing import Any, Callable, TypeVar
+from typing import Any, Sequence, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -21,6 +22,7 @@ Value = TypeVar("Value")
 _HOST_TIMEOUT = timedelta(hours=24)
 # Gradients that do not come mean a hung device, and failing lets torchrun restart the job.
 _DEVICE_TIMEOUT = timedelta(minutes=30)
+_SECONDS_TO_LEAVE_TOGETHER = 5
 
 
 @dataclass(frozen=True)
@@ -34,39 +36,34 @@ class DistributedContext:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    @property
-    def can_communicate(self) -> bool:
-        """Whether `all_gather_object` reaches every process. It does not under poprun."""
-        return self.world_size == 1
-
     def all_gather_object(self, value: Value) -> list[Value]:
         return [value]
 
+    def all_reduce_max(self, numbers: Sequence[int]) -> list[int]:
+        """The largest of each number over all processes. It pickles nothing, and waits for no device."""
+        return list(numbers)
+
     def broadcast(self, module: nn.Module) -> None:
-        """Gives every process the main one's weights, if they can communicate."""
+        """Gives every process the main one's weights."""
 
     def shard(self, items: list[Value]) -> list[Value]:
-        """This process's part of some work. Processes that cannot communicate each do all of it."""
-        return items[self.rank :: self.world_size] if self.can_communicate else items
-
-    def on_main(self, action: Callable[[], object]) -> None:
-        """Every process calls this at the same point, and only the main one acts."""
-        if self.is_main:
-            action()
+        """This process's part of some work."""
+        return items[self.rank :: self.world_size]
 
 
 @dataclass(frozen=True)
 class TorchDistributed(DistributedContext):
     """One of the ranks of `torch.distributed`, for DDP."""
 
-    @property
-    def can_communicate(self) -> bool:
-        return True
-
     def all_gather_object(self, value: Value) -> list[Value]:
         values: list[Any] = [None] * self.world_size
         dist.all_gather_object(values, value, _host_group())
         return values
+
+    def all_reduce_max(self, numbers: Sequence[int]) -> list[int]:
+        values = torch.tensor(numbers)
+        dist.all_reduce(values, dist.ReduceOp.MAX, _host_group())
+        return values.tolist()
 
     def broadcast(self, module: nn.Module) -> None:
         for value in module.state_dict().values():
@@ -110,9 +107,27 @@ def init_distributed(backend: str) -> TorchDistributed:
         store, rank, world_size = next(dist.rendezvous("env://", timeout=_DEVICE_TIMEOUT))
         store = dist.PrefixStore(_fresh_prefix(store, rank, world_size), store)
         dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=_DEVICE_TIMEOUT)
-        atexit.register(dist.destroy_process_group)
+        atexit.register(_leave, store, world_size)
     _host_group()
     return TorchDistributed(dist.get_rank(), dist.get_world_size())
+
+
+def _leave(store: Any, world_size: int) -> None:
+    """Destroys the process group at exit, if every rank is exiting.
+
+    Under NCCL that is a collective. A rank that has failed would wait in it for the others, which are waiting for that
+    rank, and torchrun would see no failure.
+    """
+    deadline = time.monotonic() + _SECONDS_TO_LEAVE_TOGETHER
+    with suppress(RuntimeError):  # The store may have gone with another rank.
+        store.add("leaving", 1)
+        while store.add("leaving", 0) < world_size:
+            if time.monotonic() > deadline:
+                store.add("leaving", -1)
+                return
+            time.sleep(0.02)
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 @lru_cache(maxsize=None)

@@ -9,11 +9,12 @@ from typing import Any, Iterable, Literal, Mapping, Sequence
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from freezeframe.core.errors import ConfigError
-from freezeframe.core.settings import Settings
+from freezeframe.core.settings import Settings, a_name
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 EmbedPrecision = Literal["auto", "fp32", "bf16", "fp16", "int8"]
 IPUS_PER_PROCESS = 64
+DEFAULT_EMBEDDING_BATCH = 8
 
 
 class Feature(Enum):
@@ -23,7 +24,6 @@ class Feature(Enum):
     RERANKER = "The reranker (model.reranker)"
     EXTERNAL_MODEL = "A model that transformers or sentence-transformers runs"
     STORED_FEATURES = "Training on stored features"
-    GRAD_CACHE = "GradCache (train.cache_embeddings)"
     COMPILE = "train.compile"
     RECOMPUTE = "train.recompute"
     AUTOCAST = "Mixed precision through train.precision"
@@ -53,7 +53,6 @@ IPU_CAPABILITIES = Capabilities(
         Feature.RERANKER: "Set backend=cpu or cuda. A trained model also embeds without it, given eval.rerank=0.",
         Feature.EXTERNAL_MODEL: "Set backend=cpu or cuda, or start from SigLIP 2.",
         Feature.STORED_FEATURES: "Set backend=cpu or cuda.",
-        Feature.GRAD_CACHE: "For more negatives, use loss.queue.",
         Feature.COMPILE: "PopTorch compiles the model itself.",
         Feature.RECOMPUTE: "Use ipu.recompute.",
         Feature.AUTOCAST: "They take their precision from ipu.weights.",
@@ -65,18 +64,27 @@ class Placement(Settings):
     text: list[NonNegativeInt] = Field(min_length=3)
     """The IPU, from 0, of the text backbone's embeddings, of each of its blocks, and of its head."""
     video: list[NonNegativeInt] = Field(min_length=3)
-    """The same for the video backbone. The loss runs with its head."""
+    """The same for the video backbone."""
+
+    @property
+    def order(self) -> tuple[str, str]:
+        """In which the backbones run. The loss runs with the second one's head."""
+        is_video_first = max(self.video) <= min(self.text) and min(self.video) < max(self.text)
+        return ("video", "text") if is_video_first else ("text", "video")
 
     @property
     def in_order(self) -> list[int]:
-        return [*self.text, *self.video]
+        return [ipu for modality in self.order for ipu in getattr(self, modality)]
 
 
 class IpuSettings(Settings):
     ipus: int | None = Field(None, gt=0, le=64)
     """Pipeline parallelism: the IPUs of one replica. Default: as many as `placement` uses, or 1."""
     placement: Placement | None = None
-    """Where each layer runs. Default: as `freezeframe plan` balances them."""
+    """Where each layer runs. Default: by `layout`."""
+    layout: Literal["balanced", "graphcore"] = "balanced"
+    """The default [placement](ipu.md#placing-layers). `graphcore` is the one that is known to compile, with its memory
+    proportions, wherever it suits the model. Otherwise the layers are balanced, at a memory proportion of 0.2."""
     replicas: int = Field(1, gt=0, le=4096)
     """Data parallelism: copies of the pipeline, over all instances, whose gradients are averaged."""
     device_iterations: PositiveInt = 1
@@ -106,12 +114,16 @@ class IpuSettings(Settings):
     """PopTorch's loader mode. With the last, workers make micro-batches, which takes far less host memory."""
     executable_cache: str | None = "~/.cache/freezeframe/executables"
     """Where compiled programs are kept; `null` turns that off."""
+    profile: str | None = None
+    """A folder for PopVision's reports of each program. It turns the executable cache off."""
     synthetic_data: bool = False
     """For `bench` only: make inputs on the device, with no transfers from the host."""
     compile_only: bool = False
     """Compile for an offline target, fill the cache, and stop. It needs the SDK but no IPU."""
     version: int = 2
     """The offline target's architecture: 1, 2 (Mk2 and Bow) or 21 (C600)."""
+
+    _not_empty = field_validator("profile")(a_name)
 
     @field_validator("memory_proportion", mode="wrap")
     @classmethod
@@ -134,13 +146,18 @@ class IpuSettings(Settings):
             raise ValueError(f"inference_iterations must be {count} or more, to fill a pipeline of {count} IPUs")
         if self.version not in (1, 2, 21):
             raise ValueError("version must be 1, 2 or 21")
-        if self.compile_only and not self.executable_cache:
+        if self.compile_only and not (self.executable_cache or self.profile):
             raise ValueError("compile_only needs an executable_cache to compile into")
         return self
 
     @property
     def ipus_per_replica(self) -> int:
         return self.ipus or (min(64, max(self.placement.in_order) + 1) if self.placement else 1)
+
+    @property
+    def memory_shares(self) -> list[float] | None:
+        """`memory_proportion`, or its default for a balanced placement."""
+        return self.memory_proportion or ([0.2] if self.layout == "graphcore" else None)
 
     @property
     def iterations_to_embed(self) -> int:
@@ -175,12 +192,15 @@ def require_attachable(ipu: IpuSettings, instances: int = 1) -> None:
 
 
 class MachineSettings(Settings):
-    backend: Literal["auto", "cpu", "cuda", "ipu", "ipu-model"] = "auto"
-    """`auto` takes IPUs, then a GPU, then the IPU Model if the config has an `ipu` section, then the CPU."""
+    backend: Literal["auto", "cpu", "cuda", "mps", "ipu", "ipu-model"] = "auto"
+    """`auto` takes IPUs, then a CUDA GPU, then the IPU Model if the config has an `ipu` section, then the CPU. It never
+    takes Apple's `mps`, on which nothing has run yet."""
     ipu: IpuSettings | None = None
     """Settings for IPUs. Other back ends keep to their batch layout, to rehearse a pod's run."""
     threads: PositiveInt | None = None
     """Compute threads on the CPU. Default: torch's choice."""
+    tf32: bool = True
+    """On CUDA GPUs since Ampere, run float32 matmuls and convolutions in TensorFloat-32."""
     products: list[Literal["torch", "onednn", "openblas"]] | None = None
     """The matmul library for float32 linear layers on a CPU; or three, for outputs, input gradients and weight
     gradients. Default: this machine's fastest, measured once."""
@@ -203,7 +223,7 @@ class StepSettings(Settings):
     """Gradient accumulation: micro-batches averaged into one step. Only `cache_embeddings` makes them negatives."""
     cache_embeddings: bool = False
     """GradCache: all of a step's pairs are negatives, in the memory of one micro-batch, at the cost of a second
-    forward pass. Not on IPUs."""
+    forward pass; on IPUs, of a second whole pass."""
     recompute: bool = False
     """Activation (gradient) checkpointing: keep only each block's input, and run it again in the backward pass."""
     frozen_batch: PositiveInt = 32

@@ -1,4 +1,4 @@
-"""The back end for CPUs and CUDA GPUs, and its encoder."""
+"""The back end for CPUs and GPUs, and its encoder."""
 
 from __future__ import annotations
 
@@ -63,10 +63,9 @@ class TorchEncoder(Encoder):
 
     def run(self, method: Callable[..., Any], *arguments: Any) -> Any:
         """Calls any part of the network on the device, with arguments from the host and a result on the host."""
-        to_device = partial(Tensor.to, device=self._device.torch_device, non_blocking=True)
         self._network.eval()
         with torch.no_grad(), self._device.autocast(self.precision), self._kernels.applied_to(self._network):
-            output = method(*(map_tensors(to_device, argument) for argument in arguments))
+            output = method(*map(self._device.upload, arguments))
         return map_tensors(Tensor.cpu, output)
 
     def pause(self) -> None:
@@ -92,6 +91,7 @@ class TorchBackend(Backend):
         threads = self._settings.threads
         with ExitStack() as stack:
             stack.enter_context(self.device.fork_rng())
+            stack.enter_context(self.device.float32_matmuls(self._settings.tf32))
             if threads:
                 stack.callback(torch.set_num_threads, torch.get_num_threads())
                 torch.set_num_threads(threads)

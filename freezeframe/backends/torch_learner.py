@@ -13,7 +13,7 @@ from freezeframe.backends.base import (
     LOSS_STATE,
     Backend,
     Learner,
-    named_losses,
+    Losses,
     parameter_groups,
     under_prefix,
     with_prefix,
@@ -21,7 +21,7 @@ from freezeframe.backends.base import (
 from freezeframe.backends.devices import Device, matmul_library
 from freezeframe.backends.distributed import TorchDistributed
 from freezeframe.backends.settings import StepSettings
-from freezeframe.batch import Batch, FlatBatch, concatenate, map_tensors, split
+from freezeframe.batch import Batch, Features, FlatBatch, concatenate, map_tensors, split
 from freezeframe.models.layers import Kernels
 from freezeframe.models.losses import LossTerms
 from freezeframe.models.objective import Encoded, Objective, total_loss
@@ -62,6 +62,7 @@ class TorchLearner(Learner):
         self._objective = objective.to(self._device.torch_device)
         self._kernels = kernels
         self._clip_norm = settings.clip_norm
+        self._frozen_batch_size = settings.frozen_batch
 
         groups = parameter_groups(objective, new, settings)
         self._peak_lrs = [group["lr"] for group in groups]
@@ -75,11 +76,11 @@ class TorchLearner(Learner):
             self._module = DistributedDataParallel(self._module, gradient_as_bucket_view=True)
         self._forward = torch.compile(self._module) if settings.compile else self._module
         # When it rehearses a pod, one process stands for several replicas, and each has a memory bank.
-        replicas = self._layout.replicas // self._distributed.world_size
+        replicas = 1 if self._layout.gathers_negatives else self._layout.replicas // self._distributed.world_size
         banks = (objective.new_memory_bank() for _ in range(replicas))
         self._memory_banks = [bank.to(self._device.torch_device) for bank in banks if bank is not None]
 
-    def train(self, batch: FlatBatch, seed: int, lr_factor: float) -> dict[str, float]:
+    def train(self, batch: FlatBatch, seed: int, lr_factor: float) -> Losses:
         self._objective.train()
         for group, peak in zip(self._optimizer.param_groups, self._peak_lrs):
             group["lr"] = peak * lr_factor
@@ -98,7 +99,7 @@ class TorchLearner(Learner):
                 # The trainer checks only the loss, so a gradient that is not finite must show there.
                 loss = total_loss(terms).masked_fill(~gradient_norm.isfinite(), torch.nan)
                 losses.append(torch.stack([loss, *terms.values()]))
-        return named_losses(list(terms), torch.stack(losses).mean(dim=0).tolist())  # The only wait for the device.
+        return Losses(list(terms), self._device.download(torch.stack(losses).mean(dim=0)))
 
     def _backward(self, micro_batches: list[Batch], seeds: list[int]) -> LossTerms:
         """Gradient accumulation: each micro-batch has a loss of its own. Returns the mean of each term."""
@@ -115,9 +116,10 @@ class TorchLearner(Learner):
         """GradCache (Gao et al., 2021): one loss over all micro-batches, in the memory of one.
 
         It encodes all without a graph, and takes the loss's gradient for each output. Then it encodes each again,
-        and passes that gradient on into the model.
+        and passes that gradient on into the model. A frozen backbone runs only once.
         """
         with torch.no_grad():
+            micro_batches = [self._with_frozen_features(*pair) for pair in zip(micro_batches, seeds)]
             cached = [self._encode(micro_batch, seed) for micro_batch, seed in zip(micro_batches, seeds)]
         outputs = [output.requires_grad_() for encoded in cached for output in _outputs(encoded)]
         pairs = concatenate([encoded.pairs for encoded in cached])
@@ -140,8 +142,18 @@ class TorchLearner(Learner):
     def _encode(self, micro_batch: Batch, seed: int) -> Encoded:
         """The same seed gives the same dropout, and drops the same patches."""
         self._device.manual_seed(seed)
-        device = self._device.torch_device
-        return self._forward(map_tensors(lambda tensor: tensor.to(device, non_blocking=True), micro_batch))
+        return self._forward(self._device.upload(micro_batch))
+
+    def _with_frozen_features(self, micro_batch: Batch, seed: int) -> Batch:
+        network = self._objective.network
+        if not (network.text.is_frozen() or network.video.is_frozen()):
+            return micro_batch
+        self._device.manual_seed(seed)
+        uploaded = self._device.upload(micro_batch)
+        with self._device.autocast(self.precision):
+            extracted = self._objective.with_frozen_features(uploaded, self._frozen_batch_size)
+        # Frames stay on the host until they are needed, since a whole step's would fill a GPU.
+        return extracted if isinstance(extracted.video, Features) else extracted._replace(video=micro_batch.video)
 
     def _loss_terms(self, encoded: Encoded, micro_batch_number: int) -> LossTerms:
         if self._layout.gathers_negatives and isinstance(self._distributed, TorchDistributed):
@@ -183,7 +195,7 @@ class TorchLearner(Learner):
             if moments := self._optimizer.state.get(parameter):
                 state.update({f"{key}/{name}": moments[key] for key in _ADAM_STATE})
         for number, bank in enumerate(self._memory_banks):
-            state.update(with_prefix(f"queue/{number}/", bank.state_dict()))
+            state.update(with_prefix(f"queue/{number}/", bank.state()))
         if scaler := self._scaler.state_dict():
             state["loss_scale"] = torch.tensor([scaler["scale"], scaler["_growth_tracker"]], dtype=torch.float64)
         return state

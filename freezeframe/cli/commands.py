@@ -54,6 +54,7 @@ RERANK = typer.Option(None, metavar="N", help="Windows that the model's reranker
 COMPARED = typer.Argument(..., metavar="MODEL... [KEY=VALUE]...", help="Runs, models or results files, baseline first.")
 DATASETS = typer.Option(None, "--data", metavar="DATA", help="Score on this; repeatable. Default: the runs' results.")
 LABELS = typer.Option(None, metavar="NAME", help="A row's name: one for each MODEL, in order. Equal ones are seeds.")
+BACKENDS = typer.Option(None, metavar="NAME", help="Only this back end; repeatable. Default: all that are found.")
 
 
 def _show_version(asked: bool) -> None:
@@ -246,6 +247,27 @@ def plan(config: str = CONFIG, overrides: Optional[List[str]] = OVERRIDES, json_
     output.emit(result, json_file, output.describe_plan)
     if result["overflow"]:
         raise ConfigError(result["overflow"])
+
+
+@app.command(epilog="Example: freezeframe doctor --backend ipu")
+def doctor(
+    backend: Optional[List[str]] = BACKENDS,
+    timeout: float = typer.Option(900, min=1, metavar="SECONDS", help="How long one stage may take."),
+    json_file: str = typer.Option("doctor.json", "--json", metavar="FILE", help="The report; - is standard output."),
+) -> None:
+    """Check new hardware: train, resume and embed with a tiny model on each back end, and compare with the CPU.
+
+    It downloads nothing. The status is 1 if a stage fails.
+    """
+    require_json_target(json_file)
+    from freezeframe.doctor import diagnose
+
+    report = diagnose(backend or (), timeout)
+    output.emit(report, json_file, output.describe_diagnosis)
+    if json_file != "-":
+        logger.info(f"The report is in {json_file}. Please attach it to any bug report.")
+    if report["broke_at"]:
+        raise typer.Exit(1)
 
 
 @app.command(epilog="Example: freezeframe index google/siglip-base-patch16-224 ~/Videos --out indexes/videos")

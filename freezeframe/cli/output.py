@@ -25,6 +25,7 @@ _RESULT_KEYS = (
     {"clips_per_second", "steps_timed"},
     {"estimate", "ipus"},
     {"compiled"},
+    {"stages", "broke_at"},
 )
 _ROW_KEYS = ({"path", "start", "end", "score", "best"}, {"query", "hits"})
 
@@ -146,9 +147,35 @@ def describe_plan(plan: Mapping[str, Any]) -> str:
         "IPUs: {total_ipus} in {replicas} replica(s), from {least_instances} instance(s) or more\n"
         "Samples: {rows_per_step} a step ({micro_batch} x {accumulation} accumulated x {replicas} replica(s)); "
         "{rows_per_call} a call of {device_iterations} step(s)\n"
+        "Largest train.batch_size that fits: {largest_micro_batch}; with this placement and as much room as "
+        "Graphcore's own configs leave: {largest_cautious_micro_batch}\n"
         "Negatives: {negatives} for each pair".format(**plan)
     )
-    return "\n".join([*lines, f"Placement: 'ipu.placement={json.dumps(plan['placement'])}'"])
+    if plan["passes_per_step"] > 1:
+        lines.append("GradCache: the program runs twice a step, which halves the throughput")
+    lines.append(
+        "Throughput, not measured: about {estimated_clips_per_second:,} clips/s, if an IPU sustains "
+        "{assumed_tflops_per_ipu:g} TFLOP/s and never waits for a host or its optimizer".format(**plan)
+    )
+    known = " (Graphcore's)" if plan["is_graphcores_placement"] else ""
+    lines.append(f"Placement{known}: 'ipu.placement={json.dumps(plan['placement'])}'")
+    return "\n".join([*lines, *([f"Caution: {plan['caution']}"] if plan["caution"] else [])])
+
+
+def describe_diagnosis(report: Mapping[str, Any]) -> str:
+    lines = [", ".join(f"{package} {version}" for package, version in report["versions"].items())]
+    lines += [f"{backend}: {devices}" for backend, devices in report["devices"].items()]
+    for stage in report["stages"]:
+        problem = f" ({stage['problem']})" if "problem" in stage else ""
+        lines.append(f"\n{stage['name']}: {stage['status']}{problem}")
+        for check in stage["checks"]:
+            if "difference" in check:
+                rate = f", {check['clips_per_second']:,.0f} clips/s" if check["clips_per_second"] else ""
+                lines.append(
+                    "  {name:<11} difference {difference:.1e} (limit {limit:g}), {seconds:.1f} s".format(**check) + rate
+                )
+    verdict = f"It broke at the stage '{report['broke_at']}'." if report["broke_at"] else "Every stage passed."
+    return "\n".join([*lines, "", verdict])
 
 
 def _as_cell(value: str | float | None) -> str:

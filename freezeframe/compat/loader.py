@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from freezeframe.backends.ipu import sdk
+from freezeframe.backends.ipu.instances import find_instances
 from freezeframe.backends.settings import IpuSettings
 from freezeframe.compat.configs import Foreign, ipu_settings, is_strict, reader_of, source_of
 from freezeframe.core.errors import ConfigError, MediaError
@@ -132,7 +133,7 @@ def _loader_class(theirs: Foreign, training: bool) -> Callable[..., Any]:
     settings, accumulation = ipu_settings(theirs)
     # The caller's own executor takes these batches, and the port compiles that for 8 iterations.
     settings["inference_iterations"] = settings["inference_iterations"] or 8
-    target = sdk.Target(IpuSettings(**{key: settings[key] for key in _BATCH_SETTINGS}), instances=sdk.instances())
+    target = sdk.Target(IpuSettings(**{key: settings[key] for key in _BATCH_SETTINGS}), instances=find_instances())
     options = target.training_options(accumulation) if training else target.inference_options()
     with torch.random.fork_rng(devices=[]):  # This also seeds torch.
         options.randomSeed(theirs.get("random_seed", 0))

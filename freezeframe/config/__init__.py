@@ -21,7 +21,7 @@ def _keys_in(section: str, names: Iterable[str]) -> list[str]:
     return [f"{section}.{name}" for name in names]
 
 
-_MODEL = ["backend", "threads", "products", "ipu", "seed", "model"]
+_MODEL = ["backend", "threads", "tf32", "products", "ipu", "seed", "model"]
 _EMBEDDING = _keys_in("eval", ["frames", "sizes", "batch_size", "precision"])
 _WINDOWS = ["index.window", "index.stride"]
 _DECODING = _keys_in("data", ["reader", "deadline", "workers"])
@@ -78,8 +78,6 @@ class RunConfig(Job):
             raise ValueError(f"eval.rerank adds to cosines, which eval.rescore={self.eval.rescore} changes. Choose one")
         if self.backend == "cpu" and "fp16" in (train.precision, self.eval.precision):
             raise ValueError("fp16 needs a GPU; with backend=cpu use bf16, fp32 or auto")
-        if self.ipu and train.cache_embeddings:
-            raise ValueError("train.cache_embeddings (GradCache) is not for IPUs or their rehearsal; use loss.queue")
         if self.backend.startswith("ipu"):
             IPU_CAPABILITIES.require(self.features(uses_store=False))
             if self.eval.precision not in ("auto", "fp32"):

@@ -90,7 +90,7 @@ def ignore_signals() -> None:
 
 
 @contextmanager
-def deferred_signals(active: bool = True) -> Iterator[StopRequest]:
+def deferred_signals() -> Iterator[StopRequest]:
     """Records stop signals instead of acting on them, so that work can be saved. A second Ctrl-C stops at once."""
     request = StopRequest()
 
@@ -101,7 +101,7 @@ def deferred_signals(active: bool = True) -> Iterator[StopRequest]:
 
     before = {}
     # Python lets only the main thread set handlers.
-    if active and threading.current_thread() is threading.main_thread():
+    if threading.current_thread() is threading.main_thread():
         for number in _STOP_SIGNALS:
             ignored_by_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
             if not ignored_by_nohup:

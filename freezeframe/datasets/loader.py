@@ -89,11 +89,16 @@ def _grouped(order: np.ndarray, neighbours: np.ndarray, size: int) -> np.ndarray
 
 
 def _local_world_size() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    """The processes that torchrun or poprun started on this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") or 1)
 
 
-def worker_count(setting: int | None) -> int:
-    return min(8, cores() // (2 * _local_world_size())) if setting is None else setting
+def worker_count(setting: int | None, feeds_accelerator: bool = False) -> int:
+    """A CPU that runs the model keeps half its cores for that. One that only drives a device keeps one."""
+    if setting is not None:
+        return setting
+    own_cores = cores() // _local_world_size()
+    return max(1, min(32, own_cores - 1)) if feeds_accelerator else min(8, own_cores // 2)
 
 
 def ignore_signals_in_worker(worker: int) -> None:

@@ -130,7 +130,8 @@ class DataSettings(SourceOptions):
     deadline: float = Field(60.0, gt=0, le=86400)
     """The timeout for decoding one clip, in seconds."""
     workers: int | None = Field(None, ge=0)
-    """Data loader workers (`num_workers`). Default: half the cores, 8 at most."""
+    """Data loader workers (`num_workers`). Default: half the cores, 8 at most; or for a GPU or IPUs, all but
+    one of the process's share, 32 at most."""
     store: str | None = None
     """A cache of frames or features: train from [stores](stores.md) in this folder, which are first filled or
     updated. `auto` keeps them in the cache folder."""

@@ -14,7 +14,7 @@ from torch import Tensor
 from freezeframe import __version__
 from freezeframe.batch import Embeddings, Features, batch_size_of, select
 from freezeframe.core.console import warn_once
-from freezeframe.core.errors import ConfigError, DataError, MediaError, MediaErrorKind, TrainingError
+from freezeframe.core.errors import ConfigError, DataError, MediaError
 from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.errors import SkippedClips
 from freezeframe.datasets.inputs import StoredVideo
@@ -29,7 +29,7 @@ from freezeframe.evaluation.scoring import (
     retrieval_per_video,
     score_retrieval,
 )
-from freezeframe.inference.embedder import Embedder, encode_videos, free_device_for
+from freezeframe.inference.embedder import Embedder, encode_videos
 from freezeframe.inference.inputs import eval_transform
 from freezeframe.inference.rescoring import reranked_scorers
 from freezeframe.inference.settings import EvalSettings, WindowSettings
@@ -135,7 +135,6 @@ class Evaluator:
         settings = self._settings.model_copy(update={"rescore": "none"})
         results = self._score(catalogue, settings, skipped, Rescoring("none", 1.0)).results
         self._sweep.pause()
-        self._require_agreement(skipped)
         groups = {"t2v": results["t2v"], "v2t": results["v2t"]}
         if "first_stage" in results:
             groups["first_stage/t2v"] = results["first_stage"]["t2v"]
@@ -144,17 +143,6 @@ class Evaluator:
             groups[f"{setting}/t2v"] = row["t2v"]
             groups[setting] = {"clips_per_second": row["clips_per_second"]}
         return {f"{group}/{name}": value for group, metrics in groups.items() for name, value in metrics.items()}
-
-    def _require_agreement(self, skipped: SkippedClips) -> None:
-        """poprun's instances each validate alone, and a decoder may fail on just one of them."""
-        if self.embedder.backend.distributed.can_communicate:
-            return
-        for error in skipped.errors.values():
-            if error.kind in (MediaErrorKind.TIMED_OUT, MediaErrorKind.CRASHED):
-                raise TrainingError(
-                    f"{error}. Other instances may have scored it, and would then disagree on the best model. "
-                    "Remove it or raise data.deadline, and resume."
-                )
 
     def _shortlist_length(self, settings: EvalSettings) -> int:
         """How many of each query's best candidates the reranker reorders; 0 if it is not used."""
@@ -187,10 +175,12 @@ class Evaluator:
         results = dict(each[sweep.headline].results)
         if settings.is_sweep:
             sweep.pause()
-            results["sweep"] = [
+            rows = [
                 self._sweep_row(embedder, row, first_batch, with_tokens=shortlist > 0)
                 for embedder, row, (_, first_batch) in zip(sweep.embedders, each, embedded)
             ]
+            # Processes time different numbers of calls, and none may take its device away before all have finished.
+            results["sweep"] = self.embedder.backend.distributed.all_gather_object(rows)[0]
         return replace(each[sweep.headline], results=results)
 
     def _score_moments(
@@ -245,7 +235,6 @@ class Evaluator:
         views = min(self._settings.offsets, frames)  # A picture has one.
         seconds: list[float] = []
         with embedder.backend.session():
-            free_device_for(embedder, self._sweep.embedders)
             embedder.encode_clips(select(batch, slice(1)), None, with_tokens, views)  # Loading an IPU is not timed.
             while sum(seconds) < _SECONDS_TIMED and len(seconds) < _MOST_TIMINGS:
                 start = time.perf_counter()

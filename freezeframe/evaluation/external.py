@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from freezeframe.backends.distributed import DistributedContext
+from freezeframe.backends.settings import DEFAULT_EMBEDDING_BATCH
 from freezeframe.core.archives import Member, open_file
 from freezeframe.core.clips import ClipRef
 from freezeframe.core.console import ProgressBar
@@ -65,7 +66,7 @@ def evaluate_encoder(
     model: Encoder, catalogue: Catalogue, settings: EvalSettings, data: DataSettings, windows: WindowSettings
 ) -> Evaluation | MomentEvaluation:
     _refuse_own_settings(settings)
-    encoder = _BatchedEncoder(model, settings.batch_size, Reader(data.reader, data.deadline))
+    encoder = _BatchedEncoder(model, settings.batch_size or DEFAULT_EMBEDDING_BATCH, Reader(data.reader, data.deadline))
     skipped = SkippedClips(catalogue, data.strict, data.max_skipped)
 
     def encode_bank(captions: Catalogue) -> np.ndarray:

@@ -32,7 +32,6 @@ from freezeframe.core.errors import ConfigError, DataError, MediaError, ModelErr
 from freezeframe.datasets.catalogue import Catalogue, require_caption
 from freezeframe.datasets.clips import ClipDataset, EvalSamples, EvalView, errors_in
 from freezeframe.datasets.inputs import StoredText, StoredVideo
-from freezeframe.datasets.loader import worker_count
 from freezeframe.datasets.settings import DataSettings
 from freezeframe.inference.inputs import InputPlanner, eval_transform
 from freezeframe.inference.rescoring import DEFAULT_SHORTLIST
@@ -71,7 +70,8 @@ class Embedder:
         self.frames = model.frames_for(settings.unswept_frames, "eval.frames")
         self.reader = Reader(data.reader, data.deadline)
         self.planner = planner or InputPlanner(model, backend.capabilities)
-        self.encoder = backend.encoder(model.network, settings.batch_size, settings.precision)
+        self.batch_size = backend.embedding_batch_size(settings.batch_size, self.frames)
+        self.encoder = backend.encoder(model.network, self.batch_size, settings.precision)
         self.speech = SpeechModel(audio, list(model.speech_files)).to(backend.device.torch_device) if audio else None
 
     def with_frames(self, frames: int, model: Model | None = None) -> Embedder:
@@ -81,7 +81,7 @@ class Embedder:
         if model is not None:
             other.model = model
             other.planner = InputPlanner(model, self.backend.capabilities, self.planner.training)
-            other.encoder = self.backend.encoder(model.network, self.settings.batch_size, self.settings.precision)
+            other.encoder = self.backend.encoder(model.network, self.batch_size, self.settings.precision)
         return other
 
     def with_settings(self, settings: EmbedSettings, data: DataSettings) -> Embedder:
@@ -210,13 +210,12 @@ class Embedder:
 
     def rerank(self, text: Embeddings, video: Embeddings, pairs: np.ndarray) -> np.ndarray:
         """(P,): what the reranker adds to the cosine of each of `pairs` (P, 2), indices into `text` and `video`."""
-        device = self.backend.device.torch_device
+        upload = self.backend.device.upload
         gains = [torch.empty(0)]
         with self.backend.session(), torch.no_grad():
             for start in range(0, len(pairs), _PAIRS_AT_ONCE):
                 captions, clips = torch.from_numpy(pairs[start : start + _PAIRS_AT_ONCE]).T
-                own_text = map_tensors(lambda tensor: tensor.to(device), select(text, captions))
-                own_video = map_tensors(lambda tensor: tensor.to(device), select(video, clips))
+                own_text, own_video = upload(select(text, captions)), upload(select(video, clips))
                 gains.append(self.model.network.rerank_pairs(own_text, own_video).cpu())
         return torch.cat(gains).numpy()
 
@@ -243,7 +242,7 @@ def encode_videos(
     datasets = [embedder.dataset(catalogue) for embedder in embedders]
     datasets[1:] = [replace(dataset, audio=None) for dataset in datasets[1:]]  # All share the first one's audio.
     only_stored = all(isinstance(dataset.video, StoredVideo) for dataset in datasets)
-    workers = 0 if only_stored else worker_count(first.data.workers)
+    workers = 0 if only_stored else backend.loader_workers(first.data.workers)
     own = np.array(backend.distributed.shard(list(range(len(catalogue)))), np.int64)
     # Pictures are batched apart as single frames, unless every batch must have one shape.
     is_picture = catalogue.is_picture[own] & (not backend.capabilities.static_shapes)
@@ -256,15 +255,15 @@ def encode_videos(
         readable = batch["error"][:, 0] == 0
         if not readable.any():
             return
+        kept = slice(None) if readable.all() else readable  # A mask would copy the batch out of pinned memory.
         views = [EvalSamples.view_of(batch, number) for number in range(len(embedders))]
         audio = audio_of(first.speech.encode_waveforms(views[0])) if first.speech else None
         for number, (embedder, view) in enumerate(zip(embedders, views)):
-            video = select(video_of(view), readable)
+            video = select(video_of(view), kept)
             if reverse:
                 video = _reversed(video, offsets)
             first_batches.setdefault(number, video)
-            free_device_for(embedder, embedders)
-            embeddings = embedder.encode_clips(video, select(audio, readable), with_tokens, offsets)
+            embeddings = embedder.encode_clips(video, select(audio, kept), with_tokens, offsets)
             parts[number].append(_Part(batch["video_index"][readable].tolist(), embeddings))
 
     with backend.session(), ProgressBar("embedding video", len(own)) as bar:
@@ -273,7 +272,7 @@ def encode_videos(
             positions = [uniform_positions(1 if pictures else one.frames, offsets).ravel() for one in embedders]
             samples = EvalSamples([EvalView(*pair) for pair in zip(datasets, positions)], first.reader)
             videos = own[is_picture == pictures].tolist()
-            with backend.eval_batches(samples, videos, first.settings.batch_size, workers) as batches:
+            with backend.eval_batches(samples, videos, first.batch_size, workers) as batches:
                 for batch in batches:
                     for index, error in errors_in(batch, catalogue).items():
                         errors[index] = error
@@ -289,14 +288,6 @@ def encode_videos(
 
 def _reversed(video: Tensor | Features, views: int) -> Tensor | Features:
     return map_tensors(lambda tensor: tensor.unflatten(1, (views, -1)).flip(2).flatten(1, 2), video)
-
-
-def free_device_for(embedder: Embedder, embedders: Sequence[Embedder]) -> None:
-    """Compiled programs cannot share IPUs."""
-    if embedder.backend.capabilities.static_shapes:
-        for other in embedders:
-            if other.encoder is not embedder.encoder:
-                other.encoder.pause()
 
 
 class _Part(NamedTuple):

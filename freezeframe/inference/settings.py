@@ -20,8 +20,8 @@ class EmbedSettings(Settings):
     """Input resolutions to sweep, in pixels."""
     offsets: int = Field(1, gt=0, le=64)
     """Multi-view testing: embed each clip this many times, from evenly shifted frames, and take the mean."""
-    batch_size: PositiveInt = 8
-    """Clips embedded at once. It does not change the score."""
+    batch_size: PositiveInt | None = None
+    """Clips embedded at once. It does not change the score. Default: 8, or on a CUDA GPU as many as have 256 frames."""
     precision: EmbedPrecision = "fp32"
     """Mixed precision or quantization. Fewer bits are faster, but move scores slightly. `int8` is for CPUs."""
 

@@ -14,7 +14,6 @@ from freezeframe.core.clips import ClipRef
 from freezeframe.core.errors import MediaError
 from freezeframe.core.host import map_ahead
 from freezeframe.datasets.inputs import read_clip
-from freezeframe.datasets.loader import worker_count
 from freezeframe.inference.embedder import Embedder, require_finite
 from freezeframe.inference.inputs import eval_transform
 from freezeframe.inference.moments import WindowVectors, window_bounds
@@ -47,7 +46,7 @@ class WindowEmbedder:
         self._embedder = embedder
         self._with_tokens = with_tokens
         self._transform = eval_transform(embedder.model)
-        self._workers = max(1, worker_count(embedder.data.workers))
+        self._workers = max(1, embedder.backend.loader_workers(embedder.data.workers))
 
     def embed_files(
         self, paths: Iterable[str], window: float, stride: float

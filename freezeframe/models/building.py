@@ -79,7 +79,7 @@ def _load_whole_model(name: str, settings: ModelSettings) -> tuple[LoadedWeights
         return _load_open_clip(name, read_tensors(file), repository, settings)
     if library := library_of(repository, is_ours):
         if settings.max_tokens or settings.tokenizer:
-            raise ConfigError(f"{name} has a processor of its own. Remove model.max_tokens and model.tokenizer.")
+            raise ConfigError(f"{name} has a processor of its own. Set model.max_tokens and model.tokenizer to null.")
         architecture, tensors, tokenizer = import_external(library, name)
         return LoadedWeights(name, architecture, tensors, ["logit_bias"]), tokenizer
     if not is_ours:
@@ -247,7 +247,7 @@ def _fit_tokenizer(tokenizer: Tokenizer, weights: LoadedWeights, max_tokens: int
     if max_tokens is None or max_tokens == tokenizer.max_tokens:
         return tokenizer
     if tokenizer.always_pad:
-        raise ConfigError(f"This model needs its text padded to {config.positions} tokens. Remove model.max_tokens.")
+        raise ConfigError(f"This model needs its text padded to {config.positions} tokens. Set model.max_tokens=null.")
     if max_tokens > config.positions:
         raise ConfigError(f"model.max_tokens={max_tokens}, but the text backbone has {config.positions} positions.")
     return Tokenizer(tokenizer.definition, tokenizer.pad_id, max_tokens)

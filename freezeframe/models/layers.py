@@ -18,6 +18,8 @@ from freezeframe.models.architecture import TransformerConfig
 
 # The logit of a masked position. It is finite even in float16, because an infinity trips an IPU's exceptions.
 MASKED = -1e4
+# CUDA's fused attention fails on more sequences than this. Temporal attention has one for each patch of each clip.
+_MOST_FUSED_SEQUENCES = 65_535
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -148,7 +150,7 @@ class Attention(UsesKernels):
         q, k, v = (x.reshape(*x.shape[:2], self.heads, -1).transpose(1, 2) for x in (q, k, v))
         if bias is not None:
             bias = bias.to(q.dtype)
-        if self.kernels.fused_attention:
+        if self.kernels.fused_attention and not _is_too_many_to_fuse(q):
             attended = F.scaled_dot_product_attention(q, k, v, bias, self.dropout if self.training else 0.0)
         else:
             logits = (q * q.shape[-1] ** -0.5) @ k.transpose(-1, -2)
@@ -156,6 +158,10 @@ class Attention(UsesKernels):
                 logits = logits + bias
             attended = dropout(logits.softmax(dim=-1), self.dropout, self.training) @ v
         return attended.transpose(1, 2).reshape(shape)
+
+
+def _is_too_many_to_fuse(q: Tensor) -> bool:
+    return q.is_cuda and q.shape[0] > _MOST_FUSED_SEQUENCES
 
 
 class Mlp(nn.Module):

@@ -5,12 +5,24 @@ from __future__ import annotations
 import copy
 import math
 from functools import partial
-from typing import Any, Callable, Iterator, Mapping, NamedTuple
+from typing import Any, Callable, Iterator, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from freezeframe.batch import Batch, Features, Mix, Targets, concatenate, map_tensors, overlap, split
+from freezeframe.batch import (
+    Batch,
+    Embeddings,
+    Features,
+    Mix,
+    Pairs,
+    Targets,
+    Text,
+    concatenate,
+    map_tensors,
+    overlap,
+    split,
+)
 from freezeframe.core.errors import ModelError
 from freezeframe.core.plugins import validate_options
 from freezeframe.core.seeding import seed_for
@@ -18,58 +30,13 @@ from freezeframe.models.backbones import Backbone
 from freezeframe.models.dual_encoder import DualEncoder
 from freezeframe.models.layers import l2_normalize
 from freezeframe.models.losses import Direction, Loss, LossInputs, LossTerms, losses
+from freezeframe.models.memory_bank import MemoryBank
 from freezeframe.models.settings import LossSettings
-
-
-class Pairs(NamedTuple):
-    """The embeddings of a batch. Those of several micro-batches or ranks can be concatenated."""
-
-    text: Tensor  # (B, E)
-    video: Tensor  # (B, E)
-    targets: Targets
-    negatives: Tensor | None = None  # (B, E): hard negative captions
 
 
 class Encoded(NamedTuple):
     pairs: Pairs
     local_terms: LossTerms  # The loss terms that compare samples only within their own micro-batch.
-
-
-class MemoryBank(nn.Module):
-    """A queue of the latest embeddings, which serve as further negatives and get no gradient."""
-
-    texts: Tensor
-    videos: Tensor
-    video_id: Tensor
-    caption_id: Tensor
-    span: Tensor
-
-    def __init__(self, size: int, embed_dim: int) -> None:
-        super().__init__()
-        for name in ("texts", "videos"):
-            self.register_buffer(name, torch.zeros(size, embed_dim))
-        for name in ("video_id", "caption_id"):
-            self.register_buffer(name, torch.full((size,), -1, dtype=torch.int32))  # -1 marks an empty slot.
-        self.register_buffer("span", torch.zeros(size, 3, dtype=torch.int32))
-
-    def forward(self, pairs: Pairs) -> Pairs:
-        """Returns the batch followed by the bank, and pushes the batch into the bank."""
-        targets = pairs.targets
-        ids = Targets(self._push(self.video_id, targets.video_id), self._push(self.caption_id, targets.caption_id))
-        if targets.span is not None:
-            ids = ids._replace(span=self._push(self.span, targets.span))
-        return Pairs(self._push(self.texts, pairs.text), self._push(self.videos, pairs.video), ids)
-
-    def restore(self, state: Mapping[str, Tensor]) -> None:
-        """Version 1 kept no spans. Empty ones overlap nothing, which is right, because it had no segments."""
-        self.load_state_dict({"span": self.span, **state})
-
-    @staticmethod
-    def _push(queue: Tensor, new: Tensor) -> Tensor:
-        # A ring buffer would need an index that changes, and an IPU's buffers can only be copied whole.
-        joined = torch.cat([new.to(queue.dtype), queue])
-        queue.copy_(joined[: len(queue)].detach())
-        return joined
 
 
 class LogitScaleCap(nn.Module):
@@ -128,6 +95,11 @@ class Objective(nn.Module):
         named = [*self.network.named_parameters(), *self.loss.named_parameters(prefix="loss")]
         return ((name, parameter) for name, parameter in named if parameter.requires_grad)
 
+    def loss_parameters(self) -> list[nn.Parameter]:
+        """The trainable parameters that the loss reads directly, and not through embeddings."""
+        parameters = [self.network.logit_scale, self.network.logit_bias, *self.loss.parameters()]
+        return [parameter for parameter in parameters if parameter.requires_grad]
+
     def term_names(self) -> list[str]:
         """The keys of `forward`'s result without a reranker, found by running a copy of the loss on a dummy batch."""
         ones, embeddings = torch.ones(2, 2), torch.ones(2, self.network.architecture.embed_dim)
@@ -145,24 +117,18 @@ class Objective(nn.Module):
         if self.cap is not None:
             self.network.logit_scale.data.clamp_(max=self.cap.maximum)
 
-    def encode(self, batch: Batch, frozen_batch_size: int | None = None) -> Encoded:
-        """A frozen backbone runs on `frozen_batch_size` samples at a time, if that is given."""
+    def encode(self, batch: Batch, frozen_batch_size: int | None = None, video_first: bool = False) -> Encoded:
+        """A frozen backbone runs on `frozen_batch_size` samples at a time, if that is given.
+
+        `video_first` is for a pipeline of IPUs, whose stages follow the order in which layers are called.
+        """
         network = self.network
-        text_features = partial(network.text_features, with_tokens=True)
-        # A pipeline of IPUs can run a backbone only once, so hard negatives join the captions.
-        captions = batch.text if batch.negatives is None else concatenate([batch.text, batch.negatives])
-        text = network.text_heads(_extract(text_features, network.text, captions, frozen_batch_size), with_tokens=True)
-        negatives = None
-        if batch.negatives is not None:
-            text, (negatives, *_) = split(text, len(batch.targets.video_id))
-
-        patch_dropout = self.patch_dropout if network.training else 0.0
-        video_features = partial(network.video_features, with_tokens=True, patch_dropout=patch_dropout)
-        features = _extract(video_features, network.video, batch.video, frozen_batch_size)
-        if self.mixes_features and batch.targets.mix is not None:
-            features = map_tensors(partial(_mixed, batch.targets.mix), features)
-        video = network.video_heads(features, batch.audio, with_tokens=True)
-
+        if video_first:
+            video = self._encode_video(batch, frozen_batch_size)
+            text, negatives = self._encode_text(batch, frozen_batch_size)
+        else:
+            text, negatives = self._encode_text(batch, frozen_batch_size)
+            video = self._encode_video(batch, frozen_batch_size)
         pairs = Pairs(text.vector, video.vector, batch.targets, negatives)
         if network.reranker is None:
             return Encoded(pairs, {})
@@ -171,6 +137,41 @@ class Objective(nn.Module):
             similarity = text.vector @ video.vector.t() + network.rerank_all_pairs(text, video)
             terms = self._loss_terms(pairs._replace(negatives=None), pairs.targets, similarity, similarity.t())
         return Encoded(pairs, {f"reranker/{name}": term for name, term in terms.items()})
+
+    def with_frozen_features(self, batch: Batch, frozen_batch_size: int) -> Batch:
+        """The batch with each frozen backbone's features in place of its inputs, so that `encode` skips it."""
+        if self.network.text.is_frozen():
+            text, *negatives = split(self._text_features(batch, frozen_batch_size), len(batch.targets.video_id))
+            batch = batch._replace(text=text, negatives=negatives[0] if negatives else None)
+        # A reranker's pooling of patches belongs to `video_features`, and must not be applied twice.
+        if self.network.video.is_frozen() and not self.network.needs_video_tokens:
+            batch = batch._replace(video=self._video_features(batch, frozen_batch_size))
+        return batch
+
+    def _encode_text(self, batch: Batch, frozen_batch_size: int | None) -> tuple[Embeddings, Tensor | None]:
+        """The captions, and the vectors of any hard negatives."""
+        text = self.network.text_heads(self._text_features(batch, frozen_batch_size), with_tokens=True)
+        if batch.negatives is None:
+            return text, None
+        captions, negatives = split(text, len(batch.targets.video_id))
+        return captions, negatives.vector
+
+    def _encode_video(self, batch: Batch, frozen_batch_size: int | None) -> Embeddings:
+        features = self._video_features(batch, frozen_batch_size)
+        if self.mixes_features and batch.targets.mix is not None:
+            features = map_tensors(partial(_mixed, batch.targets.mix), features)
+        return self.network.video_heads(features, batch.audio, with_tokens=True)
+
+    def _text_features(self, batch: Batch, frozen_batch_size: int | None) -> Features:
+        # A pipeline of IPUs can run a backbone only once, so hard negatives join the captions.
+        text: Text | Features = batch.text if batch.negatives is None else concatenate([batch.text, batch.negatives])
+        extract = partial(self.network.text_features, with_tokens=True)
+        return _extract(extract, self.network.text, text, frozen_batch_size)
+
+    def _video_features(self, batch: Batch, frozen_batch_size: int | None) -> Features:
+        patch_dropout = self.patch_dropout if self.network.training else 0.0
+        extract = partial(self.network.video_features, with_tokens=True, patch_dropout=patch_dropout)
+        return _extract(extract, self.network.video, batch.video, frozen_batch_size)
 
     def forward(self, encoded: Encoded, memory_bank: MemoryBank | None = None) -> LossTerms:
         # They are unit vectors already. Normalising here as well keeps the rounding that released runs resume with.

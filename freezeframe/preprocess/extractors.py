@@ -27,7 +27,7 @@ from freezeframe.inference.inputs import InputPlanner, eval_transform
 from freezeframe.inference.settings import EmbedSettings
 from freezeframe.media.frames import encode_jpeg, is_picture, uniform_positions
 from freezeframe.media.reading import Reader
-from freezeframe.models.architecture import AudioConfig
+from freezeframe.models.architecture import DEFAULT_FRAMES, AudioConfig
 from freezeframe.models.building import build_model
 from freezeframe.models.dual_encoder import Model
 from freezeframe.models.settings import ModelSettings, SpeechSettings
@@ -66,9 +66,14 @@ class Context:
     def planner(self) -> InputPlanner:
         return InputPlanner(self.model, self.backend.capabilities)
 
+    @property
+    def batch_size(self) -> int:
+        """The clips that extractors get at once."""
+        return self.backend.embedding_batch_size(self.embedding.batch_size, self.settings.num_frames or DEFAULT_FRAMES)
+
     @cached_property
     def encoder(self) -> TorchEncoder:
-        return self.backend.encoder(self.model.network, self.embedding.batch_size, self.embedding.precision)
+        return self.backend.encoder(self.model.network, self.batch_size, self.embedding.precision)
 
 
 class Extractor(ABC):

@@ -39,11 +39,14 @@ class Workload:
     setup_seconds: float
     calls: int = 0
 
-    def time_call(self) -> float:
+    def time_call(self, count: int = 1) -> float:
+        """The mean seconds of so many calls. As in training, the host does not wait for the device in between."""
         start = time.perf_counter()
-        self.learner.train(self.batches[self.calls % len(self.batches)], self.calls, 1.0)
-        self.calls += 1
-        return time.perf_counter() - start
+        for _ in range(count):
+            losses = self.learner.train(self.batches[self.calls % len(self.batches)], self.calls, 1.0)
+            self.calls += 1
+        losses.wait()
+        return (time.perf_counter() - start) / count
 
     def flops_per_sample(self) -> float:
         """Model FLOPs: those of the matmuls that a step needs, not counting any recomputation."""
@@ -73,6 +76,8 @@ def workload(job: Job) -> Iterator[Workload]:
             with data.batches(Phase(task.shape.frames, range(steps)), steps, workers=0) as loader:
                 # A loader may reuse its buffers.
                 batches = [{name: tensor.clone() for name, tensor in batch.items()} for batch in loader]
+            if backend.device.pins_memory:
+                batches = [{name: tensor.pin_memory() for name, tensor in batch.items()} for batch in batches]
             start = time.perf_counter()
             with closing(task.learner(backend)) as learner:
                 yield Workload(task, embedder, learner, batches, time.perf_counter() - start)

@@ -25,7 +25,10 @@ class Callback:
         """Called before the first step, also of a resumed run."""
 
     def on_step_end(self, run: Trainer, losses: Mapping[str, float]) -> None:
-        """`losses` has this process's `loss` and each `loss/TERM`. IPUs call it once in `ipu.device_iterations`."""
+        """`losses` has this process's `loss` and each `loss/TERM`. IPUs call it once in `ipu.device_iterations`.
+
+        Overriding it makes the host wait for a GPU at every step.
+        """
 
     def on_log(self, run: Trainer, metrics: Mapping[str, float]) -> None:
         """Called with each row of `metrics.jsonl`, of training or of validation. Its step is `run.step`."""
@@ -38,6 +41,10 @@ class Callback:
 
     def on_train_end(self, run: Trainer) -> None:
         """Called after the last checkpoint, but not if an error or a signal ended the run."""
+
+
+def watches_steps(callback: Callback) -> bool:
+    return getattr(callback.on_step_end, "__func__", None) is not Callback.on_step_end
 
 
 def checked_callbacks(callbacks: Callback | Iterable[Callback]) -> list[Callback]:
@@ -120,6 +127,8 @@ class WandbLogger(Callback):
                 f"Weights & Biases did not start ({first_line(error)}). Run `wandb login`, or set WANDB_MODE=offline."
             ) from None
         stack.callback(self._run.finish)
+        # Its own step counter cannot go back, and it would drop the rows that a resumed run logs again.
+        self._run.define_metric("*", step_metric="step")
 
     def on_log(self, run: Trainer, metrics: Mapping[str, float]) -> None:
-        self._run.log(dict(metrics), step=run.step)
+        self._run.log({**metrics, "step": run.step})

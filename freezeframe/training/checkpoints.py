@@ -35,7 +35,8 @@ from freezeframe.training.settings import Job
 FORMAT_VERSION = 2
 # These change where, how fast or for how long a run goes, but not what its steps are.
 _FREE_ON_RESUME = (
-    *("output", "backend", "threads", "products", "log", "train.precision", "train.compile", "train.recompute"),
+    *("output", "backend", "threads", "tf32", "products", "log"),
+    *("train.precision", "train.compile", "train.recompute", "ipu.layout", "ipu.profile"),
     *("eval.batch_size", "eval.time_order", "train.bank_size", "index"),
     *("train.epochs", "train.max_steps", "train.max_minutes", "train.patience", "train.validate_every"),
     *("train.checkpoint_every", "train.keep_checkpoints"),
@@ -143,7 +144,6 @@ class Checkpointer:
         self, job: Job, folder: RunFolder, model: Model, identity: RunIdentity, distributed: DistributedContext
     ) -> None:
         self._folder = folder
-        self._distributed = distributed
         self._keep = job.train.keep_checkpoints
         self._saver = ModelSaver(model, folder.checkpoints / ".unchanging") if distributed.is_main else None
         self._description = {
@@ -154,11 +154,13 @@ class Checkpointer:
         }
 
     def save_best(self, step: int, notes: Mapping[str, float]) -> None:
-        self._distributed.on_main(lambda: self._saver.save(self._folder.model, step, notes) if self._saver else None)
+        if self._saver is not None:
+            self._saver.save(self._folder.model, step, notes)
 
     def save(self, state: TrainState, learner_state: dict[str, Tensor]) -> Path:
         target = self._folder.checkpoints / f"step-{state.step:08d}"
-        self._distributed.on_main(lambda: self._write(target, state, learner_state))
+        if self._saver is not None:
+            self._write(target, state, learner_state)
         return target
 
     def _write(self, target: Path, state: TrainState, learner_state: dict[str, Tensor]) -> None:

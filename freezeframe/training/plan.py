@@ -1,15 +1,19 @@
-"""`freezeframe plan`: how a config would be placed on a pipeline of IPUs. It needs no SDK."""
+"""`freezeframe plan`: how a config would be placed on a pipeline of IPUs, and what it would cost. It needs no SDK."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from dataclasses import replace
+from typing import Any, Callable
 
-from freezeframe.backends.base import BatchLayout
-from freezeframe.backends.costs import layer_costs
-from freezeframe.backends.ipu.placement import CAPACITY, Pipeline
+from freezeframe.backends.base import BatchLayout, parameter_groups
+from freezeframe.backends.costs import LayerCost
+from freezeframe.backends.ipu.memory import CAPACITY
+from freezeframe.backends.ipu.placement import KNOWN_TO_FIT, IpuLoad, Pipeline, pipeline_for, plan_pipeline
 from freezeframe.backends.settings import (
+    IPU_CAPABILITIES,
     IPUS_PER_PROCESS,
+    Feature,
     IpuSettings,
     require_attachable,
     require_full_pipeline,
@@ -18,43 +22,52 @@ from freezeframe.backends.settings import (
 from freezeframe.training.settings import Job
 from freezeframe.training.task import build_task, synthetic_catalogue
 
+# Graphcore quotes 250 TFLOP/s in 16 bits for a Mk2 IPU. The rest is assumed, since no IPU has been timed.
+_PEAK_TFLOPS = {"fp16": 250.0, "fp32": 62.5}
+_ASSUMED_SHARE_OF_PEAK = 0.2
+_LARGEST_BATCH_TRIED = 4096
+
 
 def plan(job: Job) -> dict[str, Any]:
     """Raises for what PopTorch is sure to refuse. Running out of memory is only estimated, and goes in `overflow`."""
     ipu = job.ipu or IpuSettings()
     count = ipu.ipus_per_replica
     instances = math.ceil(count * ipu.replicas / IPUS_PER_PROCESS)
+    IPU_CAPABILITIES.require(job.features(uses_store=False))
     require_full_pipeline(ipu, job.train.accumulation)
     if job.backend != "ipu-model":
         require_attachable(ipu, instances)
 
     layout = BatchLayout.of(job.train, ipu)
     task = build_task(job, layout, synthetic_catalogue(64))
-    costs = layer_costs(task.model.network, layout.micro_batch, task.shape, task.objective.patch_dropout)
-    pipeline = Pipeline(costs, ipu, ipu.replicas // instances)
+    IPU_CAPABILITIES.require([Feature.EXTERNAL_MODEL] if task.model.network.video.is_external else [])
+    parameter_groups(task.objective, task.model.new_parameters, job.train)  # It refuses a model that cannot train.
+    pipeline = pipeline_for(task.objective, job.train, task.shape, ipu, ipu.replicas // instances)
     loads = pipeline.loads()
-    stages = stage_count(pipeline.ipu_of_layer)
-    balance = sum(load.flops for load in loads) / (count * max(load.flops for load in loads))
+    work = [sum(_device_flops(layer, ipu) for layer in load.layers) for load in loads]
+    stages = stage_count(pipeline.placement.in_order)
+    balance = sum(work) / (count * max(work))
     # Filling and draining the pipeline take as long as one more micro-batch for each stage after the first.
     filled = layout.accumulation / (layout.accumulation + stages - 1)
-    text_layers = len(costs["text"])
+    passes = 2 if layout.grad_cache else 1
+    assumed_tflops = _ASSUMED_SHARE_OF_PEAK * _PEAK_TFLOPS[ipu.weights]
+    seconds_per_step = passes * layout.accumulation / filled * max(work) / (assumed_tflops * 1e12)
+
+    def resized(micro_batch: int) -> Pipeline:
+        factor = micro_batch / layout.micro_batch
+        costs = {name: [layer.scaled(factor) for layer in layers] for name, layers in pipeline.costs.items()}
+        return replace(pipeline, costs=costs)
+
     return {
         "estimate": True,
         "model": task.describe_model(),
         "frames": task.shape.frames,
         "tokens": task.shape.tokens,
-        "ipus": [
-            {
-                "layers": load.layers,
-                "memory_mb": {
-                    kind: round(size / 1e6, 1) for kind, size in {**load.memory, "total": load.total}.items()
-                },
-                "forward_gflop": round(load.flops / 1e9, 3),
-            }
-            for load in loads
-        ],
+        "ipus": [_describe_load(load) for load in loads],
         "capacity_mb": CAPACITY / 1e6,
-        "placement": {"text": pipeline.ipu_of_layer[:text_layers], "video": pipeline.ipu_of_layer[text_layers:]},
+        "placement": pipeline.placement.model_dump(),
+        "is_graphcores_placement": pipeline.is_graphcores,
+        "memory_proportion": pipeline.memory_proportion,
         "stages": stages,
         "balance": round(balance, 3),
         "fill": round(filled, 3),
@@ -62,11 +75,48 @@ def plan(job: Job) -> dict[str, Any]:
         "total_ipus": count * ipu.replicas,
         "least_instances": instances,
         "micro_batch": layout.micro_batch,
+        "largest_micro_batch": _largest(lambda size: _replanned(resized(size)).fullness() <= 1),
+        "largest_cautious_micro_batch": _largest(lambda size: resized(size).fullness() <= KNOWN_TO_FIT),
         "accumulation": layout.accumulation,
         "replicas": layout.replicas,
         "device_iterations": layout.steps_per_call,
         "rows_per_step": layout.samples_per_step,
         "rows_per_call": layout.samples_per_call,
         "negatives": task.negatives,
+        "passes_per_step": passes,
+        "assumed_tflops_per_ipu": assumed_tflops,
+        "estimated_clips_per_second": round(layout.samples_per_step / seconds_per_step),
+        "caution": pipeline.caution(),
         "overflow": pipeline.overflow(),
     }
+
+
+def _device_flops(layer: LayerCost, ipu: IpuSettings) -> int:
+    """For one micro-batch, with any recomputation."""
+    is_recomputed = layer.has_backward and ipu.recompute != "none" and ipu.ipus_per_replica > 1
+    return layer.training_flops + (layer.flops if is_recomputed else 0)
+
+
+def _describe_load(load: IpuLoad) -> dict[str, Any]:
+    return {
+        "layers": [layer.name for layer in load.layers],
+        "memory_mb": {kind: round(size / 1e6, 1) for kind, size in {**load.memory, "total": load.total}.items()},
+        "forward_gflop": round(sum(layer.flops for layer in load.layers) / 1e9, 3),
+    }
+
+
+def _replanned(pipeline: Pipeline) -> Pipeline:
+    """With its layers placed anew, unless the config places them."""
+    return plan_pipeline(pipeline.costs, pipeline.estimate)
+
+
+def _largest(fits: Callable[[int], bool]) -> int:
+    """The largest micro-batch that fits, by bisection; or 0."""
+    fitting, too_large = 0, _LARGEST_BATCH_TRIED + 1
+    while too_large - fitting > 1:
+        size = (fitting + too_large) // 2
+        if fits(size):
+            fitting = size
+        else:
+            too_large = size
+    return fitting

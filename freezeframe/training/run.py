@@ -47,7 +47,7 @@ def run_training(
     if job.ipu and job.ipu.compile_only:
         return compile_programs(job, backend)
     distributed, folder = backend.distributed, RunFolder(job.output)
-    with ExitStack() as stack, backend.session(), quiet(not distributed.is_main, warnings=distributed.can_communicate):
+    with ExitStack() as stack, backend.session(), quiet(not distributed.is_main, warnings=True):
         stack.enter_context(kept_heap())
         if distributed.is_main:
             # torchrun starts the same command again after losing a worker. That must resume, and not start afresh.
@@ -81,8 +81,6 @@ def _require_possible(job: Job, backend: Backend) -> None:
             require(package, f"log.{package}")
     if job.ipu and job.ipu.synthetic_data:
         raise ConfigError("With ipu.synthetic_data the device sends back no loss. Use it with `freezeframe bench`.")
-    if job.train.max_minutes and not backend.distributed.can_communicate:
-        raise ConfigError("Instances could not agree on when train.max_minutes is over. Use train.max_steps.")
 
 
 def _run(job: Job, folder: RunFolder, backend: Backend, resume: bool, callbacks: Sequence[Callback]) -> dict[str, Any]:
@@ -211,7 +209,7 @@ def _score_best_model(
     if distributed.is_main:
         weights, _ = read_model(folder.model)
         network.load_merged_weights(weights.tensors)
-    distributed.broadcast(network)  # poprun's other instances get nothing, and only keep their devices in step.
+    distributed.broadcast(network)
     # The run's length caps the query bank, so that embedding it is always a small part of the run's time.
     bank_size = min(task.job.train.bank_size, summary["steps"] * task.layout.samples_per_step)
     bank = embedder.encode_query_bank(splits.train, bank_size) if bank_size else None

@@ -131,7 +131,6 @@ class Job(MachineSettings):
             Feature.AUDIO: self.model.audio is not None,
             Feature.RERANKER: self.model.reranker is not None,
             Feature.STORED_FEATURES: uses_store and self.data.store is not None and self.train.freeze_video == "all",
-            Feature.GRAD_CACHE: self.train.cache_embeddings,
             Feature.COMPILE: self.train.compile,
             Feature.RECOMPUTE: self.train.recompute,
             Feature.AUTOCAST: self.train.precision != "auto",

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Callable, Mapping
 
 from freezeframe.backends.distributed import DistributedContext
+from freezeframe.backends.ipu.instances import Instances
 from freezeframe.core.console import logger, quiet
 from freezeframe.core.errors import ConfigError, DataError, StorageError
 from freezeframe.core.fingerprints import fingerprint_text
@@ -65,7 +66,7 @@ def _fill_stores(
 
     Nothing is held out, so that one store serves every seed.
     """
-    if not distributed.can_communicate:
+    if isinstance(distributed, Instances) and distributed.world_size > 1:
         raise ConfigError("poprun's instances cannot share this work. Run `freezeframe preprocess` first.")
     if root is not None and is_store(root):
         raise StorageError(f"{root} is a store itself. Name the folder that holds it.")
@@ -89,7 +90,7 @@ def _fill_stores(
                 extractors,
                 distributed,
                 workers,
-                job.eval.batch_size,
+                context.batch_size,
                 job.data,
             )
             # A video may have moved to another split, and a cached table's name changes with its folder.

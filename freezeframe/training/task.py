@@ -18,7 +18,7 @@ from freezeframe.core.errors import ConfigError, TrainingError
 from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.clips import TrainingSamples
 from freezeframe.datasets.inputs import FrameCache
-from freezeframe.datasets.loader import RunSampler, worker_count
+from freezeframe.datasets.loader import RunSampler
 from freezeframe.datasets.mixup import Mixup
 from freezeframe.datasets.registry import open_first
 from freezeframe.datasets.settings import Source
@@ -152,7 +152,7 @@ class TrainingData:
             neighbours=self.neighbours,
             group_size=job.train.mine_negatives or 1,
         )
-        with backend.training_batches(self._samples, keys, job.train, worker_count(workers)) as batches:
+        with backend.training_batches(self._samples, keys, job.train, backend.loader_workers(workers)) as batches:
             yield batches if speech is None else map(speech.encode_waveforms, batches)
 
 
@@ -205,8 +205,7 @@ def _require_one_batch(samples: int, layout: BatchLayout) -> None:
     factors = {
         "train.batch_size": layout.micro_batch,
         "train.accumulation": layout.accumulation,
-        # Only torchrun's processes gather their negatives.
-        "the number of processes" if layout.gathers_negatives else "ipu.replicas": layout.replicas,
+        "ipu.replicas" if layout.on_ipus else "the number of processes": layout.replicas,
         "ipu.device_iterations": layout.steps_per_call,
     }
     to_lower = " or ".join(f"{name} ({count})" for name, count in factors.items() if count > 1)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import statistics
 import time
+from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Iterable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Mapping, NamedTuple, Sequence
 
-from freezeframe.backends.base import Learner
+from freezeframe.backends.base import Learner, Losses
 from freezeframe.backends.distributed import DistributedContext
 from freezeframe.batch import FlatBatch
 from freezeframe.core.console import ProgressBar, logger
@@ -21,8 +21,9 @@ from freezeframe.datasets.clips import errors_in
 from freezeframe.datasets.errors import DEFAULT_MAX_SKIPPED, SkippedClips
 from freezeframe.evaluation.evaluator import Evaluator
 from freezeframe.models.dual_encoder import DualEncoder
-from freezeframe.training.callbacks import Callback
+from freezeframe.training.callbacks import Callback, watches_steps
 from freezeframe.training.checkpoints import Checkpointer, TrainState
+from freezeframe.training.meter import Meter, mean_losses
 from freezeframe.training.task import Phase, Schedule, Task, TrainingData
 
 
@@ -31,6 +32,14 @@ class Status(NamedTuple):
 
     signal: int  # The number of a stop signal, or 0.
     stop_requested: bool  # By a callback or by `train.max_minutes`.
+
+
+class _Call(NamedTuple):
+    """A call of the learner whose losses have not been read yet."""
+
+    first_step: int
+    videos: list[int]
+    losses: Losses
 
 
 @dataclass
@@ -50,6 +59,8 @@ class Trainer:
     def __post_init__(self) -> None:
         self._settings = self.task.job.train
         self._meter = Meter()
+        self._unread: deque[_Call] = deque()
+        self._has_step_callback = any(map(watches_steps, self.callbacks))
         self._stop_requested = False
         self._has_unsaved_step = False
         data, train = self.task.job.data, self.data.clips.catalogue
@@ -80,10 +91,10 @@ class Trainer:
     def _fit_phase(self, phase: Phase) -> None:
         loader = self.data.batches(phase, self.schedule.steps_per_epoch, self.task.job.data.workers)
         bar = ProgressBar("step", self.schedule.last_step, phase.steps.start)
-        with loader as batches, deferred_signals(self.distributed.can_communicate) as stop, bar:
+        with loader as batches, deferred_signals() as stop, bar:
             for batch in self._meter.timed(batches):
-                losses = self._train_step(batch)
-                status = self._sync_step(stop.signal, batch, losses)
+                self._train_step(batch)
+                status = self._sync_step(stop.signal, batch)
                 bar.advance(self.task.layout.steps_per_call, self._meter.describe())
                 scheduled = self._validation_is_due()
                 is_last = self.step >= self.schedule.last_step or status.stop_requested
@@ -95,13 +106,13 @@ class Trainer:
                 if saving:
                     self._checkpoint()
                     # A signal or a request may have come meanwhile.
-                    status = self._agree(self.distributed.all_gather_object(self._own_status(stop.signal)))
+                    status, _ = self._agree(stop.signal)
                 if status.signal:
                     raise Interrupted(status.signal, f"Stopped after step {self.step}. Carry on with --resume.")
                 if status.stop_requested or self._stops_early():
                     return
 
-    def _train_step(self, batch: FlatBatch) -> dict[str, float]:
+    def _train_step(self, batch: FlatBatch) -> None:
         catalogue = self.data.clips.catalogue
         for video, error in errors_in(batch, catalogue).items():  # `data.strict` must stop the run before the step.
             self._skipped.add(video, error)
@@ -110,37 +121,48 @@ class Trainer:
         self._has_unsaved_step = False  # If the step fails, it leaves weights that must not be saved.
         seed = seed_for("dropout", self.task.job.seed, self.step)
         losses = self.learner.train(batch, seed, self.schedule.lr_factor(self.step))
-        if not math.isfinite(losses["loss"]):
-            raise TrainingError(
-                f"The loss or its gradient is not finite at step {self.step + 1}, on "
-                f"{some_of(map(catalogue.path, batch['video_id'].tolist()), 64)}. Nothing of this step "
-                "was saved. Lower train.lr, or train in 32 bits."
-            )
+        self._unread.append(_Call(self.step + 1, batch["video_id"].tolist(), losses))
+        # A GPU would stand idle while the host prepared its next step, if the host had waited for this one.
+        self._read_losses(wait=self._has_step_callback)
         self.state.step += self.task.layout.steps_per_call
         self._has_unsaved_step = True
-        self._notify("on_step_end", dict(losses))
-        return losses
+        if self._has_step_callback:
+            self._notify("on_step_end", losses.wait())
 
-    def _sync_step(self, signal: int, batch: FlatBatch, losses: dict[str, float]) -> Status:
-        """A step's one exchange between processes: their status, unreadable clips and losses."""
+    def _read_losses(self, wait: bool) -> None:
+        """Checks those that the device has finished, or with `wait` all of them. Nothing is saved before that."""
+        while self._unread and (wait or self._unread[0].losses.are_ready()):
+            call = self._unread.popleft()
+            losses = call.losses.wait()
+            if not math.isfinite(losses["loss"]):
+                raise TrainingError(
+                    f"The loss or its gradient is not finite at step {call.first_step}, on "
+                    f"{some_of(map(self.data.clips.catalogue.path, call.videos), 64)}. Nothing of this step "
+                    "was saved. Lower train.lr, or train in 32 bits."
+                )
+            self._meter.add_losses(losses)
+
+    def _sync_step(self, signal: int, batch: FlatBatch) -> Status:
+        """A step's exchange between processes. It is three integers, unless one of them has news of a bad clip."""
         errors = errors_in(batch, self.data.clips.catalogue)
         readable_again = self._skipped.errors.keys() & set(batch["video_id"].tolist())
-        gathered = self.distributed.all_gather_object((self._own_status(signal), errors, readable_again, losses))
-        statuses, all_errors, all_readable_again, all_losses = zip(*gathered)
-        for video in set().union(*all_readable_again):
-            self._skipped.errors.pop(video, None)
-        for rank_errors in all_errors:
-            for video, error in rank_errors.items():
-                self._skipped.add(video, error)
-        self._meter.add(_mean_losses(all_losses), self.task.layout.samples_per_call)
-        return self._agree(statuses)
+        status, is_news = self._agree(signal, has_news=bool(errors or readable_again))
+        if is_news:
+            all_errors, all_readable_again = zip(*self.distributed.all_gather_object((errors, readable_again)))
+            for video in set().union(*all_readable_again):
+                self._skipped.errors.pop(video, None)
+            for rank_errors in all_errors:
+                for video, error in rank_errors.items():
+                    self._skipped.add(video, error)
+        self._meter.count_training(self.task.layout.samples_per_call)
+        return status
 
-    def _own_status(self, signal: int) -> Status:
-        return Status(signal, self._stop_requested or time.monotonic() > self.deadline)
-
-    def _agree(self, statuses: Sequence[Status]) -> Status:
-        self._stop_requested = any(status.stop_requested for status in statuses)
-        return Status(max(status.signal for status in statuses), self._stop_requested)
+    def _agree(self, signal: int, has_news: bool = False) -> tuple[Status, bool]:
+        """The status of all processes, and whether any of them has news."""
+        wants_to_stop = self._stop_requested or time.monotonic() > self.deadline
+        signal, stop_requested, is_news = self.distributed.all_reduce_max([signal, int(wants_to_stop), int(has_news)])
+        self._stop_requested = bool(stop_requested)
+        return Status(signal, self._stop_requested), bool(is_news)
 
     def _reached(self, period: int) -> bool:
         """Whether the last call reached or crossed a multiple of `period` steps."""
@@ -178,6 +200,7 @@ class Trainer:
         self._notify("on_validation_end", metrics)
 
     def _checkpoint(self) -> None:
+        self._read_losses(wait=True)
         self.learner.sync()
         self.state.record_skipped(self._skipped.errors)
         path = self.checkpointer.save(self.state, self.learner.state())
@@ -193,7 +216,10 @@ class Trainer:
 
     def _log_training(self) -> None:
         lr_factor = self.schedule.lr_factor(self.step - self.task.layout.steps_per_call)
-        self._log({**self._meter.averages(), "lr": self._settings.lr * lr_factor})
+        self._read_losses(wait=True)
+        self._meter.count_training()
+        losses = mean_losses(self.distributed.all_gather_object(self._meter.losses()))
+        self._log({**losses, **self._meter.speed(), "lr": self._settings.lr * lr_factor})
         self._meter.reset()
 
     def _log(self, metrics: Mapping[str, float]) -> None:
@@ -221,52 +247,10 @@ class Trainer:
 
     @property
     def network(self) -> DualEncoder:
-        """With its latest weights. On IPUs, asking for it copies them from the device."""
+        """With its latest weights. On IPUs this copies them from the device, so all instances must ask alike."""
         self.learner.sync()
         return self.task.model.network
 
     def request_stop(self) -> None:
-        """Validates, saves and ends the run. One process may ask for all, except under poprun, where all must."""
+        """Validates, saves and ends the run. One process may ask for all."""
         self._stop_requested = True
-
-
-class Meter:
-    """Losses, throughput and the wait for data since the last `reset`. Validating and saving are not timed."""
-
-    def __init__(self) -> None:
-        self._arrival = 0.0
-        self.reset()
-
-    def reset(self) -> None:
-        self._losses: list[Mapping[str, float]] = []
-        self._clips = 0
-        self._seconds_waiting = self._seconds_training = 0.0
-
-    def timed(self, batches: Iterable[FlatBatch]) -> Iterator[FlatBatch]:
-        request = time.perf_counter()
-        for batch in batches:
-            self._arrival = time.perf_counter()
-            self._seconds_waiting += self._arrival - request
-            yield batch
-            request = time.perf_counter()
-
-    def add(self, losses: Mapping[str, float], clips: int) -> None:
-        self._seconds_training += time.perf_counter() - self._arrival
-        self._losses.append(losses)
-        self._clips += clips
-
-    def averages(self) -> dict[str, float]:
-        seconds = self._seconds_waiting + self._seconds_training
-        speed = {
-            "clips_per_second": round(self._clips / seconds, 3),
-            "data_wait": round(self._seconds_waiting / seconds, 4),
-        }
-        return {**_mean_losses(self._losses), **speed}
-
-    def describe(self) -> str:
-        template = "loss {loss:.3f}  {clips_per_second:.1f} clips/s  {data_wait:.0%} waiting for data"
-        return template.format_map(self.averages())
-
-
-def _mean_losses(losses: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    return {name: statistics.fmean(each[name] for each in losses) for name in losses[0]}

@@ -6,19 +6,20 @@ import logging
 import os
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any, ContextManager, Iterator, Mapping, Sized
 
 import torch
 from torch import Tensor
 
 from freezeframe.backends.base import Backend, BatchLayout, Encoder, Learner, SampleShape
-from freezeframe.backends.costs import layer_costs
 from freezeframe.backends.devices import Device
-from freezeframe.backends.distributed import DistributedContext
 from freezeframe.backends.ipu import sdk
-from freezeframe.backends.ipu.placement import CAPACITY, Pipeline
-from freezeframe.backends.ipu.programs import IpuEncoder, IpuLearner
+from freezeframe.backends.ipu.encoder import InferencePrograms, IpuEncoder
+from freezeframe.backends.ipu.grad_cache import GradCacheLearner
+from freezeframe.backends.ipu.learner import IpuLearner
+from freezeframe.backends.ipu.placement import pipeline_for
 from freezeframe.backends.settings import (
     IPU_CAPABILITIES,
     EmbedPrecision,
@@ -48,7 +49,10 @@ class IpuBackend(Backend):
         self.name = "ipu-model" if target.emulated else "ipu"
         self.reason = reason
         self.device = Device()
-        self.distributed = instances or DistributedContext()
+        self._programs = InferencePrograms(target)
+        self.distributed = target.distributed
+        if instances:
+            self.distributed = replace(instances, before_gathering=self._programs.join_others)
         if instances and instances.replicas != ipu.replicas:
             raise ConfigError(
                 f"poprun has --num-replicas {instances.replicas}, but ipu.replicas={ipu.replicas}. Make them equal."
@@ -61,8 +65,11 @@ class IpuBackend(Backend):
             where = "offline" if ipu.compile_only else f"{self.distributed.world_size} instance(s)"
             self.description = f"{ipu.replicas} replica(s) of {ipu.ipus_per_replica} IPU(s), {where}"
 
-    def session(self) -> ContextManager[None]:
-        return self.device.fork_rng()
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        instances = self._target.instances
+        with self.device.fork_rng(), instances.failing_together() if instances else nullcontext():
+            yield
 
     def batch_layout(self, settings: StepSettings) -> BatchLayout:
         require_full_pipeline(self._target.ipu, settings.accumulation)
@@ -79,15 +86,16 @@ class IpuBackend(Backend):
                 "PopTorch finds no IPU, and this model is too large to emulate in useful time. Check `gc-monitor` and "
                 "the V-IPU partition; or set backend=cpu to rehearse, or backend=ipu-model to emulate it anyway."
             )
-        costs = layer_costs(objective.network, settings.batch_size, shape, objective.patch_dropout)
-        if target.instances and target.ipu.ipus_per_replica > min(map(len, costs.values())):
+        pipeline = pipeline_for(objective, settings, shape, target.ipu, target.local_replicas)
+        if target.instances and target.ipu.ipus_per_replica > min(map(len, pipeline.costs.values())):
             raise ConfigError("Under poprun each backbone alone must fill a replica, so lower ipu.ipus to its layers.")
-        pipeline = Pipeline(costs, target.ipu, target.local_replicas)
         if overflow := pipeline.overflow():
             # The estimate may be wrong, but not by half.
-            if max(load.total for load in pipeline.loads()) > 1.5 * CAPACITY:
+            if pipeline.fullness() > 1.5:
                 raise ConfigError(f"{overflow} `freezeframe plan` shows each IPU; backend=cpu needs none.")
             logger.warning(f"compiling may fail. {overflow}")
+        elif caution := pipeline.caution():
+            logger.warning(caution)
 
     def learner(
         self,
@@ -97,10 +105,11 @@ class IpuBackend(Backend):
         shape: SampleShape,
         state: Mapping[str, Tensor] | None = None,
     ) -> Learner:
-        return IpuLearner(objective, new, settings, shape, self._target, state)
+        kind = GradCacheLearner if settings.cache_embeddings else IpuLearner
+        return kind(objective, new, settings, shape, self._target, state)
 
     def encoder(self, network: DualEncoder, batch_size: int, precision: EmbedPrecision) -> Encoder:
-        return IpuEncoder(network, batch_size, self._target)
+        return IpuEncoder(network, batch_size, self._programs)
 
     def training_batches(
         self, samples: TrainingSamples, keys: Sized, settings: StepSettings, workers: int

@@ -5,27 +5,30 @@ Importing PopTorch takes over exception and signal hooks, so that waits until an
 
 from __future__ import annotations
 
-from contextlib import contextmanager
+import sys
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any, Callable, Iterator
+from typing import Any, Iterator
 
 import torch
 
 from freezeframe.backends.distributed import DistributedContext
+from freezeframe.backends.ipu.instances import Instances
 from freezeframe.backends.settings import IpuSettings
 from freezeframe.core.errors import DeviceError, first_line
 from freezeframe.core.paths import expand
 
 _DTYPES = {"fp16": torch.float16, "fp32": torch.float32}
 _NO_RECOMPUTATION = 0  # popart.RecomputationType.NoRecompute, which PopTorch has no public setter for.
+_OVERLAP_MEMORY_OPTIMIZED = 3  # Of popart.AccumulateOuterFragmentSchedule. IPUs then update their weights at once.
+_HOST_TIMEOUT_SECONDS = 3000  # How long IPUs wait for a host. Another instance may still be loading its program.
 # What to try, by a word in PopTorch's error.
 _REMEDIES = {
     "memory": "Lower train.batch_size or ipu.memory_proportion, or raise ipu.ipus; `freezeframe plan` shows each IPU.",
     "acquire": "See which IPUs are free with `gc-monitor`, or wait for them with POPTORCH_WAIT_FOR_IPU=1.",
     "floating": "Lower ipu.loss_scaling or train.lr, or set ipu.weights=fp32.",
 }
-_started: list[object] = []
 
 
 class MissingSdkError(DeviceError):
@@ -63,33 +66,6 @@ def explained(doing: str) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Instances(DistributedContext):
-    """The processes that `poprun` started. Their IPUs exchange gradients; the hosts exchange nothing."""
-
-    replicas: int = 1
-
-    def on_main(self, action: Callable[[], object]) -> None:
-        import_module("popdist").execute_on_instances({0}, action)
-
-    def options(self, ipus_per_replica: int) -> Any:
-        return import_module("popdist.poptorch").Options(ipus_per_replica=ipus_per_replica)
-
-
-def instances() -> Instances | None:
-    """None unless `poprun` started this process."""
-    try:
-        popdist = import_module("popdist")
-    except ImportError:
-        return None
-    if not popdist.isPopdistEnvSet():
-        return None
-    if popdist not in _started:
-        popdist.init()
-        _started.append(popdist)
-    return Instances(popdist.getInstanceIndex(), popdist.getNumInstances(), popdist.getNumTotalReplicas())
-
-
-@dataclass(frozen=True)
 class Target:
     """What programs are compiled for. Each call makes new `poptorch.Options`, because using them freezes them."""
 
@@ -98,19 +74,32 @@ class Target:
     instances: Instances | None = None
 
     @property
+    def distributed(self) -> DistributedContext:
+        return self.instances or DistributedContext()
+
+    @property
     def local_replicas(self) -> int:
         # PopTorch tests replicated updates on hardware only.
-        return 1 if self.emulated else self.ipu.replicas // (self.instances.world_size if self.instances else 1)
+        return 1 if self.emulated else self.ipu.replicas // self.distributed.world_size
 
-    def training_options(self, accumulation: int) -> Any:
+    def destroy(self, executor: Any) -> None:
+        # Destroying fetches the weights. After one instance's error, it would wait for the others to do the same.
+        if self.distributed.world_size > 1 and sys.exc_info()[0] is not None:
+            return
+        with suppress(poptorch().Error):  # After a device error this fails too, and must not hide the first error.
+            executor.destroy()
+
+    def training_options(
+        self, accumulation: int, memory_proportion: list[float] | None = None, output_mode: str = "Sum"
+    ) -> Any:
         ipu = self.ipu
-        options = self._options()
+        options = self._options("training")
         options.deviceIterations(ipu.device_iterations)
         # The emulator takes the replicas' micro-batches in turn, which gives the same mean gradient.
         options.Training.gradientAccumulation(accumulation * (ipu.replicas if self.emulated else 1))
         options.Training.accumulationAndReplicationReductionType(poptorch().ReductionType.Mean)
-        # The default, Final, would hide all but the last micro-batch's loss, an overflow included.
-        options.outputMode(poptorch().OutputMode.Sum)
+        options.outputMode(getattr(poptorch().OutputMode, output_mode))
+        options._Popart.set("accumulateOuterFragmentSettings.schedule", _OVERLAP_MEMORY_OPTIMIZED)
         options.broadcastBuffers(False)  # Each replica has a memory bank of its own.
         options.Precision.enableStochasticRounding(ipu.stochastic_rounding and ipu.weights == "fp16")
         options.TensorLocations.setOptimizerLocation(
@@ -123,24 +112,25 @@ class Target:
             options._Popart.set("autoRecomputation", _NO_RECOMPUTATION)
         if ipu.synthetic_data:
             options.enableSyntheticData(True)
-        if ipu.memory_proportion:
-            shares = ipu.memory_proportion * (ipu.ipus_per_replica // len(ipu.memory_proportion))
+        if memory_proportion:
+            shares = memory_proportion * (ipu.ipus_per_replica // len(memory_proportion))
             options.setAvailableMemoryProportion({f"IPU{number}": share for number, share in enumerate(shares)})
         return options
 
-    def inference_options(self) -> Any:
-        options = self._options()
+    def inference_options(self, program: str = "inference") -> Any:
+        options = self._options(program)
         options.deviceIterations(self.ipu.iterations_to_embed)
         options.outputMode(poptorch().OutputMode.All)
         options.autoRoundNumIPUs(True)  # A backbone may have fewer layers than a replica has IPUs.
         options.Precision.enableStochasticRounding(False)  # Scores must repeat.
-        if self.ipu.memory_proportion:
+        if self.ipu.memory_shares:
             # A backbone alone is placed differently, so the shares of single IPUs do not carry over.
-            share = min(self.ipu.memory_proportion)
+            share = min(self.ipu.memory_shares)
             options.setAvailableMemoryProportion({f"IPU{n}": share for n in range(self.ipu.ipus_per_replica)})
         return options
 
-    def _options(self) -> Any:
+    def _options(self, program: str) -> Any:
+        """`program` names the folder of its PopVision reports."""
         ipu = self.ipu
         if self.instances:
             options = self.instances.options(ipu.ipus_per_replica)
@@ -150,7 +140,14 @@ class Target:
         options.useIpuModel(self.emulated)
         if ipu.compile_only:
             options.useOfflineIpuTarget(ipu.version)
-        if ipu.executable_cache and not self.emulated:
+        # Replicas would otherwise take turns to stream their inputs and their optimizer's state.
+        engine_options = {"target.syncReplicasIndependently": "true"}
+        if self.instances:
+            engine_options["target.hostSyncTimeout"] = str(_HOST_TIMEOUT_SECONDS)
+        options._Popart.set("engineOptions", engine_options)
+        if ipu.profile:  # It adds to the engine options. A program from the cache would have no compiler's report.
+            options.enableProfiling(str(expand(ipu.profile) / program))
+        elif ipu.executable_cache and not self.emulated:
             options.enableExecutableCaching(str(expand(ipu.executable_cache)))
         # Stages numbered as their IPUs are PopTorch's default, but cannot return to an earlier IPU.
         places = ipu.placement.in_order if ipu.placement else []

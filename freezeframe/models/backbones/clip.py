@@ -20,6 +20,7 @@ from freezeframe.models.backbones.transformer import (
     block_sizes,
     drop_patches,
     frame_sizes,
+    select_tokens,
 )
 from freezeframe.models.hub import EXPORTED_FRAMES, Renamer, Repository, activation_of, pixel_statistics
 from freezeframe.models.layers import MASKED, Block, layer_norm, learned_embedding
@@ -112,7 +113,7 @@ class ClipText(TextTransformer):
     def pooled_token(self, x: Tensor, text: Text) -> Tensor:
         """The end-of-text token."""
         last = text.attention_mask.long().sum(dim=1) - 1
-        return x.gather(1, last[:, None, None].expand(-1, 1, x.shape[-1]))
+        return select_tokens(x, last[:, None])
 
     @classmethod
     def from_pretrained(cls, repository: Repository) -> Pretrained:

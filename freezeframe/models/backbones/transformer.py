@@ -148,7 +148,15 @@ def drop_patches(patches: Tensor, rate: float) -> Tensor:
     """Patch dropout: (B, T, N, D) -> (B, T, K, D). A clip keeps the same random positions in all its frames."""
     batch, frames, count, width = patches.shape
     kept = torch.rand(batch, count, device=patches.device).topk(max(1, round(count * (1 - rate))), dim=1).indices
-    return patches.gather(2, kept[:, None, :, None].expand(-1, frames, -1, width))
+    kept_in_each_frame = kept[:, None].expand(-1, frames, -1).flatten(0, 1)
+    return select_tokens(patches.flatten(0, 1), kept_in_each_frame).reshape(batch, frames, -1, width)
+
+
+def select_tokens(x: Tensor, positions: Tensor) -> Tensor:
+    """x (B, L, D) at `positions` (B, K) -> (B, K, D). On an IPU, `gather` would fetch each element alone."""
+    batch, length, width = x.shape
+    rows = positions + length * torch.arange(batch, device=x.device)[:, None]
+    return x.reshape(-1, width).index_select(0, rows.flatten()).reshape(batch, -1, width)
 
 
 def block_sizes(names: Renamer, backbone: str, depth: int) -> dict[str, Any]:

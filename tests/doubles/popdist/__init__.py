@@ -1,37 +1,26 @@
-"""A test double of popdist. A test plays poprun by setting the DOUBLE_ variables; gloo stands for the IPU links."""
+"""A test double of popdist. A test plays poprun with mpirun and DOUBLE_REPLICAS; MPI stands for the IPU links too."""
 
 import os
-from datetime import timedelta
-
-import torch.distributed
 
 
 def isPopdistEnvSet():
-    return "DOUBLE_INSTANCES" in os.environ
+    return "DOUBLE_REPLICAS" in os.environ
 
 
 def init():
-    torch.distributed.init_process_group(
-        "gloo",
-        init_method=f"file://{os.environ['DOUBLE_MEETING']}",
-        rank=getInstanceIndex(),
-        world_size=getNumInstances(),
-        timeout=timedelta(seconds=120),
-    )
+    from mpi4py import MPI
+    from poptorch._device import Links
+
+    Links.communicator = MPI.COMM_WORLD.Dup()
 
 
 def getInstanceIndex():
-    return int(os.environ["DOUBLE_INSTANCE"])
+    return int(os.environ["OMPI_COMM_WORLD_RANK"])
 
 
 def getNumInstances():
-    return int(os.environ["DOUBLE_INSTANCES"])
+    return int(os.environ["OMPI_COMM_WORLD_SIZE"])
 
 
 def getNumTotalReplicas():
     return int(os.environ["DOUBLE_REPLICAS"])
-
-
-def execute_on_instances(instances, function, *args):
-    if getInstanceIndex() in instances:
-        function(*args)

@@ -1,7 +1,7 @@
 """What stands for the hardware: weights that the host cannot see, AdamW written out, and a rack of IPUs."""
 
 import copy
-import os
+import time
 
 import torch
 
@@ -18,12 +18,30 @@ class Rack:
     programs = []  # All that were compiled.
 
 
-def over_instances(tensor):
-    """The mean over the processes that the popdist double joined."""
-    if "DOUBLE_INSTANCES" in os.environ:
-        torch.distributed.all_reduce(tensor)
-        tensor /= torch.distributed.get_world_size()
-    return tensor
+class Links:
+    """What joins the IPUs of poprun's instances."""
+
+    communicator = None
+
+    @classmethod
+    def meet(cls, *action):
+        """A program spans all instances, so each must do the same to it at the same time."""
+        if cls.communicator is None:
+            return
+        arrival, deadline = cls.communicator.Ibarrier(), time.monotonic() + 60
+        while not arrival.Test():
+            if time.monotonic() > deadline:
+                raise Error(f"Host sync timed out: another instance never came to {action}")
+            time.sleep(0.001)
+        if len(set(actions := cls.communicator.allgather(action))) > 1:
+            raise Error(f"instances are out of step: {actions}")
+
+    @classmethod
+    def mean(cls, gradients):
+        if cls.communicator is None:
+            return gradients
+        each = cls.communicator.allgather({name: value.numpy() for name, value in gradients.items()})
+        return {name: sum(torch.as_tensor(one[name]) for one in each) / len(each) for name in gradients}
 
 
 class Device:
@@ -39,7 +57,7 @@ class Device:
         """All is lost when a program leaves the device."""
         for parameter in self.parameters.values():
             parameter.data.fill_(float("nan"))
-        self.buffers, self.state, self.rates = None, {}, None
+        self.buffers, self.state, self.settings = None, {}, None
 
     def upload(self, weights):
         for name, parameter in self.parameters.items():
@@ -71,22 +89,25 @@ class Device:
         for name, buffer in self.module.named_buffers():
             buffer.data.copy_(buffers[name])
         output = self.module(*inputs)
-        buffers.update({name: buffer.data.clone() for name, buffer in self.module.named_buffers()})
+        # An integer buffer is compiled as a constant, and what is written to it is lost.
+        buffers.update({name: b.data.clone() for name, b in self.module.named_buffers() if b.is_floating_point()})
         return output if isinstance(output, tuple) else (output,)
 
-    def adamw(self, groups, max_norm):
-        """`groups` have `names`, `betas`, `eps` and `weight_decay`; their rates are the device's own."""
-        gradients = {n: over_instances(self.parameters[n].grad) for group in groups for n in group["names"]}
+    def adamw(self, names_of_groups, max_norm, corrects_bias):
+        """Each group's `lr`, `betas`, `eps` and `weight_decay` are those that the device was last sent."""
+        gradients = Links.mean({name: self.parameters[name].grad for names in names_of_groups for name in names})
         norm = torch.stack([gradient.norm() for gradient in gradients.values()]).norm()
-        for group, rate in zip(groups, self.rates):
-            for name in group["names"]:
+        for names, (rate, *betas, eps, decay) in zip(names_of_groups, self.settings):
+            for name in names:
                 weight, gradient = self.parameters[name].data, gradients[name] * min(1, max_norm / (norm + 1e-6))
-                step = self.state[f"Step___{name}"] = self.state.get(f"Step___{name}", torch.zeros(())) + 1
-                unbiased = []
-                for order, beta in enumerate(group["betas"], 1):
+                if corrects_bias:  # Every call counts, whatever its learning rate.
+                    self.state[f"Step___{name}"] = self.state.get(f"Step___{name}", torch.zeros(())) + 1
+                moments = []
+                for order, beta in enumerate(betas, 1):
                     key = f"Accl{order}___{name}"
                     self.state[key] = beta * self.state.get(key, 0) + (1 - beta) * gradient**order
-                    unbiased.append(self.state[key] / (1 - beta ** float(step)))
-                change = unbiased[0] / (unbiased[1].sqrt() + group["eps"]) + group["weight_decay"] * weight
+                    correction = 1 - beta ** float(self.state[f"Step___{name}"]) if corrects_bias else 1
+                    moments.append(self.state[key] / correction)
+                change = moments[0] / (moments[1].sqrt() + eps) + decay * weight
                 weight.copy_((weight - rate * change).to(self.dtypes[name]))
         self.module.zero_grad(set_to_none=True)

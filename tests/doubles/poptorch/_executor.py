@@ -1,11 +1,10 @@
 """The life of a compiled model: every transfer happens when PopTorch's would, and at no other time."""
 
 import copy
-import os
 
 import torch
 
-from ._device import Device, Error, Rack
+from ._device import Device, Error, Links, Rack
 from ._ops import Trace
 from ._options import OutputMode
 
@@ -18,12 +17,12 @@ class PoplarExecutor:
         self._seed = self._values.get("seed", 0)
         if not training and self._values["accumulation"] != 1:
             raise Error("inference takes no gradient accumulation")
-        if "DOUBLE_INSTANCES" in os.environ and options.processes != int(os.environ["DOUBLE_INSTANCES"]):
+        if Links.communicator is not None and options.processes != Links.communicator.size:
             raise Error("under poprun, options must come from popdist")
         if training:
             names = {parameter: name for name, parameter in model.named_parameters()}
-            self._groups = [{**g, "names": [names[p] for p in g["params"]]} for g in optimizer.param_groups]
-            self._rates = [group["lr"] for group in optimizer.param_groups]
+            self._names = [[names[parameter] for parameter in group["params"]] for group in optimizer.param_groups]
+            self._settings = optimizer._settings()
             optimizer._fetch = self._fetch_optimizer
 
     def compile(self, *args, **kwargs):
@@ -34,7 +33,7 @@ class PoplarExecutor:
         probe = copy.deepcopy(self._model).float()
         self._trace = Trace.current = Trace()
         try:
-            with torch.random.fork_rng(devices=[]):
+            with torch.random.fork_rng(devices=[]), torch.enable_grad(), self._trace.watching_gradients():
                 probe(*self._example)
         finally:
             Trace.current = None
@@ -53,6 +52,10 @@ class PoplarExecutor:
         faults = {
             "a training graph needs exactly one loss": self._training and self._trace.losses != 1,
             "too little accumulation for the pipeline": self._training and values["accumulation"] < 2 * stages - 1,
+            "a pipeline stage is missing from the backward pass": self._training and self._trace.has_gap(),
+            "clipping needs another schedule than Serial": self._training
+            and self._optimizer.max_grad_norm < float("inf")
+            and values.get("accumulateOuterFragmentSettings.schedule") == 1,
             "stages are out of order": ipus != sorted(ipus) and not values["strategy"]._may_return,
             "too few iterations for the pipeline": not self._training and values["iterations"] < stages,
             "buffers that change cannot be broadcast": changes_buffers
@@ -76,13 +79,22 @@ class PoplarExecutor:
         assert all(tensor.is_contiguous() for tensor in args), "PopTorch would copy the batch, and warn"
         if not self.isAttachedToDevice():
             self.attachToDevice()
-        update = (lambda: self._device.adamw(self._groups, self._optimizer.max_grad_norm)) if self._training else None
+        if any(tensor.requires_grad for tensor in args):
+            raise Error("an input cannot require a gradient")
+        self._meet("run")
+        update = self._update if self._training else None
         outputs = self._device.run(args, self._values["iterations"], self._values["accumulation"], update)
         mode = self._values.get("output", OutputMode.Final if self._training else OutputMode.All)
         modes = {OutputMode.All: lambda each: each.flatten(0, 2), OutputMode.Sum: lambda each: each.sum((0, 1))}
         outputs = [modes.get(mode, lambda each: each[-1, -1])(output) for output in outputs]
         outputs = [output.flatten(0, 1) if output.ndim > 1 else output for output in outputs]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _update(self):
+        self._device.adamw(self._names, self._optimizer.max_grad_norm, self._optimizer.bias_correction)
+
+    def _meet(self, action):
+        Links.meet(action, Rack.programs.index(self))
 
     def _compiled(self):
         if self._device is None:
@@ -94,10 +106,8 @@ class PoplarExecutor:
 
     def _fetch_optimizer(self):
         if self.isAttachedToDevice():
-            rates = {
-                f"learningRate_{n}": torch.tensor(r, dtype=torch.float64) for n, r in enumerate(self._device.rates)
-            }
-            self._optimizer._saved = {"ipu_state": copy.deepcopy(self._device.state), "ipu_param": rates}
+            settings = torch.tensor(self._device.settings, dtype=torch.float64)
+            self._optimizer._saved = {"ipu_state": copy.deepcopy(self._device.state), "ipu_param": {"all": settings}}
 
     def isAttachedToDevice(self):
         return Rack.holder is self
@@ -106,13 +116,14 @@ class PoplarExecutor:
         device = self._compiled()
         if Rack.holder is not None:
             raise Error("already attached" if Rack.holder is self else "Failed to acquire IPUs: a program holds them")
+        self._meet("attach")
         Rack.holder, device.seed = self, self._seed
         device.upload(self._weights())
         if self._training:
-            device.rates, saved = self._rates, self._optimizer._saved
-            if saved["ipu_state"] is not None:  # Saved state brings its own rates, over any that were set since.
+            device.settings, saved = self._settings, self._optimizer._saved
+            if saved["ipu_state"] is not None:  # Saved state brings its own settings, over any that were set since.
                 device.state = copy.deepcopy(saved["ipu_state"])
-                device.rates = [float(saved["ipu_param"][f"learningRate_{n}"]) for n in range(len(self._rates))]
+                device.settings = saved["ipu_param"]["all"].tolist()
 
     def detachFromDevice(self):
         if not self.isAttachedToDevice():
@@ -126,6 +137,7 @@ class PoplarExecutor:
     def copyWeightsToHost(self):
         if not self.isAttachedToDevice():
             raise Error("not attached")
+        self._meet("fetch the weights")
         self._device.download(self._weights())
 
     def copyWeightsToDevice(self):
@@ -133,10 +145,10 @@ class PoplarExecutor:
 
     def setOptimizer(self, optimizer):
         assert optimizer is self._optimizer
-        rates = [group["lr"] for group in optimizer.param_groups]
-        if rates != self._rates and self.isAttachedToDevice():  # Only a change is sent.
-            self._device.rates = rates
-        self._rates = rates
+        settings = optimizer._settings()
+        if settings != self._settings and self.isAttachedToDevice():  # Only a change is sent.
+            self._device.settings = settings
+        self._settings = settings
 
     @property
     def rng_state(self):

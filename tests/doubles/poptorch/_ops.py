@@ -1,5 +1,7 @@
 """Marks on a model. They do nothing but note themselves while it is being compiled."""
 
+from contextlib import contextmanager
+
 import torch
 
 from ._device import Error
@@ -10,6 +12,22 @@ class Trace:
 
     def __init__(self):
         self.ipus, self.losses, self.checkpoints = [], 0, 0
+        self.with_backward = set()  # The blocks, by number, in which something is kept for a backward pass.
+
+    @contextmanager
+    def watching_gradients(self):
+        def keep(tensor):
+            self.with_backward.add(len(self.ipus) - 1)
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            yield
+
+    def has_gap(self):
+        """PopART numbers the backward stages too, and every number must have an operator."""
+        changes = [after != before for before, after in zip([None, *self.ipus], self.ipus)]
+        stages = {sum(changes[: block + 1]) for block in self.with_backward}
+        return bool(stages) and stages != set(range(min(stages), sum(changes) + 1))
 
 
 class _Mark:

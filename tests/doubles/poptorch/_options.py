@@ -87,8 +87,10 @@ class _TensorLocationOptions(_Group):
 
 class _PopartOptions(_Group):
     def set(self, key, value):
-        assert key in ("autoRecomputation",), "PopART would refuse this key when compiling"
-        return self._set(key, value, int)
+        kinds = {"autoRecomputation": int, "accumulateOuterFragmentSettings.schedule": int, "engineOptions": dict}
+        assert key in kinds, "PopART would refuse this key when compiling"
+        assert not isinstance(value, dict) or all(isinstance(one, str) for one in value.values())
+        return self._set(key, value, kinds[key])
 
 
 class Options(_Group):
@@ -121,6 +123,10 @@ class Options(_Group):
 
     def enableExecutableCaching(self, path):
         return self._set("cache", path, str)
+
+    def enableProfiling(self, profile_dir=None):
+        report = {"autoReport.directory": profile_dir or ".", "autoReport.all": "true"}
+        return self._Popart.set("engineOptions", {**self.values.get("engineOptions", {}), **report})
 
     def setAvailableMemoryProportion(self, available_memory_proportion):
         assert all(key.startswith("IPU") and key[3:].isdigit() for key in available_memory_proportion)

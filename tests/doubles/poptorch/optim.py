@@ -28,7 +28,14 @@ class AdamW:
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         self.param_groups = [{**defaults, **group} for group in params]
         self.loss_scaling, self.max_grad_norm = loss_scaling, max_grad_norm or float("inf")
+        self.bias_correction = bias_correction is not False
         self._saved, self._fetch = {"ipu_state": None, "ipu_param": None}, lambda: None
+
+    def _settings(self):
+        rows = [[group["lr"], *group["betas"], group["eps"], group["weight_decay"]] for group in self.param_groups]
+        assert all(isinstance(group["betas"], tuple) and group["eps"] > 0 for group in self.param_groups)
+        assert min(map(min, rows)) >= 0
+        return rows
 
     def state_dict(self):
         self._fetch()
