@@ -1,0 +1,74 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from freezeframe import doctor
+from freezeframe.backends.torch_backend import TorchEncoder
+from freezeframe.backends.torch_learner import TorchLearner
+from freezeframe.doctor import checks
+from freezeframe.doctor.stages import Stage, survey
+
+IPU_STAGES = [
+    *("one IPU", "a pipeline of IPUs", "IPU replicas"),
+    *("IPUs in float16", "GradCache on IPUs", "memory bank on IPUs"),
+]
+
+
+def verdicts(stage):
+    checks.examine(stage)
+    return {check["name"]: check["passed"] for check in json.loads(Path(checks.CHECKS_FILE).read_text())}
+
+
+def test_the_command_checks_a_device_and_writes_a_report(run, device, monkeypatch):
+    monkeypatch.setattr("freezeframe.doctor.stages.has_bf16", lambda: False)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # Other tests are using the other cores.
+    status, out, _ = run("doctor", "--backend", device)
+    report = json.loads(Path("doctor.json").read_text())
+    assert status == 0 and "Every stage passed" in out and report["versions"]["torch"] in torch.__version__
+    steps, resume, embeddings = report["stages"][0]["checks"]
+    assert steps["clips_per_second"] > 0 and embeddings["clips_per_second"] > 0 and resume["difference"] < 1e-3
+    status, _, error = run("doctor", "--backend", "ipu")
+    assert status == 1 and "no back end 'ipu'" in error and "not installed" in error
+
+
+@pytest.mark.parametrize("name", IPU_STAGES[2:])
+def test_the_ipu_stages_pass_on_the_double(rack, name):
+    assert all(verdicts(next(stage for stage in survey().stages if stage.name == name)).values())
+
+
+def test_each_check_can_fail(monkeypatch):
+    real_train, real_run = TorchLearner.train, TorchEncoder.run
+
+    def train(self, batch, seed, lr_factor):
+        return real_train(self, batch, seed, lr_factor * (1.1 if Path("whole").exists() else 1))
+
+    def run(self, method, *arguments):
+        output = real_run(self, method, *arguments)
+        return output._replace(vector=output.vector + 0.01 * (self.clips_per_call - 1))
+
+    monkeypatch.setattr(TorchLearner, "train", train)
+    monkeypatch.setattr(TorchLearner, "load_state", lambda self, state: None)
+    monkeypatch.setattr(TorchEncoder, "run", run)
+    found = verdicts(Stage("broken", {"backend": "cpu", "threads": 1}))
+    assert found == {"steps": False, "resume": False, "embeddings": False}
+
+
+def test_it_says_at_which_stage_a_pod_broke(rack, run, monkeypatch):
+    def run_stage(stage, timeout):
+        return {"status": "failed" if stage.name == "IPU replicas" else "passed", "checks": []}
+
+    monkeypatch.setattr(doctor, "run_stage", run_stage)
+    status, out, _ = run("doctor", "--backend", "ipu", "--json", "report.json")
+    stages = json.loads(Path("report.json").read_text())["stages"]
+    assert status == 1 and "broke at the stage 'IPU replicas'" in out and [s["name"] for s in stages] == IPU_STAGES
+    assert [stage["status"] for stage in stages] == ["passed", "passed", "failed", "skipped", "skipped", "passed"]
+    for rack.ipus, count in ((2, 5), (1, 4), (0, 1)):
+        assert sum("IPU" in stage.name for stage in survey().stages) == count
+
+
+def test_an_error_and_a_hang_are_reported():
+    failed = doctor.run_stage(Stage("wrong", {"backend": "cpu", "loss.kind": "nothing"}), 100)
+    assert failed["status"] == "failed" and failed["problem"].startswith("steps: ") and "nothing" in failed["problem"]
+    assert "no result within" in doctor.run_stage(Stage("slow", {"backend": "cpu"}), 0.1)["problem"]
