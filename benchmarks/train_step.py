@@ -24,8 +24,10 @@ from freezeframe.models.tokenizer import word_tokenizer
 from freezeframe.training.bench import workload
 from freezeframe.training.task import synthetic_catalogue
 
-# Four rivals share a GPU. With this many patches of a frame in a step for each of its gigabytes, they fill about 70%.
-_PATCHES_PER_GIGABYTE = 40
+# Four rivals share a GPU. Their weights, optimizers and contexts take a fixed part of it. With so many patches of a
+# frame in a step for each further gigabyte, they are estimated to fill about three quarters.
+_FIXED_GIGABYTES = 14
+_PATCHES_PER_GIGABYTE = 45
 
 
 @contextmanager
@@ -85,7 +87,7 @@ def compare(rivals: list[str], setup: Setup, rounds: int, also_compiled: bool) -
 def default_batch(backend: str, patch: int) -> int:
     if backend == "cpu":
         return 8
-    gigabytes = torch.cuda.get_device_properties(0).total_memory / 2**30
+    gigabytes = torch.cuda.get_device_properties(0).total_memory / 2**30 - _FIXED_GIGABYTES
     return max(2, round(gigabytes * _PATCHES_PER_GIGABYTE / (SIZE // patch) ** 2))
 
 

@@ -49,6 +49,8 @@ def _isolated(request, monkeypatch, tmp_path):
     warn_once.cache_clear()
     if "rack" not in request.fixturenames and not request.node.get_closest_marker("ipu"):
         monkeypatch.setitem(sys.modules, "poptorch", None)  # On a pod, `auto` would compile for every test.
+        if torch.cuda.is_available():  # Tests take a GPU by name, and expect all else on the CPU.
+            monkeypatch.setattr("freezeframe.backends.choosing._best_torch_device", lambda: "cpu")
     if not request.node.get_closest_marker("hub"):
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)

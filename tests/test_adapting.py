@@ -146,7 +146,7 @@ def test_a_run_with_mining_and_centred_heads_resumes_exactly(siglip, clips, devi
     adapt(siglip, clips, RUN, {**changes, "train.max_steps": 3})
     results = adapt(siglip, clips, RUN, changes, resume=True)
     assert_same(last_weights(RUN), last_weights(PLAIN))
-    assert freezeframe.evaluate(RUN, "run/splits.parquet")["t2v"] == results["t2v"]
+    assert freezeframe.evaluate(RUN, "run/splits.parquet", tiny.machine())["t2v"] == results["t2v"]
 
 
 def test_the_finetune_recipe_starts_from_centred_heads(siglip, clips):

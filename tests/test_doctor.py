@@ -7,12 +7,13 @@ import torch
 from freezeframe import doctor
 from freezeframe.backends.torch_backend import TorchEncoder
 from freezeframe.backends.torch_learner import TorchLearner
+from freezeframe.core.host import StopRequest
 from freezeframe.doctor import checks
 from freezeframe.doctor.stages import Stage, survey
 
 IPU_STAGES = [
     *("one IPU", "a pipeline of IPUs", "IPU replicas"),
-    *("IPUs in float16", "GradCache on IPUs", "memory bank on IPUs"),
+    *("IPUs in float16", "GradCache on IPUs", "GradCache on IPUs in float16, with dropout", "memory bank on IPUs"),
 ]
 
 
@@ -30,12 +31,17 @@ def test_the_command_checks_a_device_and_writes_a_report(run, device, monkeypatc
     steps, resume, embeddings = report["stages"][0]["checks"]
     assert steps["clips_per_second"] > 0 and embeddings["clips_per_second"] > 0 and resume["difference"] < 1e-3
     status, _, error = run("doctor", "--backend", "ipu")
-    assert status == 1 and "no back end 'ipu'" in error and "not installed" in error
+    assert status == 1 and "nothing to check for ipu" in error and "not installed" in error
 
 
-@pytest.mark.parametrize("name", IPU_STAGES[2:])
+@pytest.mark.parametrize("name", IPU_STAGES[3:])
 def test_the_ipu_stages_pass_on_the_double(rack, name):
     assert all(verdicts(next(stage for stage in survey().stages if stage.name == name)).values())
+
+
+def test_a_device_that_does_not_replay_its_dropout_fails(rack, monkeypatch):
+    monkeypatch.setattr("poptorch.PoplarExecutor.rng_state", None)
+    assert verdicts(next(stage for stage in survey().stages if "dropout" in stage.name)) == {"replay": False}
 
 
 def test_each_check_can_fail(monkeypatch):
@@ -56,19 +62,20 @@ def test_each_check_can_fail(monkeypatch):
 
 
 def test_it_says_at_which_stage_a_pod_broke(rack, run, monkeypatch):
-    def run_stage(stage, timeout):
+    def run_stage(stage, timeout, stop):
         return {"status": "failed" if stage.name == "IPU replicas" else "passed", "checks": []}
 
     monkeypatch.setattr(doctor, "run_stage", run_stage)
     status, out, _ = run("doctor", "--backend", "ipu", "--json", "report.json")
     stages = json.loads(Path("report.json").read_text())["stages"]
     assert status == 1 and "broke at the stage 'IPU replicas'" in out and [s["name"] for s in stages] == IPU_STAGES
-    assert [stage["status"] for stage in stages] == ["passed", "passed", "failed", "skipped", "skipped", "passed"]
-    for rack.ipus, count in ((2, 5), (1, 4), (0, 1)):
+    assert [stage["status"] for stage in stages] == ["passed", "passed", "failed", *["skipped"] * 3, "passed"]
+    for rack.ipus, count in ((2, 6), (1, 5), (0, 1)):
         assert sum("IPU" in stage.name for stage in survey().stages) == count
 
 
 def test_an_error_and_a_hang_are_reported():
-    failed = doctor.run_stage(Stage("wrong", {"backend": "cpu", "loss.kind": "nothing"}), 100)
+    failed = doctor.run_stage(Stage("wrong", {"backend": "cpu", "loss.kind": "nothing"}), 100, StopRequest())
     assert failed["status"] == "failed" and failed["problem"].startswith("steps: ") and "nothing" in failed["problem"]
-    assert "no result within" in doctor.run_stage(Stage("slow", {"backend": "cpu"}), 0.1)["problem"]
+    assert "no result within" in doctor.run_stage(Stage("slow", {"backend": "cpu"}), 0.1, StopRequest())["problem"]
+    assert "interrupted" in doctor.run_stage(Stage("slow", {"backend": "cpu"}), 100, StopRequest(15))["problem"]

@@ -147,8 +147,8 @@ def describe_plan(plan: Mapping[str, Any]) -> str:
         "IPUs: {total_ipus} in {replicas} replica(s), from {least_instances} instance(s) or more\n"
         "Samples: {rows_per_step} a step ({micro_batch} x {accumulation} accumulated x {replicas} replica(s)); "
         "{rows_per_call} a call of {device_iterations} step(s)\n"
-        "Largest train.batch_size that fits: {largest_micro_batch}; with this placement and as much room as "
-        "Graphcore's own configs leave: {largest_cautious_micro_batch}\n"
+        "Largest train.batch_size: {largest_cautious_micro_batch} without a caution, "
+        "and {largest_micro_batch} if the IPUs are filled\n"
         "Negatives: {negatives} for each pair".format(**plan)
     )
     if plan["passes_per_step"] > 1:
@@ -175,6 +175,8 @@ def describe_diagnosis(report: Mapping[str, Any]) -> str:
                     "  {name:<11} difference {difference:.1e} (limit {limit:g}), {seconds:.1f} s".format(**check) + rate
                 )
     verdict = f"It broke at the stage '{report['broke_at']}'." if report["broke_at"] else "Every stage passed."
+    if all(stage["settings"]["backend"] == "cpu" for stage in report["stages"]):
+        verdict += " Only the CPU was checked."
     return "\n".join([*lines, "", verdict])
 
 

@@ -6,6 +6,7 @@ its stage from one file there, and writes its checks to another as it goes.
 
 from __future__ import annotations
 
+import math
 import pickle
 import statistics
 import subprocess
@@ -13,15 +14,16 @@ import sys
 import time
 from contextlib import closing
 from pathlib import Path
-from typing import Any, Callable, Iterator, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
 from freezeframe import api
+from freezeframe.backends.ipu.grad_cache import MOST_DRIFT, GradCacheLearner
 from freezeframe.config.loading import load_config
-from freezeframe.core.errors import FreezeframeError
+from freezeframe.core.errors import DeviceError, FreezeframeError, first_line
 from freezeframe.core.files import write_json
 from freezeframe.doctor.stages import Stage
 from freezeframe.training.callbacks import Callback, read_history
@@ -42,7 +44,7 @@ _SETTINGS = {
         "val": {"path": "shapes", "size": _CLIPS},
         "test": {"path": "shapes", "size": _CLIPS},
     },
-    "loss": {"learn_temperature": True},
+    "loss": {"learn_temperature": True, "temperature": 0.5},  # Its logarithm must be small, for float16 to move it.
     # A large epsilon keeps AdamW from turning rounding noise, in a gradient that should be zero, into a whole step.
     "train": {"batch_size": 4, "accumulation": 3, "eps": 1e-3, "epochs": 1, "max_steps": _STEPS},
     "eval": {"batch_size": 4, "time_order": False},
@@ -56,28 +58,30 @@ class Check(NamedTuple):
     clips_per_second: float | None = None
 
 
-class _FirstWeights(Callback):
+class _Watcher(Callback):
     def on_train_start(self, run: Trainer) -> None:
-        self.weights = {name: value.clone() for name, value in run.network.state_dict().items()}
+        self.first_weights = {name: value.clone() for name, value in run.network.state_dict().items()}
+
+    def on_train_end(self, run: Trainer) -> None:
+        if isinstance(run.learner, GradCacheLearner):
+            self.drift = run.learner.drift
 
 
 class Examination:
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
-        self._start = _FirstWeights()
+        self._watcher = _Watcher()
         self._has_ipus = stage.settings["backend"].startswith("ipu")
 
-    def checks(self) -> Iterator[tuple[str, Callable[[], Check]]]:
-        yield "steps", self._steps
-        yield "resume", self._resume
-        if self._stage.processes == 1:
-            yield "embeddings", self._embeddings
+    def run(self, check: str) -> Check:
+        checks = {"steps": self._steps, "resume": self._resume, "embeddings": self._embeddings, "replay": self._replay}
+        return checks[check]()
 
     def _steps(self) -> Check:
         # The CPU keeps to an `ipu` section's batches. One process gets the micro-batches of all.
         plain = {"backend": "cpu", "threads": 1, "train.precision": "fp32", "eval.precision": "fp32"}
         api.train(
-            self._config("cpu", **plain, **{"train.batch_size": 4 * self._stage.processes}), callbacks=[self._start]
+            self._config("cpu", **plain, **{"train.batch_size": 4 * self._stage.processes}), callbacks=[self._watcher]
         )
         self._train("whole")
         rows = read_history(RunFolder("whole").metrics)
@@ -97,6 +101,11 @@ class Examination:
         found, clips_per_second = _embed({**settings, "eval.batch_size": 4})
         return Check((found - expected).norm(dim=1).max().item(), self._stage.tolerance.embeddings, clips_per_second)
 
+    def _replay(self) -> Check:
+        """GradCache's two calls must drop the same patches. The CPU would drop others, so it is no reference here."""
+        api.train(self._config("whole"), callbacks=[self._watcher])
+        return Check(self._watcher.drift, MOST_DRIFT)
+
     def _config(self, output: str, **changes: Any) -> dict[str, Any]:
         own = {"ipu.executable_cache": "executables"} if self._has_ipus else {"train.precision": "fp32"}
         settings = {**own, **self._stage.settings, "output": output, **changes}
@@ -110,20 +119,31 @@ class Examination:
         write_json(Path("job.json"), config)
         launcher = ["torch.distributed.run", "--standalone", f"--nproc_per_node={self._stage.processes}"]
         command = [sys.executable, "-m", *launcher, "-m", "freezeframe", "train", "job.json", "--resume"]
-        subprocess.run(command, check=True)
+        done = subprocess.run(command, stderr=subprocess.PIPE, text=True, errors="replace")
+        if done.returncode:  # A worker's own error comes before torchrun's long report of it.
+            own_lines = done.stderr.rpartition("failed (exitcode")[0].splitlines()[:-1]
+            print("\n".join(own_lines) or done.stderr, file=sys.stderr)
+            raise DeviceError(next((line for line in own_lines if "error:" in line.lower()), "torchrun failed."))
 
     def _difference(self, run: str, reference: str) -> float:
-        """Between two runs' last weights, as a share of how far the CPU's run has moved them."""
-        moved = _distance(_last_weights("cpu"), self._start.weights)
-        return _distance(_last_weights(run), _last_weights(reference)) / moved
+        """Between two runs' last weights, as a share of how far the CPU's run has moved them.
+
+        The temperature is one number among many, and so is also compared alone, with twice the tolerance.
+        """
+        start, cpu = self._watcher.first_weights, _last_weights("cpu")
+        ours, theirs = _last_weights(run), _last_weights(reference)
+        of_all, of_temperature = (
+            _distance(ours, theirs, names) / _distance(cpu, start, names) for names in (list(cpu), ["logit_scale"])
+        )
+        return torch.maximum(of_all, of_temperature / 2).item()
 
 
 def _last_weights(run: str) -> dict[str, Tensor]:
     return load_file(f"{run}/checkpoints/step-{_STEPS:08d}/model.safetensors")
 
 
-def _distance(first: dict[str, Tensor], second: dict[str, Tensor]) -> float:
-    return torch.cat([(value - second[name]).flatten() for name, value in first.items() if value.ndim]).norm().item()
+def _distance(first: dict[str, Tensor], second: dict[str, Tensor], names: list[str]) -> Tensor:
+    return torch.cat([(first[name] - second[name]).flatten() for name in names]).norm()
 
 
 def _embed(settings: dict[str, Any]) -> tuple[Tensor, float]:
@@ -141,18 +161,24 @@ def _embed(settings: dict[str, Any]) -> tuple[Tensor, float]:
 def examine(stage: Stage) -> None:
     """A check is on record before it starts, so that a crash shows where it happened."""
     records: list[dict[str, Any]] = []
-    for name, check in Examination(stage).checks():
-        records.append({"name": name, "passed": False})
+    examination = Examination(stage)
+    for name in stage.checks:
+        record: dict[str, Any] = {"name": name, "passed": False}
+        records.append(record)
         write_json(Path(CHECKS_FILE), records)
         start = time.perf_counter()
-        result = check()
-        records[-1].update(result._asdict(), seconds=time.perf_counter() - start)
-        records[-1]["passed"] = result.difference <= result.limit
-        write_json(Path(CHECKS_FILE), records)
+        try:
+            result = examination.run(name)
+            if not math.isfinite(result.difference):
+                raise DeviceError("The results are not finite.")
+            record.update(result._asdict(), seconds=time.perf_counter() - start)
+            record["passed"] = result.difference <= result.limit
+        except Exception as error:
+            record["error"] = " ".join(str(error).split()) if isinstance(error, FreezeframeError) else first_line(error)
+            raise
+        finally:
+            write_json(Path(CHECKS_FILE), records)
 
 
 if __name__ == "__main__":
-    try:
-        examine(pickle.loads(Path(STAGE_FILE).read_bytes()))
-    except FreezeframeError as error:
-        sys.exit(" ".join(str(error).split()))
+    examine(pickle.loads(Path(STAGE_FILE).read_bytes()))

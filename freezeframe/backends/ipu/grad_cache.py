@@ -26,7 +26,7 @@ from freezeframe.core.console import warn_once
 from freezeframe.models.objective import Encoded, total_loss
 
 _STEPS = "grad_cache/steps"  # A key of `Learner.state`.
-_MOST_DRIFT = 0.01  # Between the two passes, in a coordinate of a unit vector. Other dropout masks move one further.
+MOST_DRIFT = 0.01  # Between the two passes, in a coordinate of a unit vector. Other dropout masks move one further.
 
 
 class GradCacheModule(TrainingModule):
@@ -50,6 +50,7 @@ class GradCacheLearner(IpuLearner):
     # PopART's own correction counts calls, and would count the first of each step too.
     _corrects_bias_on_device = False
     _steps = 0
+    drift = 0.0  # The largest difference so far between the outputs of a step's two calls.
 
     def _new_module(self, keys: list[str], placement: Placement) -> TrainingModule:
         return GradCacheModule(self._host, keys, self._target.ipu, placement)
@@ -82,7 +83,8 @@ class GradCacheLearner(IpuLearner):
         self._steps += 1
         self._release_optimizer(lr_factor)
         _, repeated = self._call([*inputs, gradient], seed)
-        if (repeated - outputs).abs().max() > _MOST_DRIFT:
+        self.drift = max(self.drift, (repeated - outputs).abs().max().item())
+        if self.drift > MOST_DRIFT:
             warn_once("GradCache's two passes gave different embeddings, so its gradient is not exact on these IPUs.")
         return losses
 
