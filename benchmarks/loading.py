@@ -1,4 +1,6 @@
-"""Loading augmented clips (4 frames of 224 pixels) on one core: decord with float transforms, against our ways.
+"""Loading augmented clips (4 frames of 224 pixels) on one core: torchcodec and decord, against our ways.
+
+It needs `pip install torchcodec`, and the FFmpeg libraries that torchcodec loads.
 
 python -m benchmarks.loading ../shared/data/fullrate/captions.csv
 """
@@ -14,7 +16,9 @@ from typing import Callable
 import decord
 import numpy as np
 import torch
+from torchcodec.decoders import VideoDecoder
 from torchvision import transforms
+from torchvision.transforms import v2
 
 from benchmarks.timing import in_turn, print_ratios
 from freezeframe import make_stores
@@ -25,14 +29,27 @@ from freezeframe.datasets.loader import SampleKey
 from freezeframe.datasets.registry import open_first
 from freezeframe.datasets.settings import Augment
 from freezeframe.datasets.transforms import TrainTransform
-from freezeframe.media.frames import random_positions
+from freezeframe.media.frames import Shortcuts, random_positions
 from freezeframe.media.reading import Reader
 from freezeframe.models.tokenizer import Tokenizer, word_tokenizer
 
 FRAMES, SIZE = 4, 224
 
 
-def baseline(catalogue: Catalogue) -> Callable[[], object]:
+def with_torchcodec(catalogue: Catalogue, seek_mode: str) -> Callable[[], object]:
+    """With torchvision's transforms on bytes, as torchcodec advises. Like ours, it leaves normalising to the device."""
+    transform = v2.Compose([v2.RandomResizedCrop(SIZE, scale=(0.5, 1.0)), v2.RandomHorizontalFlip()])
+    rng = np.random.default_rng(0)
+
+    def epoch() -> None:
+        for path in catalogue.paths.to_pylist():
+            video = VideoDecoder(path, seek_mode=seek_mode, num_ffmpeg_threads=1)
+            transform(video.get_frames_at((random_positions(FRAMES, rng) * len(video)).astype(int).tolist()).data)
+
+    return epoch
+
+
+def with_decord(catalogue: Catalogue) -> Callable[[], object]:
     """The way of Frozen in Time, less its colour jitter of strength zero."""
     transform = transforms.Compose(
         [
@@ -52,10 +69,10 @@ def baseline(catalogue: Catalogue) -> Callable[[], object]:
     return epoch
 
 
-def ours(catalogue: Catalogue) -> Callable[[], object]:
+def ours(catalogue: Catalogue, shortcuts: Shortcuts | None = None) -> Callable[[], object]:
     """The trainer's own samples, captions included. They stay bytes: the device normalises them."""
     tokenizer = Tokenizer(word_tokenizer(catalogue.captions.to_pylist()), 0, 36)
-    decoded = DecodedVideo(Reader(), TrainTransform(SIZE, Augment()))
+    decoded = DecodedVideo(Reader(shortcuts=shortcuts), TrainTransform(SIZE, Augment()))
     samples = TrainingSamples(ClipDataset(catalogue, decoded, TokenizedText(tokenizer)))
     epochs = itertools.count()
 
@@ -80,8 +97,15 @@ def main() -> None:
         torch.set_num_threads(1)
         files, stored = (open_first(Source(path=path), ["train"])[0] for path in (arguments.table, store))
         rivals = {
-            "decord, float transforms": baseline(files),
+            "torchcodec, approximate seeks": with_torchcodec(files, "approximate"),
+            "torchcodec, exact seeks": with_torchcodec(files, "exact"),
+            "decord, float transforms": with_decord(files),
             "from the files": ours(files),
+            "data.skip_loop_filter=true": ours(files, Shortcuts(skip_loop_filter=True)),
+            "data.keyframe_seconds=1": ours(files, Shortcuts(1)),
+            "data.keyframe_seconds=0.5": ours(files, Shortcuts(0.5)),
+            "data.keyframe_seconds=0.5 data.skip_loop_filter=true": ours(files, Shortcuts(0.5, True)),
+            "data.keyframe_seconds=0": ours(files, Shortcuts(0)),
             "from a store": ours(stored),
         }
         print_ratios(in_turn(rivals, arguments.rounds, untimed=1), len(files))

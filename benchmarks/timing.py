@@ -88,8 +88,8 @@ def _ask(pipe: Any) -> Any:
     return pipe.recv()
 
 
-def print_ratios(times: Mapping[str, list[float]], clips: int) -> None:
-    """Each rival against the first, for calls of `clips` clips: the median ratio of a round, and the range."""
+def print_ratios(times: Mapping[str, list[float]], count: int, unit: str = "clips") -> None:
+    """Each rival against the first, for calls of `count` items: the median ratio of a round, and the range."""
     import torch
 
     print(f"{processor_name()}, {torch.get_num_threads()} thread(s), torch {torch.__version__}")
@@ -97,6 +97,6 @@ def print_ratios(times: Mapping[str, list[float]], clips: int) -> None:
     for name, seconds in times.items():
         ratios = [theirs / ours for theirs, ours in zip(baseline, seconds)]
         print(
-            f"{name:<60}{clips / statistics.median(seconds):9.2f} clips/s"
+            f"{name:<60}{count / statistics.median(seconds):9.2f} {unit}/s"
             f"{statistics.median(ratios):8.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
         )

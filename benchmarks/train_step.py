@@ -19,9 +19,9 @@ import transformers
 from benchmarks.timesformer import SIZE, BaselineTrainer, Setup
 from benchmarks.timing import Call, all_apart, in_turn, print_ratios
 from freezeframe.backends.devices import DEVICES
+from freezeframe.benchmarking.workload import workload
 from freezeframe.config.loading import load_config
 from freezeframe.models.tokenizer import word_tokenizer
-from freezeframe.training.bench import workload
 from freezeframe.training.task import synthetic_catalogue
 
 # Four rivals share a GPU. Their weights, optimizers and contexts take a fixed part of it. With so many patches of a

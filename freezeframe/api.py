@@ -9,11 +9,13 @@ import os
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any, Iterable, Mapping, Sequence
 
+from freezeframe.benchmarking.table import is_benchmark, join_benchmarks, write_benchmarks
 from freezeframe.config import RunConfig, require_data, require_models
 from freezeframe.config.loading import ConfigLike, Overrides, load_config
 from freezeframe.core.console import logger, quiet
 from freezeframe.core.errors import ConfigError, DataError, FreezeframeError
 from freezeframe.core.paths import expand
+from freezeframe.core.serialization import json_values, read_text
 from freezeframe.datasets.registry import warn_unread_options
 from freezeframe.datasets.settings import Source
 from freezeframe.datasets.splits import open_for_scoring, trained_on
@@ -189,7 +191,7 @@ def compare(
 
     Each of `models` is saved results, or what `evaluate` takes, which is scored on each of `data`. Without `data`,
     a run gives its own results. Runs that differ only in their seed are one row, and so are those of one label.
-    A mapping's keys are labels.
+    A mapping's keys are labels. Results of `freezeframe bench` are set side by side instead.
     """
     datasets = [data] if isinstance(data, (str, os.PathLike)) else list(data)
     metrics = [name for name in metrics.split(",") if name] if isinstance(metrics, str) else metrics
@@ -204,6 +206,12 @@ def compare(
     require_metrics(metrics)
     if report is not None:
         require_report_target(expand(report))
+    if benchmarks := _saved_benchmarks(models, labels):
+        if datasets or metrics:
+            raise ConfigError("--data and --metrics are for scores, and these are results of `freezeframe bench`.")
+        if report is not None:
+            write_benchmarks(expand(report), benchmarks)
+        return benchmarks
     entries, runs = [], {}
     for number, model in enumerate(models):
         is_path = isinstance(model, (str, os.PathLike))
@@ -219,6 +227,20 @@ def compare(
 
         write_comparison(expand(report), comparison, {name: read_history(path) for name, path in runs.items()})
     return comparison
+
+
+def _saved_benchmarks(models: Sequence[Any], labels: Sequence[str]) -> dict[str, Any] | None:
+    """All as one sweep, if they are results of `bench`; None if none is."""
+    named = []
+    for number, model in enumerate(models):
+        name = f"result {number + 1}"
+        if isinstance(model, (str, os.PathLike)) and (path := expand(model)).suffix == ".json" and path.is_file():
+            name, model = os.fspath(model), next(iter(json_values(read_text(path), path)), None)
+        if is_benchmark(model):
+            named.append((labels[number] if labels else name, model))
+    if 0 < len(named) < len(models):
+        raise ConfigError(f"{named[0][0]} holds speeds from `freezeframe bench`, which cannot be compared with scores.")
+    return join_benchmarks(named) if named else None
 
 
 def _results_of(model: Any, name: str, datasets: Sequence[Any], overrides: Overrides) -> list[Mapping[str, Any]]:

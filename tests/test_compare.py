@@ -11,7 +11,7 @@ import pytest
 import freezeframe
 from freezeframe.core.errors import ConfigError, DataError
 from freezeframe.evaluation.comparison import paired_test
-from freezeframe.evaluation.paper_table import FORMATS
+from freezeframe.evaluation.paper_table import format_comparison
 from tests import tiny, videos
 
 
@@ -93,9 +93,10 @@ def test_results_of_different_protocols_are_not_paired(pair, trained, clips, set
 def test_labels_stay_text(pair):
     label = "=a_b & 5% | <i>\\x\n*"
     comparison = freezeframe.compare(pair, labels=["base", label], report="page.html")
-    assert r"=a\_b \& 5\% \textbar{} \textless{}i\textgreater{}\textbackslash{}x {*} &" in FORMATS["latex"](comparison)
-    assert r"| =a\_b \& 5% \| \<i\>\\x \* |" in FORMATS["markdown"](comparison)
-    assert list(csv.reader(FORMATS["csv"](comparison).splitlines()))[2][0] == "'=a_b & 5% | <i>\\x *"
+    latex = format_comparison(comparison, "latex")
+    assert r"=a\_b \& 5\% \textbar{} \textless{}i\textgreater{}\textbackslash{}x {*} &" in latex
+    assert r"| =a\_b \& 5% \| \<i\>\\x \* |" in format_comparison(comparison, "markdown")
+    assert list(csv.reader(format_comparison(comparison, "csv").splitlines()))[2][0] == "'=a_b & 5% | <i>\\x *"
     assert "<i>" not in Path("page.html").read_text()
 
 

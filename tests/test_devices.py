@@ -13,11 +13,11 @@ from freezeframe.backends.base import Losses
 from freezeframe.backends.choosing import choose_backend
 from freezeframe.backends.distributed import DistributedContext
 from freezeframe.backends.settings import MachineSettings
+from freezeframe.benchmarking.workload import workload
 from freezeframe.config.loading import load_config
 from freezeframe.core.errors import ConfigError, TrainingError
 from freezeframe.datasets import loader
 from freezeframe.models.layers import Attention, Kernels
-from freezeframe.training.bench import workload
 from tests import pretrained, tiny
 
 

@@ -15,12 +15,12 @@ import yaml
 from safetensors.torch import load_file
 
 import freezeframe
+from freezeframe.benchmarking.throughput import bench
 from freezeframe.config.loading import load_config
 from freezeframe.core.errors import ConfigError, ModelError
 from freezeframe.models import Features, Loss, VideoBackbone, register_backbone, register_loss
 from freezeframe.models.building import build_model
 from freezeframe.models.settings import ModelSettings
-from freezeframe.training.bench import bench
 from tests import plugins, tiny
 from tests.tiny import assert_same, history, last_weights
 

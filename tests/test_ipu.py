@@ -12,10 +12,10 @@ from safetensors.torch import load_file
 
 import freezeframe
 from freezeframe.backends.choosing import choose_backend
+from freezeframe.benchmarking.throughput import bench
 from freezeframe.config.loading import load_config
 from freezeframe.core.errors import ConfigError, DeviceError, TrainingError
 from freezeframe.training import run_folder
-from freezeframe.training.bench import bench
 from tests import pretrained, tiny, videos
 from tests.tiny import assert_same, history, last_weights
 

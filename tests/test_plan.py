@@ -199,11 +199,9 @@ def test_graphcores_layouts_are_accepted(b32, name, frames, batch):
     path = SHARED / f"data/layouts/configs/graphcore-{name}.json"
     changes = {"train.frames": frames, "train.batch_size": batch}
     theirs, ours = (plan(load_config(path, {**changes, **more})) for more in ({}, {"ipu.placement": None}))
-    assert (
-        theirs["overflow"] is None
-        and theirs["caution"] is None
-        and (theirs["stages"], theirs["rows_per_call"]) == (8, batch * 120)
-    )
+    assert theirs["overflow"] is None and (theirs["stages"], theirs["rows_per_call"]) == (8, batch * 120)
+    # The MSR-VTT config puts four text blocks beside the token embedding, where the WebVid one puts fewer.
+    assert (theirs["caution"] is None) == name.startswith("webvid")
     assert ours["efficiency"] >= theirs["efficiency"]
 
 

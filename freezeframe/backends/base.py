@@ -195,9 +195,14 @@ class Backend(ABC):
     def require_fit(self, objective: Objective, settings: StepSettings, shape: SampleShape) -> None:  # noqa: B027
         """Refuses a model that is too large to train here, before anything is compiled."""
 
+    @property
+    def runs_on_host(self) -> bool:
+        """Whether the model runs on the cores that also load its data."""
+        return self.name in ("cpu", "ipu-model")
+
     def loader_workers(self, setting: int | None) -> int:
         """What `data.workers` means here."""
-        return worker_count(setting, feeds_accelerator=self.name not in ("cpu", "ipu-model"))
+        return worker_count(setting, feeds_accelerator=not self.runs_on_host)
 
     def embedding_batch_size(self, setting: int | None, frames: int) -> int:
         """What `eval.batch_size` means here, for clips of so many frames."""

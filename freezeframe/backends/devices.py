@@ -13,16 +13,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from freezeframe.backends import matmul
+from freezeframe.backends import cpu_kernels, matmul
 from freezeframe.backends.distributed import DistributedContext, init_distributed, local_rank
 from freezeframe.batch import Tensors, map_tensors
+from freezeframe.core.console import warn_once
 from freezeframe.core.errors import ConfigError
 from freezeframe.core.host import has_bf16, processor_name
 from freezeframe.models.layers import Kernels
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-# Below this hidden size, casting or calling another library costs a CPU more than its faster matmuls save.
-_WIDE = 256
 
 
 class HostCopy(NamedTuple):
@@ -47,6 +46,7 @@ class Device:
     needs = ""  # What to check if it is not available.
     pins_memory = False
     has_fused_adamw = torch.__version__ >= "2.4"
+    fastest_precision = "int8"  # That of `eval.precision=fast`.
     frames_per_batch = 1  # An embedding batch needs so many to keep it busy.
 
     def __init__(self) -> None:
@@ -86,10 +86,10 @@ class Device:
         """What a precision setting means here, for a model of that hidden size."""
         if wanted == "fp16":
             raise ConfigError("fp16 needs a GPU. On a CPU, set the precision to bf16, fp32 or auto.")
-        if wanted == "int8" and torch.__version__ < "2.5":
-            raise ConfigError("int8 is for CPUs, with torch 2.5 or later. Set another precision.")
+        if wanted == "bf16" and not has_bf16():
+            warn_once("This processor has no bfloat16 instructions, so bf16 is slower than fp32. Set auto or fp32.")
         if wanted == "auto":
-            return "bf16" if has_bf16() and width >= _WIDE and torch.__version__ >= "2.4" else "fp32"
+            return "bf16" if has_bf16() and width >= cpu_kernels.WIDE and torch.__version__ >= "2.4" else "fp32"
         return wanted
 
     def autocast(self, precision: str) -> ContextManager[object]:
@@ -97,18 +97,15 @@ class Device:
             return nullcontext()
         return torch.autocast(self.torch_device.type, DTYPES[precision])
 
-    def kernels(self, precision: str, width: int, libraries: Sequence[str] | None) -> Kernels:
+    def kernels(self, precision: str, width: int, libraries: Sequence[str] | None, training: bool) -> Kernels:
         """`libraries` is the `products` setting."""
         if precision == "int8":
-            return Kernels(linear=matmul.Int8Linear())
-        if precision != "fp32" or (width < _WIDE and libraries is None):
-            return Kernels()
-        linear = matmul.choose_libraries(libraries)
-        return Kernels() if set(linear.names) == {"torch"} else Kernels(linear=linear)
+            return cpu_kernels.int8_kernels(width, libraries)
+        return cpu_kernels.float32_kernels(width, libraries, training) if precision == "fp32" else Kernels()
 
     def matmul_gflops(self, precision: str) -> float:
         """The rate of one large matmul, in the fastest library."""
-        return max(rates[0] for rates in matmul.time_libraries(DTYPES[precision]).values())
+        return matmul.matmul_gflops(DTYPES[precision])
 
     def peak_memory_mb(self) -> float:
         unit = 1 if sys.platform == "darwin" else 1024
@@ -119,8 +116,9 @@ class Accelerator(Device):
     """A device that works apart from the host, and has its own matmuls."""
 
     frames_per_batch = 256
+    fastest_precision = "auto"
 
-    def kernels(self, precision: str, width: int, libraries: Sequence[str] | None) -> Kernels:
+    def kernels(self, precision: str, width: int, libraries: Sequence[str] | None, training: bool) -> Kernels:
         return Kernels()
 
     def matmul_gflops(self, precision: str, side: int = 8192, repeats: int = 10) -> float:
@@ -268,8 +266,3 @@ class Mps(Accelerator):
 
 # In order of preference. There is always a CPU, so what follows it must be named.
 DEVICES: dict[str, type[Device]] = {"cuda": Cuda, "cpu": Device, "mps": Mps}
-
-
-def matmul_library(kernels: Kernels) -> str:
-    """As the `products` setting would name it."""
-    return ",".join(kernels.linear.names) if isinstance(kernels.linear, matmul.LibraryLinear) else "torch"

@@ -12,7 +12,7 @@ from freezeframe.core.errors import ConfigError
 from freezeframe.core.settings import Settings, a_name
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
-EmbedPrecision = Literal["auto", "fp32", "bf16", "fp16", "int8"]
+EmbedPrecision = Literal["auto", "fp32", "bf16", "fp16", "int8", "fast"]
 IPUS_PER_PROCESS = 64
 DEFAULT_EMBEDDING_BATCH = 8
 
@@ -203,7 +203,7 @@ class MachineSettings(Settings):
     """On CUDA GPUs since Ampere, run float32 matmuls and convolutions in TensorFloat-32."""
     products: list[Literal["torch", "onednn", "openblas"]] | None = None
     """The matmul library for float32 linear layers on a CPU; or three, for outputs, input gradients and weight
-    gradients. Default: this machine's fastest, measured once."""
+    gradients. Default: this machine's fastest, measured once. `openblas` now means `torch`."""
 
     @field_validator("products", mode="before")
     @classmethod

@@ -12,10 +12,11 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from freezeframe.backends import cpu_kernels
 from freezeframe.backends.base import Backend, BatchLayout, Encoder, Learner, SampleShape
-from freezeframe.backends.devices import Device, matmul_library
+from freezeframe.backends.devices import Device
 from freezeframe.backends.distributed import DistributedContext, has_torchrun_peers
-from freezeframe.backends.matmul import Int8Linear
+from freezeframe.backends.quantization import Int8Linear
 from freezeframe.backends.settings import Capabilities, EmbedPrecision, MachineSettings, StepSettings
 from freezeframe.backends.torch_learner import TorchLearner
 from freezeframe.batch import (
@@ -29,12 +30,14 @@ from freezeframe.batch import (
     map_tensors,
     select,
 )
-from freezeframe.core.errors import ConfigError, DeviceError
+from freezeframe.core.errors import ConfigError, OutOfMemoryError
 from freezeframe.datasets.clips import EvalSamples, TrainingSamples
 from freezeframe.datasets.loader import load_batches, load_in_pieces
 from freezeframe.models.dual_encoder import DualEncoder
 from freezeframe.models.layers import Kernels
 from freezeframe.models.objective import Objective
+
+_MERGED_TOKENS = 0.48  # Under `eval.precision=fast`. It saves a quarter of the arithmetic.
 
 
 class TorchEncoder(Encoder):
@@ -42,8 +45,9 @@ class TorchEncoder(Encoder):
         self._network = network.to(device.torch_device)
         self._device = device
         self._kernels = kernels
-        self.precision = precision
-        self.matmul_library = matmul_library(kernels)
+        self._arithmetic = precision
+        self.precision = "fast" if kernels.merged_tokens else precision
+        self.matmul_library = cpu_kernels.describe(kernels)
         self.clips_per_call = batch_size
         self.texts_per_call = 8 * batch_size  # Captions are far cheaper.
 
@@ -64,7 +68,7 @@ class TorchEncoder(Encoder):
     def run(self, method: Callable[..., Any], *arguments: Any) -> Any:
         """Calls any part of the network on the device, with arguments from the host and a result on the host."""
         self._network.eval()
-        with torch.no_grad(), self._device.autocast(self.precision), self._kernels.applied_to(self._network):
+        with torch.no_grad(), self._device.autocast(self._arithmetic), self._kernels.applied_to(self._network):
             output = method(*map(self._device.upload, arguments))
         return map_tensors(Tensor.cpu, output)
 
@@ -101,7 +105,7 @@ class TorchBackend(Backend):
             except RuntimeError as error:
                 if not any(sign in str(error) for sign in ("out of memory", "can't allocate memory")):
                     raise
-                raise DeviceError(
+                raise OutOfMemoryError(
                     f"Out of memory on {self.description}. Lower train.batch_size or eval.batch_size, take fewer or "
                     "smaller frames, or set train.recompute=true."
                 ) from error
@@ -117,7 +121,7 @@ class TorchBackend(Backend):
         shape: SampleShape,
         state: Mapping[str, Tensor] | None = None,
     ) -> Learner:
-        precision, kernels = self._precision_and_kernels(objective.network, settings.precision)
+        precision, kernels = self._precision_and_kernels(objective.network, settings.precision, training=True)
         if settings.compile:  # The compiler chooses its own matmuls.
             kernels = Kernels()
         if settings.recompute:
@@ -128,16 +132,20 @@ class TorchBackend(Backend):
         return learner
 
     def encoder(self, network: DualEncoder, batch_size: int, precision: EmbedPrecision) -> TorchEncoder:
-        with self.session():  # A matmul library is chosen at the number of threads that it will run with.
-            resolved, kernels = self._precision_and_kernels(network, precision)
+        is_fast = precision == "fast"
+        with self.session():  # Kernels are chosen at the number of threads that they will run with.
+            wanted = self.device.fastest_precision if is_fast else precision
+            resolved, kernels = self._precision_and_kernels(network, wanted, training=False)
+        if is_fast:
+            kernels = replace(kernels, merged_tokens=_MERGED_TOKENS)
         return TorchEncoder(network, batch_size, self.device, resolved, kernels)
 
-    def _precision_and_kernels(self, network: DualEncoder, wanted: str) -> tuple[str, Kernels]:
+    def _precision_and_kernels(self, network: DualEncoder, wanted: str, training: bool) -> tuple[str, Kernels]:
         if wanted == "int8" and network.video.is_external:
-            raise ConfigError("eval.precision=int8 is for our own backbones. Use bf16 or fp32 with this model.")
+            raise ConfigError("eval.precision=int8 and fast are for our own backbones. Use auto with this model.")
         width = network.architecture.video.width
         precision = self.device.resolve_precision(wanted, width)
-        return precision, self.device.kernels(precision, width, self._settings.products)
+        return precision, self.device.kernels(precision, width, self._settings.products, training)
 
     def training_batches(
         self, samples: TrainingSamples, keys: Sized, settings: StepSettings, workers: int

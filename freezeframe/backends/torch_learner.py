@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from freezeframe.backends import cpu_kernels
 from freezeframe.backends.base import (
     LOSS_STATE,
     Backend,
@@ -18,7 +19,7 @@ from freezeframe.backends.base import (
     under_prefix,
     with_prefix,
 )
-from freezeframe.backends.devices import Device, matmul_library
+from freezeframe.backends.devices import Device
 from freezeframe.backends.distributed import TorchDistributed
 from freezeframe.backends.settings import StepSettings
 from freezeframe.batch import Batch, Features, FlatBatch, concatenate, map_tensors, split
@@ -55,7 +56,7 @@ class TorchLearner(Learner):
         kernels: Kernels,
     ) -> None:
         self.precision = precision
-        self.matmul_library = matmul_library(kernels)
+        self.matmul_library = cpu_kernels.describe(kernels)
         self._device = backend.device
         self._distributed = backend.distributed
         self._layout = backend.batch_layout(settings)

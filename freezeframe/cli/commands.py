@@ -122,17 +122,23 @@ def compare(
     report: Optional[str] = typer.Option(None, metavar="FILE", help="Write a page with the table and the curves."),
     json_file: Optional[str] = JSON,
 ) -> None:
-    """Print a paper's table: mean and deviation over seeds, and a paired significance test."""
-    from freezeframe import api
-    from freezeframe.evaluation.paper_table import FORMATS
+    """Print a paper's table: mean and deviation over seeds, and a paired significance test.
 
-    if form not in FORMATS:
-        raise ConfigError(f"There is no format '{form}'. {did_you_mean(form, FORMATS)}")
+    Given what `bench --json` wrote, it sets the speeds side by side instead.
+    """
+    from freezeframe import api
+    from freezeframe.benchmarking.table import format_benchmarks, is_benchmark
+    from freezeframe.evaluation.paper_table import format_comparison
+    from freezeframe.evaluation.tables import FORMAT_NAMES
+
+    if form not in FORMAT_NAMES:
+        raise ConfigError(f"There is no format '{form}'. {did_you_mean(form, FORMAT_NAMES)}")
     require_json_target(json_file, reserved=map(expand, [*filter(None, [report]), *arguments]))
     overrides = [one for one in arguments if "=" in one and not expand(one).exists()]
     models = [one for one in arguments if one not in overrides]
     comparison = api.compare(models, data or (), overrides, labels=label or (), metrics=metrics, report=report)
-    output.emit(comparison, json_file, FORMATS[form])
+    describe = format_benchmarks if is_benchmark(comparison) else format_comparison
+    output.emit(comparison, json_file, lambda table: describe(table, form))
 
 
 @app.command("export", epilog="Example: freezeframe export runs/finetune --to onnx --out exported")
@@ -208,7 +214,7 @@ def preprocess(
     output.emit(result, json_file, output.describe_stores)
 
 
-@app.command(epilog="Example: freezeframe bench frozen-b32 train.precision=fp32")
+@app.command(epilog="Example: freezeframe bench frozen-b32 'train.batch_size=[4,8,16]' --report sweep.html")
 def bench(
     config: str = CONFIG,
     overrides: Optional[List[str]] = OVERRIDES,
@@ -216,17 +222,43 @@ def bench(
         None, min=1, help="Steps (on IPUs, calls) to time. Default: ten seconds' worth, 3 at least."
     ),
     json_file: Optional[str] = JSON,
+    synthetic: bool = typer.Option(False, "--synthetic", help="Time only the step, even if the config has data."),
+    largest_batch: bool = typer.Option(False, "--largest-batch", help="Find the largest batch that fits, and time it."),
+    profile: Optional[str] = typer.Option(None, metavar="FILE", help="Write a torch profiler trace, for Perfetto."),
+    report: Optional[str] = typer.Option(None, metavar="FILE", help="Write a page with the table and its plots."),
 ) -> None:
-    """Measure training throughput on synthetic data."""
+    """Measure training throughput: of the step, and if the config has data, of the loader and the whole loop.
+
+    A list for train.batch_size, train.frames, model.num_frames, train.precision or eval.precision makes a sweep.
+    """
+    from freezeframe.benchmarking.table import join_benchmarks, write_benchmarks
     from freezeframe.config import require_models
-    from freezeframe.config.loading import load_config
+    from freezeframe.config.sweeps import has_data_to_time, load_sweep
+    from freezeframe.evaluation.pages import require_report_target
 
-    require_json_target(json_file)
-    job = load_config(config, overrides or [], "bench")
+    require_json_target(json_file, reserved=map(expand, filter(None, [profile, report])))
+    if report is not None:
+        require_report_target(expand(report))
+    if profile is not None:
+        output.require_trace_target(expand(profile), reserved=map(expand, filter(None, [report])))
+    jobs = load_sweep(config, overrides or [])
+    job, is_sweep = next(iter(jobs.values())), "" not in jobs
+    if is_sweep and (profile or largest_batch or (job.ipu and job.ipu.compile_only)):
+        raise ConfigError("--profile, --largest-batch and ipu.compile_only take one config, not a sweep.")
+    with_data = not synthetic and has_data_to_time(job)
     require_models(job)
-    from freezeframe.training import bench as benchmark
+    from freezeframe.benchmarking import sweep, throughput
 
-    output.emit(benchmark.bench(job, steps), json_file, output.describe_bench)
+    if is_sweep:
+        result = sweep.sweep(jobs, steps, with_data)
+    else:
+        found = {"largest_batch_size": sweep.largest_batch_size(job)} if largest_batch else {}
+        job_to_time = sweep.with_batch_size(job, found["largest_batch_size"]) if found else job
+        trace = None if profile is None else expand(profile)
+        result = {**throughput.bench(job_to_time, steps, with_data=with_data, trace=trace), **found}
+    output.emit(result, json_file, output.describe_bench)
+    if report is not None and result and "compiled" not in result:
+        write_benchmarks(expand(report), result if is_sweep else join_benchmarks([(config, result)]))
 
 
 @app.command(epilog="Example: freezeframe plan pod16-webvid-4f train.batch_size=12")

@@ -23,6 +23,7 @@ _RESULT_KEYS = (
     {"kept", "stores"},
     {"kept", "index"},
     {"clips_per_second", "steps_timed"},
+    {"benchmarks"},
     {"estimate", "ipus"},
     {"compiled"},
     {"stages", "broke_at"},
@@ -117,15 +118,33 @@ def describe_answers(answers: list[dict[str, Any]]) -> str:
 
 
 def describe_bench(result: Mapping[str, Any]) -> str:
-    share = ", {share_of_product_rate:.0%} of the machine's matmul rate" if result["product_gflops"] else ""
-    lines = (
-        "Training: {clips_per_second:.2f} clips/s ({seconds_per_step:.3f} s a step of {rows_per_step} clips of "
-        "{frames} frame(s); median of {steps_timed} steps)",
-        "Compute: {model_gflops:,.0f} GFLOP/s in {precision}" + share + "; matmul kernels: {products}",
-        "Inference: {inference_clips_per_second:.2f} clips/s",
+    from freezeframe.benchmarking.table import format_benchmarks
+
+    if "benchmarks" in result:
+        return format_benchmarks(result)
+    stored = " and ".join(result["stored_features"])
+    lines = [
+        "Step: {clips_per_second:.2f} clips/s ({clips_per_second_range[0]:.2f} to {clips_per_second_range[1]:.2f}); "
+        "synthetic, so without loading" + (f", on stored {stored} features" if stored else ""),
+        "  {seconds_per_step:.3f} s a step of {rows_per_step} clips of {frames} frame(s) in {precision}; "
+        "median of {steps_timed} steps",
+    ]
+    if result["model_gflops"]:
+        share = ", {share_of_product_rate:.0%} of the machine's matmul rate" if result["product_gflops"] else ""
+        lines.append("  {model_gflops:,.0f} GFLOP/s" + share + "; matmul kernels: {products}")
+    if result["data"]:
+        lines += [
+            "Loader: {data[loader_clips_per_second]:.2f} clips/s from {data[source]}, with {data[workers]} worker(s)",
+            "Whole loop: {data[loop_clips_per_second]:.2f} clips/s, which is what `train` should reach on {data[name]}",
+            "Bottleneck: the {data[bottleneck]}. {data[advice]}",
+        ]
+    if "largest_batch_size" in result:
+        lines.append("Largest train.batch_size found to fit: {largest_batch_size}")
+    lines += [
+        "Inference: {inference_clips_per_second:.2f} clips/s in {inference_precision}, without decoding",
         "Peak memory: {peak_memory_mb:,.0f} MB; {compile_seconds:.1f} s to compile or warm up",
         "{model}, on {backend} ({device})",
-    )
+    ]
     return "\n".join(lines).format(**result)
 
 
@@ -206,6 +225,16 @@ def require_json_target(json_file: str | None, reserved: Iterable[Path] = (), li
         return False
 
     require_writable(expand(json_file), is_earlier_result, reserved)
+
+
+def require_trace_target(path: Path, reserved: Iterable[Path]) -> None:
+    """Refuses a `--profile` path that would replace anything but an earlier trace."""
+
+    def is_trace(path: Path) -> bool:
+        with path.open("rb") as file:
+            return b'"traceEvents"' in file.read(1 << 16)
+
+    require_writable(path, is_trace, reserved)
 
 
 def _is_result(content: Any) -> bool:

@@ -45,7 +45,7 @@ READ_BY = {
         *(*_MODEL, "preprocess", *_EMBEDDING, "eval.offsets", *_DATASET, *_DECODING, *_BAD_CLIPS),
         *("data.train", "data.val", "data.test", "train.freeze_video", "train.freeze_text"),
     ],
-    "bench": [*_MODEL, *_TRAINING_STEP, *_EMBEDDING, "data.augment"],
+    "bench": [*_MODEL, *_TRAINING_STEP, *_EMBEDDING, "data", "preprocess"],
     "plan": [*_MODEL, *_TRAINING_STEP],
 }
 # A command that takes a MODEL refuses these, because they would seem to choose another model or other data.

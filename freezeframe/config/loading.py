@@ -43,7 +43,7 @@ def load_config(config: ConfigLike = None, overrides: Overrides = (), command: s
         path = _find(os.fspath(config), Path())
         output = str(path.parent) if is_run_config(path) else f"runs/{path.stem}"
         values = {"output": output, **_read(path, ())}
-    pairs = list(_parse_overrides(overrides))
+    pairs = list(parse_overrides(overrides))
     for key, value in pairs:
         _check_size(value, f"{key:.80}", key.count("."))
         _assign(values, key, value)
@@ -130,7 +130,7 @@ def _is_section(key: str) -> bool:
     return field is not None and hasattr(field.default, "model_dump")
 
 
-def _parse_overrides(overrides: Overrides) -> Iterable[tuple[str, Any]]:
+def parse_overrides(overrides: Overrides) -> Iterable[tuple[str, Any]]:
     if isinstance(overrides, Mapping):
         yield from overrides.items()
         return

@@ -39,6 +39,10 @@ class DeviceError(FreezeframeError):
     """An accelerator or its software is missing, or refuses the work."""
 
 
+class OutOfMemoryError(DeviceError):
+    """The model or its batch does not fit the device."""
+
+
 class MediaErrorKind(str, Enum):
     """Why a file cannot be read. Indexes and checkpoints store these values, so they must not change."""
 

@@ -19,3 +19,5 @@ CONFIG_DEPTH = 32  # Levels of nesting, and the length of a chain of `extends`.
 
 WORKBOOK_BYTES = 1 << 30  # Unpacked.
 WORKBOOK_COLUMNS = 1024
+BENCH_BATCH = 4096  # `bench --largest-batch` looks no further.
+BENCH_TRIALS = 64  # In one sweep.

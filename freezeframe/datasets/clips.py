@@ -13,7 +13,7 @@ from torch.utils.data import Dataset, default_collate
 
 from freezeframe.batch import NEGATIVE, FlatBatch
 from freezeframe.core import limits
-from freezeframe.core.errors import MediaError, MediaErrorKind
+from freezeframe.core.errors import DataError, MediaError, MediaErrorKind
 from freezeframe.core.seeding import rng_for
 from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.inputs import (
@@ -232,3 +232,10 @@ def errors_in(batch: FlatBatch, catalogue: Catalogue) -> dict[int, MediaError]:
         reason = data[1:].rstrip(b"\0").decode(errors="ignore")
         errors[video] = MediaError(catalogue.path(video), reason, _ERROR_KINDS[data[0] - 1])
     return errors
+
+
+def require_readable(batch: FlatBatch, catalogue: Catalogue) -> FlatBatch:
+    """Returns a training batch, unless it has a blank for which not even a substitute could be read."""
+    if (batch["video_id"] < 0).any():
+        raise DataError(f"Hardly any clip of {catalogue.name} can be read. See why with `freezeframe check`.")
+    return batch

@@ -93,12 +93,16 @@ def _local_world_size() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") or 1)
 
 
+def own_cores() -> int:
+    """This process's share of the machine's."""
+    return cores() // _local_world_size()
+
+
 def worker_count(setting: int | None, feeds_accelerator: bool = False) -> int:
     """A CPU that runs the model keeps half its cores for that. One that only drives a device keeps one."""
     if setting is not None:
         return setting
-    own_cores = cores() // _local_world_size()
-    return max(1, min(32, own_cores - 1)) if feeds_accelerator else min(8, own_cores // 2)
+    return max(1, min(32, own_cores() - 1)) if feeds_accelerator else min(8, own_cores() // 2)
 
 
 def ignore_signals_in_worker(worker: int) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pydantic import Field, NonNegativeFloat, field_validator, model_validator
 
 from freezeframe.core.settings import Settings, a_name, a_path
+from freezeframe.media.frames import Shortcuts
 
 Split = Literal["train", "val", "test"]
 
@@ -138,6 +139,11 @@ class DataSettings(SourceOptions):
     memory_frames: int | None = Field(None, gt=0, le=4096)
     """An in-memory frame cache: train on this many evenly spaced frames of each clip, decoded once. It takes
     1 GiB a worker at most."""
+    keyframe_seconds: float | None = Field(None, ge=0, le=3600)
+    """[Faster loading](scaling.md#data-loading): train on frames at most this long after a keyframe, and with 0 on
+    keyframes alone. Default: on any frame."""
+    skip_loop_filter: bool = False
+    """Faster loading: decode training clips without their codec's deblocking filter."""
     augment: Augment = Augment()
 
     _named = field_validator("store")(a_name)
@@ -148,6 +154,16 @@ class DataSettings(SourceOptions):
         if value is None:
             return []
         return value if isinstance(value, (list, tuple)) else [value]
+
+    @model_validator(mode="after")
+    def _shortcuts_take_effect(self) -> DataSettings:
+        if self.skip_loop_filter and self.reader == "decord":
+            raise ValueError("skip_loop_filter needs reader=pyav")
+        return self
+
+    @property
+    def shortcuts(self) -> Shortcuts:
+        return Shortcuts(self.keyframe_seconds, self.skip_loop_filter)
 
     def complete(self, source: Source, *, subsample: bool = True) -> Source:
         """`source`, with this section's options wherever it has none of its own."""

@@ -9,8 +9,8 @@ from typing import Any, Mapping
 import jinja2
 
 from freezeframe import __version__
-from freezeframe.evaluation.paper_table import markdown_text
 from freezeframe.evaluation.report import columns_of, headline, tasks_in
+from freezeframe.evaluation.tables import markdown_text
 from freezeframe.models.dual_encoder import Model
 
 _FOLDERS = re.compile(r"(?<!\S)/(?:[^/\s]+/)+")  # A card is published, so an absolute path keeps only its name.

@@ -23,7 +23,8 @@ class EmbedSettings(Settings):
     batch_size: PositiveInt | None = None
     """Clips embedded at once. It does not change the score. Default: 8, or on a CUDA GPU as many as have 256 frames."""
     precision: EmbedPrecision = "fp32"
-    """Mixed precision or quantization. Fewer bits are faster, but move scores slightly. `int8` is for CPUs."""
+    """Mixed precision or quantization. Fewer bits are faster, but move scores slightly. `int8` is for CPUs.
+    [`fast`](scaling.md#fast-embedding) adds token merging, and frame reuse when indexing."""
 
     @field_validator("frames", "sizes", mode="plain")
     @classmethod

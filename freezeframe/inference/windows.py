@@ -7,6 +7,7 @@ from typing import Generator, Iterable, Iterator, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from freezeframe.batch import Embeddings, select
@@ -21,6 +22,9 @@ from freezeframe.inference.settings import WindowSettings
 from freezeframe.media.frames import is_picture, uniform_positions
 
 _FRAMES_PER_CHUNK = 64
+# A frame has barely changed if its thumbnail is within this root mean square of another's, on a scale of 255.
+_THUMBNAIL_SIDE = 8
+_BARELY_CHANGED = 8.0
 
 
 class Chunk(NamedTuple):
@@ -46,6 +50,8 @@ class WindowEmbedder:
         self._embedder = embedder
         self._with_tokens = with_tokens
         self._transform = eval_transform(embedder.model)
+        video = embedder.model.network.video
+        self._reuses_frames = embedder.settings.precision == "fast" and video.per_frame and not video.mixes_frames
         self._workers = max(1, embedder.backend.loader_workers(embedder.data.workers))
 
     def embed_files(
@@ -106,7 +112,11 @@ class WindowEmbedder:
             frames = read_clip(embedder.reader, chunk.path, positions.tolist(), self._transform.decode_side)
         except MediaError as error:
             return chunk._replace(error=error)
-        return _Decoded(chunk, self._transform(frames), torch.from_numpy(layout.reshape(-1, count)))
+        frames, windows = self._transform(frames), torch.from_numpy(layout.reshape(-1, count))
+        if self._reuses_frames:
+            kept, replacements = stand_in_frames(frames).unique(return_inverse=True)
+            frames, windows = frames[kept], replacements[windows]
+        return _Decoded(chunk, frames, windows)
 
     def _flush(self, waiting: list[_Decoded]) -> Iterator[tuple[Chunk, Embeddings]]:
         """Embeds those chunks in one batch, and empties the list."""
@@ -122,3 +132,16 @@ class WindowEmbedder:
         for one, indices in zip(waiting, torch.arange(len(layout)).split([len(one.layout) for one in waiting])):
             yield one.chunk, select(embeddings, indices)
         waiting.clear()
+
+
+def stand_in_frames(frames: Tensor) -> Tensor:
+    """(F,): for each of uint8 (F, 3, S, S) in time order, its own index or that of the frame whose vector it reuses.
+
+    A frame is compared with the last one that was kept, so that a slow change is noticed too.
+    """
+    thumbnails = F.adaptive_avg_pool2d(frames.float(), _THUMBNAIL_SIDE)
+    indices = [0]
+    for index, thumbnail in enumerate(thumbnails[1:], 1):
+        change = F.mse_loss(thumbnail, thumbnails[indices[-1]]).sqrt()
+        indices.append(indices[-1] if change < _BARELY_CHANGED else index)
+    return torch.tensor(indices)

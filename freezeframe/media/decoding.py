@@ -42,14 +42,16 @@ class _VideoCache:
     """
 
     def __init__(self) -> None:
-        self._videos: dict[tuple[str, str], Video | Animation] = {}  # By path and state, the latest last.
+        self._videos: dict[tuple[str, str, bool], Video | Animation] = {}  # The latest is last.
 
     @contextmanager
-    def open(self, path: str) -> Iterator[Video | Animation]:
-        key = (path, file_state(path))
+    def open(self, path: str, skip_loop_filter: bool = False) -> Iterator[Video | Animation]:
+        key = (path, file_state(path), skip_loop_filter)
         if key != next(reversed(self._videos), None):
             self.close()
-        video = self._videos.pop(key, None) or (Animation(path) if has_picture_suffix(path) else Video(path))
+        video = self._videos.pop(key, None)
+        if video is None:
+            video = Animation(path) if has_picture_suffix(path) else Video(path, skip_loop_filter)
         try:
             yield video
         except BaseException:
@@ -67,13 +69,26 @@ class _VideoCache:
 _cache = _VideoCache()
 
 
-def decode(path: str, positions: Sequence[float], sides: ShortSides, reader: str = "pyav") -> list[np.ndarray]:
-    """Upright uint8 (len(positions), H, W, 3) for each short side. A still image is repeated."""
+def decode(
+    path: str,
+    positions: Sequence[float],
+    sides: ShortSides,
+    reader: str = "pyav",
+    keyframe_seconds: float | None = None,
+    skip_loop_filter: bool = False,
+    earliest: float = 0.0,
+) -> list[np.ndarray]:
+    """Upright uint8 (len(positions), H, W, 3) for each short side. A still image is repeated.
+
+    The later arguments are the fields of `Shortcuts`, and the position at which the clip starts in its file.
+    """
     if os.path.isdir(path):
         return [read_frame_folder(path, positions, side) for side in sides]
     if is_picture(path):
         return [np.repeat(read_picture(path, side)[None], len(positions), axis=0) for side in sides]
-    with _cache.open(path) as video:
+    with _cache.open(path, skip_loop_filter) as video:
+        if keyframe_seconds is not None and isinstance(video, Video):
+            positions = video.near_keyframes(positions, keyframe_seconds, earliest)
         # decord mishandles cover art, timestamp discontinuities, mirroring, crops and HDR, so PyAV reads those files.
         # It also cannot open a shard's member.
         is_for_decord = reader == "decord" and Member.of(path) is None
@@ -118,10 +133,11 @@ def decode_audio(path: str, seconds: float, start: float | None = None) -> np.nd
         return video.read_mono(start, seconds) if isinstance(video, Video) else np.empty(0, np.float32)
 
 
-def duration(path: str) -> float:
+def duration(path: str, skip_loop_filter: bool = False) -> float:
+    """`skip_loop_filter` opens the file as the next `decode` will want it."""
     if os.path.isdir(path):
         raise MediaError(path, "it is a folder of frames, which has no frame rate, and so no start and end times")
-    with _cache.open(path) as video:
+    with _cache.open(path, skip_loop_filter) as video:
         return video.seconds
 
 

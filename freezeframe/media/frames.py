@@ -8,7 +8,7 @@ from __future__ import annotations
 import io
 import stat
 import statistics
-from typing import Any, Optional, Sequence
+from typing import Any, NamedTuple, Optional, Sequence
 
 import numpy as np
 
@@ -29,6 +29,13 @@ MEDIA_SUFFIXES = (*VIDEO_SUFFIXES, *PICTURE_SUFFIXES)
 _WEBP_ANIMATION_FLAG = 2
 
 ShortSides = Sequence[Optional[int]]  # Short sides in pixels to downscale a frame to. None keeps its full size.
+
+
+class Shortcuts(NamedTuple):
+    """Ways of decoding less, for training. The frames are then not exactly those that a player shows."""
+
+    keyframe_seconds: float | None = None  # Frames are taken at most this long after a keyframe.
+    skip_loop_filter: bool = False
 
 
 def has_picture_suffix(path: str) -> bool:

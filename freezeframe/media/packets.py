@@ -86,6 +86,10 @@ class TimedPackets(ABC):
     def from_keyframe(self, pts: float) -> Iterator[Any]:
         """The packets from a keyframe at or before `pts` onwards."""
 
+    def keyframes_before(self, positions: Sequence[float]) -> list[float]:
+        """For each of the ascending positions, that of the keyframe from which its frame is decoded."""
+        return [(keyframe_pts - self.first_pts) / self.duration for keyframe_pts, _ in self.locate(positions)]
+
     def frames_at(self, positions: Sequence[float]) -> Iterator[Any]:
         """A decoded frame for each of the ascending positions."""
         for keyframe_pts, group in groupby(self.locate(positions), key=lambda pair: pair[0]):
@@ -328,6 +332,12 @@ class ScannedPackets:
         self._at_start = True
         self._last_packet = -1  # The index of the packet that the decoder was given last.
         self.seconds = index.times.duration
+
+    def keyframes_before(self, positions: Sequence[float]) -> list[float]:
+        """For each position, that of the keyframe from which its frame is decoded."""
+        index = self._index
+        packets = index.keyframes[[index.gop_for(frame) for frame in index.times.indices_at(positions)]]
+        return (index.times.starts[index.frame_of_packet[packets].clip(min=0)] / self.seconds).tolist()
 
     def frames_at(self, positions: Sequence[float]) -> Iterator[Any]:
         """A decoded frame for each of the ascending positions. A nearby frame replaces one that is damaged."""

@@ -41,8 +41,9 @@ _MONO = _AudioFormat("flt", np.float32, "mono", 1, MONO_SAMPLE_RATE)
 class Video:
     """A video file. It keeps what it learns about the packets, so that a long one can be read piece by piece."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, skip_loop_filter: bool = False) -> None:
         self.path = path
+        self._skip_loop_filter = skip_loop_filter
         self._family = containers.inspect_file(path)
         self._container: Any = None
         self._stream: Any = None
@@ -104,6 +105,22 @@ class Video:
                     pixels = self._converter(frame, sides)
                     previous = frame
                 yield pixels
+
+    def near_keyframes(self, positions: Sequence[float], seconds: float, earliest: float) -> list[float]:
+        """Moves each position back to within `seconds` of its keyframe, and returns them in ascending order.
+
+        Positions that were spread evenly are spread evenly over those seconds. None moves to before `earliest`, where
+        its segment starts.
+        """
+        ascending = np.sort(positions)
+        with containers.media_errors(self.path):
+            try:
+                keyframes = self._open().keyframes_before(ascending.tolist())
+            except (TimestampError, av.FFmpegError):
+                keyframes = self._scan().keyframes_before(ascending.tolist())
+        starts = np.clip(keyframes, earliest, ascending)
+        offsets = (ascending - starts) % (seconds / self.seconds) if seconds else 0
+        return np.sort(starts + offsets).tolist()
 
     def read_stereo(self, start: float, seconds: float) -> np.ndarray | None:
         """int16 (n, 2) at 48 kHz, from `start` seconds after the first frame; None if the file has no audio stream."""
@@ -191,6 +208,9 @@ class Video:
             self._container.close()
         self._container = containers.open_container(self.path, self._family)
         self._stream = containers.main_video_stream(self.path, self._family, self._container)
+        if self._skip_loop_filter:
+            decoder = self._stream.codec_context
+            decoder.options = {**decoder.options, "skip_loop_filter": "all"}
         return self._container, self._stream
 
     def _make_converter(self, frame: Any) -> FrameConverter:

@@ -23,7 +23,7 @@ from freezeframe.core.console import logger
 from freezeframe.core.errors import ConfigError, FreezeframeError, MediaError, MediaErrorKind
 from freezeframe.core.paths import expand
 from freezeframe.core.plugins import require
-from freezeframe.media.frames import ShortSides, is_picture, uniform_positions
+from freezeframe.media.frames import Shortcuts, ShortSides, is_picture, uniform_positions
 
 if TYPE_CHECKING:
     import torch
@@ -160,15 +160,16 @@ class Reader:
     Concurrent reads, in threads or in DataLoader workers, each get a child of their own.
     """
 
-    def __init__(self, library: str = "pyav", deadline: float = 60.0) -> None:
+    def __init__(self, library: str = "pyav", deadline: float = 60.0, shortcuts: Shortcuts | None = None) -> None:
         if library == "decord":
             require("decord", "data.reader=decord")
         self.library, self.deadline = library, deadline
+        self._shortcuts = shortcuts or Shortcuts()
         self._busy: set[_Decoder] = set()
         self._closed = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Reader, (self.library, self.deadline)
+        return Reader, (self.library, self.deadline, self._shortcuts)
 
     def read(self, path: str, positions: Sequence[float], short_side: int | None = None) -> np.ndarray:
         """Upright uint8 (len(positions), H, W, 3), downscaled to `short_side` if larger."""
@@ -178,9 +179,11 @@ class Reader:
         """What `read` returns for each of those short sides, from decoding once."""
         clip = ClipRef.from_key(path)
         with _errors_naming(path):
-            in_file = positions if clip.start is None else clip.positions_in_file(positions, self._duration_under(clip))
-            request = {"positions": [float(position) for position in in_file], "sides": sides, "reader": self.library}
-            return self._ask(clip.path, task="frames", **request)
+            earliest = 0.0
+            if clip.start is not None:
+                earliest, *positions = clip.positions_in_file([0, *positions], self._duration_under(clip))
+            request = {"positions": [float(position) for position in positions], "sides": sides, "reader": self.library}
+            return self._ask(clip.path, task="frames", earliest=earliest, **request, **self._shortcuts._asdict())
 
     def read_audio(self, path: str, seconds: float) -> np.ndarray:
         """float32 (n,): the first `seconds` in mono at 16 kHz. It is empty for silence or no audio."""
@@ -200,7 +203,7 @@ class Reader:
 
     def duration(self, path: str) -> float:
         """In seconds, from the packets' timestamps and not from the header."""
-        return self._ask(path, task="duration")
+        return self._ask(path, task="duration", skip_loop_filter=self._shortcuts.skip_loop_filter)
 
     def recording_date(self, path: str) -> str:
         """As YYYY-MM-DD; empty if the file's metadata has none."""

@@ -29,17 +29,23 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+def activate(name: str, x: Tensor) -> Tensor:
+    return ACTIVATIONS[name](x)
+
+
 def _call(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return function(x)
 
 
 @dataclass(frozen=True)
 class Kernels:
-    """Interchangeable implementations, among which a back end chooses. The defaults are the fast ones."""
+    """Interchangeable implementations, among which a back end chooses. The defaults are fast and exact."""
 
     fused_attention: bool = True
     trim_last_block: bool = True  # The last block then computes only the token that is pooled.
     linear: Callable[[Tensor, Tensor, Any], Tensor] = F.linear
+    activate: Callable[[str, Tensor], Tensor] = activate
+    merged_tokens: float = 0.0  # The share that token merging takes away, in the backbones that have it.
     run_block: Callable[..., Tensor] = _call  # Activation checkpointing replaces this.
 
     def install(self, model: nn.Module) -> None:
@@ -164,7 +170,7 @@ def _is_too_many_to_fuse(q: Tensor) -> bool:
     return q.is_cuda and q.shape[0] > _MOST_FUSED_SEQUENCES
 
 
-class Mlp(nn.Module):
+class Mlp(UsesKernels):
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.activation = config.activation
@@ -172,7 +178,7 @@ class Mlp(nn.Module):
         self.down = Linear(config.hidden, config.width)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(ACTIVATIONS[self.activation](self.up(x)))
+        return self.down(self.kernels.activate(self.activation, self.up(x)))
 
 
 class Block(nn.Module):

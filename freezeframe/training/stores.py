@@ -17,6 +17,7 @@ from freezeframe.datasets.registry import kind_of
 from freezeframe.datasets.splits import DataSets, Splits, open_data_sets
 from freezeframe.datasets.store import Store
 from freezeframe.media.reading import Reader
+from freezeframe.models.dual_encoder import DualEncoder
 from freezeframe.models.folder import has_audio
 from freezeframe.preprocess.extractors import Context, Extractor, ModelAudioExtractor, extractor_options
 from freezeframe.preprocess.extractors import extractors as registry
@@ -101,16 +102,21 @@ def _fill_stores(
     return filled
 
 
-def _extractors(job: Job, context: Context) -> dict[str, Extractor]:
+def extractor_choice(job: Job, network: Callable[[], DualEncoder]) -> dict[str, Any]:
+    """The options of each extractor that a config's stores use. It asks for the network only if that decides."""
     chosen: dict[str, Any] = dict(job.preprocess.extractors)
     if not chosen and job.train.freeze_video == "all":
-        network = context.model.network
-        chosen = {"vision": {"patches": network.needs_video_tokens}}
+        chosen = {"vision": {"patches": network().needs_video_tokens}}
         if job.train.freeze_text == "all":
-            chosen["text"] = {"tokens": network.needs_text_tokens}
+            chosen["text"] = {"tokens": network().needs_text_tokens}
     chosen = chosen or {"frames": {}}
     if job.model.audio is not None:
         chosen.setdefault("audio", job.model.audio.model_dump())
+    return chosen
+
+
+def _extractors(job: Job, context: Context) -> dict[str, Extractor]:
+    chosen = extractor_choice(job, lambda: context.model.network)
     made = {name: registry[name](extractor_options(name, options), context) for name, options in chosen.items()}
     if "audio" not in made and job.model.init and has_audio(expand(job.model.init)):
         made["audio"] = ModelAudioExtractor(None, context)

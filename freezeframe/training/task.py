@@ -25,6 +25,7 @@ from freezeframe.datasets.settings import Source
 from freezeframe.datasets.transforms import TrainTransform
 from freezeframe.inference.embedder import Embedder
 from freezeframe.inference.inputs import InputPlanner
+from freezeframe.media.reading import Reader
 from freezeframe.models.building import build_model
 from freezeframe.models.dual_encoder import Model
 from freezeframe.models.objective import Objective
@@ -119,13 +120,14 @@ class TrainingData:
         data, mixup = task.job.data, task.job.train.mixup
         preprocess = task.model.architecture.preprocess
         needs_waveforms = mixup is not None and mixup.mixes_waveforms
+        files = Reader(data.reader, data.deadline, data.shortcuts)
         self.clips = embedder.planner.plan_inputs(
             catalogue,
             task.shape.frames,
             TrainTransform(
                 task.shape.side, data.augment, squash=preprocess.crop is None, mode=preprocess.interpolation
             ),
-            FrameCache(embedder.reader, data.memory_frames) if data.memory_frames else embedder.reader,
+            FrameCache(files, data.memory_frames) if data.memory_frames else files,
             audio_files=embedder.reader if needs_waveforms else None,
             needs_pixels=mixup is not None and mixup.mixes_pixels,
             needs_waveforms=needs_waveforms,

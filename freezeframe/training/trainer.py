@@ -17,7 +17,7 @@ from freezeframe.core.errors import DataError, DeviceError, FreezeframeError, Tr
 from freezeframe.core.host import Interrupted, deferred_signals
 from freezeframe.core.seeding import seed_for
 from freezeframe.datasets.catalogue import Catalogue
-from freezeframe.datasets.clips import errors_in
+from freezeframe.datasets.clips import errors_in, require_readable
 from freezeframe.datasets.errors import DEFAULT_MAX_SKIPPED, SkippedClips
 from freezeframe.evaluation.evaluator import Evaluator
 from freezeframe.models.dual_encoder import DualEncoder
@@ -116,8 +116,7 @@ class Trainer:
         catalogue = self.data.clips.catalogue
         for video, error in errors_in(batch, catalogue).items():  # `data.strict` must stop the run before the step.
             self._skipped.add(video, error)
-        if (batch["video_id"] < 0).any():
-            raise DataError(f"Hardly any clip of {catalogue.name} can be read. See why with `freezeframe check`.")
+        require_readable(batch, catalogue)
         self._has_unsaved_step = False  # If the step fails, it leaves weights that must not be saved.
         seed = seed_for("dropout", self.task.job.seed, self.step)
         losses = self.learner.train(batch, seed, self.schedule.lr_factor(self.step))

@@ -16,7 +16,7 @@ from freezeframe.models.objective import Objective
 # With these, Graphcore's port of Frozen in Time compiles ViT-B/32 and DistilBERT for eight IPUs.
 _GRAPHCORE_PLACEMENT = Placement(text=[0, 1, 1, 1, 2, 2, 2, 2], video=[3, 4, 4, 4, 5, 5, 5, 6, 6, 6, 7, 7, 7, 7])
 _GRAPHCORE_MEMORY_PROPORTION = [0.6, 0.3, 0.3, 0.5, 0.1, 0.19, 0.2, 0.18]
-# The fullest IPU of the port's configs comes to a little less than this share of its memory, by our estimate.
+# The fullest IPU of the port's WebVid layout comes to a little less than this share of its memory, by our estimate.
 KNOWN_TO_FIT = 0.75
 
 Memory = Callable[[Sequence[LayerCost], int], int]  # What some layers would need on the IPU of that number.
@@ -143,8 +143,8 @@ class Pipeline:
         return self._describe_fullest("") if self.fullness() > 1 else None
 
     def caution(self) -> str | None:
-        """Likewise, if it fits with less room than anything that is known to compile."""
-        note = ", which is more than in any layout that is known to compile"
+        """Likewise, if it fits with less room than the layout whose throughput Graphcore published."""
+        note = ", which is more than in Graphcore's WebVid layout, which is known to compile"
         return self._describe_fullest(note) if KNOWN_TO_FIT < self.fullness() <= 1 else None
 
     def _describe_fullest(self, note: str) -> str:

@@ -18,6 +18,7 @@ from freezeframe.models.backbones.transformer import (
 )
 from freezeframe.models.hub import Renamer, Repository
 from freezeframe.models.layers import Attention, Block, Mlp, layer_norm, learned_embedding
+from freezeframe.models.token_merging import run_with_token_merging
 
 # transformers leaves a value out of a saved config if it is the default.
 _DEFAULTS = {"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6, "num_attention_heads": 12}
@@ -45,8 +46,8 @@ class AttentionPool(nn.Module):
         self.mlp_norm = layer_norm(config)
         self.mlp = Mlp(config)
 
-    def forward(self, x: Tensor) -> Tensor:
-        pooled = self.attention(self.norm(x), query=self.probe_token.expand(x.shape[0], 1, -1))[:, 0]
+    def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        pooled = self.attention(self.norm(x), bias, query=self.probe_token.expand(x.shape[0], 1, -1))[:, 0]
         return pooled + self.mlp(self.mlp_norm(pooled))
 
 
@@ -68,6 +69,9 @@ class SiglipVision(VisionTransformer):
         x = self.embed(frames)
         if patch_dropout:
             x = drop_patches(x.unflatten(0, clips), patch_dropout).flatten(0, 1)
+        if self.kernels.merged_tokens and not with_tokens:
+            merged = run_with_token_merging(self.blocks, x, self.kernels.merged_tokens)
+            return Features(self.head(merged.x, merged.attention_bias).reshape(*clips, -1))
         for block in self.blocks:
             x = self.kernels.run_block(block, x)
         return Features(self.head(x).reshape(*clips, -1), x.reshape(*clips, *x.shape[1:]))
@@ -98,6 +102,14 @@ class SiglipText(TextTransformer):
         self.embed = TokenEmbedding(config)
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.depth))
         self.head = ProjectionHead(architecture, config)
+
+    def forward(self, text: Text, with_tokens: bool = False) -> Features:
+        if with_tokens or not self.kernels.merged_tokens:
+            return super().forward(text, with_tokens)
+        # Most of the tokens are padding. The model works in them, so they can be merged but not left out.
+        pooled_first = self.embed(text.input_ids).roll(1, dims=1)
+        merged = run_with_token_merging(self.blocks, pooled_first, self.kernels.merged_tokens)
+        return Features(self.head(merged.x[:, 0]))
 
     def pooled_token(self, x: Tensor, text: Text) -> Tensor:
         """The last position, even if it is padding."""

@@ -1,0 +1,82 @@
+"""Dynamic int8 quantization of linear layers, through oneDNN, for inference on CPUs. It needs no calibration data."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_ROTATED_CHANNELS = 16  # More cost time, and gain almost no accuracy.
+_WEIGHT_LEVELS = 127
+
+
+@lru_cache(maxsize=None)
+def _hadamard(size: int) -> Tensor:
+    """A Hadamard matrix: orthogonal, with entries of one magnitude."""
+    step = torch.tensor([[1.0, 1.0], [1.0, -1.0]]) / math.sqrt(2)
+    return torch.ones(1, 1) if size == 1 else torch.kron(step, _hadamard(size // 2))
+
+
+def _quantize(rows: Tensor, levels: int) -> tuple[Tensor, Tensor]:
+    """(N, D) -> int8 (N, D) from `-levels` to `levels`, and each row's scale (N, 1).
+
+    A few outlier channels would leave the others no bits. Rotating both operands alike spreads the outliers, and does
+    not change the matmul's result.
+    """
+    size = math.gcd(rows.shape[1], _ROTATED_CHANNELS)
+    rows = (rows.reshape(-1, size) @ _hadamard(size)).view(rows.shape)
+    largest = torch.maximum(rows.amax(dim=1, keepdim=True), -rows.amin(dim=1, keepdim=True))
+    scale = largest.clamp_(min=1e-12) / levels
+    return rows.mul_(1 / scale).round_().to(torch.int8), scale
+
+
+class _PackedWeight(NamedTuple):
+    values: Any  # In oneDNN's own layout.
+    scales: Tensor  # (outputs,)
+
+    @classmethod
+    def of(cls, values: Tensor, scales: Tensor) -> _PackedWeight:
+        return cls(torch.ops.onednn.qlinear_prepack(values, None), scales.flatten())
+
+    def multiply(self, rows: Tensor, levels: int) -> Tensor:
+        """int8 (N, D), which it overwrites -> float32 (N, outputs). The kernel takes bytes around a zero point."""
+        zero_point = levels + 1
+        shifted = rows.view(torch.uint8).add_(zero_point)
+        no_zero_points = torch.zeros(len(self.scales), dtype=torch.long)
+        float_output = (None, 1.0, 0, torch.float32, "none", [], "")
+        return torch.ops.onednn.qlinear_pointwise(shifted, 1.0, zero_point, *self, no_zero_points, *float_output)
+
+
+@lru_cache(maxsize=None)
+def _activation_levels() -> int:
+    """Without VNNI, x86 adds pairs of products in 16 bits, which overflow unless the activations have only 7."""
+    full = torch.full((64, 64), _WEIGHT_LEVELS, dtype=torch.int8)
+    product = _PackedWeight.of(full, torch.ones(64)).multiply(full.clone(), 127)
+    return 127 if bool((product == 64 * 127 * _WEIGHT_LEVELS).all()) else 63
+
+
+class Int8Linear:
+    """`F.linear` in int8, with a scale for each token and each output, so that no sample depends on its batch."""
+
+    def __init__(self) -> None:
+        self._weights: dict[tuple[int, int], _PackedWeight] = {}
+
+    def clear_cache(self) -> None:
+        """Call this when the weights have changed."""
+        self._weights.clear()
+
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if x.ndim < 3 or x.shape[1] == 1:  # These are heads and pooled tokens, which cost little and matter much.
+            return F.linear(x, weight, bias)
+        key = (weight.data_ptr(), len(weight))
+        if key not in self._weights:
+            self._weights[key] = _PackedWeight.of(*_quantize(weight, _WEIGHT_LEVELS))
+        levels = _activation_levels()
+        rows, row_scales = _quantize(x.flatten(0, -2), levels)
+        output = self._weights[key].multiply(rows, levels)
+        output = output.mul_(row_scales) if bias is None else torch.addcmul(bias, output, row_scales, out=output)
+        return output.view(*x.shape[:-1], -1)

@@ -1,0 +1,103 @@
+"""Sweeps over settings, and the search for the largest batch size.
+
+Each trial has a process of its own, so that its peak memory is its own, and running out of memory ends only that trial.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import resource
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any, Callable, Mapping
+
+from freezeframe.backends.choosing import choose_backend
+from freezeframe.backends.distributed import torchrun_launch
+from freezeframe.backends.ipu.instances import find_instances
+from freezeframe.benchmarking.throughput import WARMUP_CALLS, bench
+from freezeframe.benchmarking.workload import workload
+from freezeframe.core import limits
+from freezeframe.core.console import logger
+from freezeframe.core.errors import ConfigError, OutOfMemoryError
+from freezeframe.training.settings import Job
+
+_SHARE_OF_HOST_MEMORY = 0.85
+_RESOLUTION = 8  # The search ends within one part in so many of the largest batch size.
+
+
+def sweep(jobs: Mapping[str, Job], calls: int | None, with_data: bool) -> dict[str, Any]:
+    """A result of `bench` for each of `jobs`, which are keyed by their labels."""
+    results, too_large = [], []
+    for label, job in jobs.items():
+        logger.info(f"Timing {label}")
+        try:
+            results.append({"label": label, **_run_trial(bench, job, calls=calls, with_data=with_data)})
+        except OutOfMemoryError:
+            too_large.append(label)
+    if not results:
+        raise OutOfMemoryError("Every trial of the sweep ran out of memory. Lower train.batch_size.")
+    return {"benchmarks": results, "out_of_memory": too_large}
+
+
+def largest_batch_size(job: Job) -> int:
+    """The largest `train.batch_size` that trains without running out of memory, on generated clips."""
+    if job.ipu is not None or job.backend.startswith("ipu"):
+        raise ConfigError("On IPUs, each trial would be a compilation. `freezeframe plan` estimates the largest batch.")
+
+    def fits(size: int) -> bool:
+        logger.info(f"Trying train.batch_size={size}")
+        try:
+            _run_trial(_warm_up, with_batch_size(job, size))
+        except OutOfMemoryError:
+            return False
+        return True
+
+    largest = search_largest(fits, job.train.batch_size)
+    if largest < 2:
+        raise OutOfMemoryError("Not even train.batch_size=2 fits. Take fewer frames, or set train.recompute=true.")
+    return largest
+
+
+def search_largest(fits: Callable[[int], bool], first: int) -> int:
+    """Doubles `first` until it fails, and then bisects. It returns 1 if not even 2 fits."""
+    good, bad = 1, limits.BENCH_BATCH + 1
+    size = min(max(2, first), limits.BENCH_BATCH)
+    while bad - good > max(1, good // _RESOLUTION):
+        good, bad = (size, bad) if fits(size) else (good, size)
+        size = min(2 * good, limits.BENCH_BATCH) if bad > limits.BENCH_BATCH else (good + bad) // 2
+    return good
+
+
+def with_batch_size(job: Job, size: int) -> Job:
+    return job.model_copy(update={"train": job.train.model_copy(update={"batch_size": size})})
+
+
+def _warm_up(job: Job) -> None:
+    with workload(job) as work:
+        work.time_call(WARMUP_CALLS)
+
+
+def _run_trial(trial: Callable[..., Any], job: Job, **options: Any) -> Any:
+    if torchrun_launch() or find_instances():
+        raise ConfigError("Sweeps and --largest-batch start their own processes. Run them without torchrun or poprun.")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        try:
+            return pool.submit(_in_child, trial, job, options).result()
+        except (BrokenProcessPool, MemoryError):  # Under a container's limit, the kernel kills it without a word.
+            raise OutOfMemoryError from None
+
+
+def _in_child(trial: Callable[..., Any], job: Job, options: Mapping[str, Any]) -> Any:
+    multiprocessing.set_start_method(None, force=True)  # Loader workers must start as they do in a real run.
+    if choose_backend(job, job.features(uses_store=False)).name == "cpu":
+        _limit_memory()
+    return trial(job, **options)
+
+
+def _limit_memory() -> None:
+    """Makes an allocation fail before the machine starts to swap, or to kill other programs."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    if soft == resource.RLIM_INFINITY:
+        physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        resource.setrlimit(resource.RLIMIT_DATA, (int(_SHARE_OF_HOST_MEMORY * physical), hard))

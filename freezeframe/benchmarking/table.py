@@ -1,0 +1,140 @@
+"""Results of `bench` side by side, from a sweep or from saved files: as a table, and as a page with plots."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, Callable, Mapping, Sequence
+
+from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
+
+from freezeframe.core.errors import DataError
+from freezeframe.evaluation.pages import line_chart, write_page
+from freezeframe.evaluation.tables import TEXT_FORMATS, Cell, Table, as_csv, one_line
+
+
+class _Feed(BaseModel):
+    loader_clips_per_second: float
+    loop_clips_per_second: float
+    bottleneck: str
+
+
+class _Result(BaseModel):
+    """What a table needs of one result. Those of the first release lack what has a default."""
+
+    label: str
+    model: str
+    device: str
+    precision: str
+    frames: PositiveInt
+    rows_per_step: PositiveInt
+    clips_per_second: PositiveFloat
+    inference_clips_per_second: float
+    peak_memory_mb: float
+    clips_per_second_range: tuple[float, float] | None = None
+    data: _Feed | None = None
+    versions: dict[str, str] = {}
+
+
+def is_benchmark(saved: Any) -> bool:
+    return isinstance(saved, Mapping) and ("benchmarks" in saved or saved.keys() >= {"clips_per_second", "steps_timed"})
+
+
+def join_benchmarks(named: Sequence[tuple[str, Mapping[str, Any]]]) -> dict[str, Any]:
+    """Results and whole sweeps, each with its name, in the form of one sweep."""
+    results = []
+    for name, saved in named:
+        try:
+            for result in saved.get("benchmarks", [saved]):
+                results.append({**result, "label": f"{name} {result.get('label', '')}".strip()})
+                _Result.model_validate(results[-1])
+        except (ValidationError, TypeError, AttributeError):
+            raise DataError(f"{name} is damaged. Give what `freezeframe bench --json` wrote.") from None
+    if not results:
+        raise DataError("Those files hold no results of `freezeframe bench`.")
+    return {"benchmarks": results}
+
+
+def _results(sweep: Mapping[str, Any]) -> list[_Result]:
+    return [_Result.model_validate(result) for result in sweep["benchmarks"]]
+
+
+def _numbers(result: _Result, first: _Result) -> dict[str, Any]:
+    """By column. None marks what was not measured."""
+    slowest, fastest = result.clips_per_second_range or (None, None)
+    return {
+        "Step clips/s": result.clips_per_second,
+        "Slowest": slowest,
+        "Fastest": fastest,
+        "Speed-up": result.clips_per_second / first.clips_per_second,
+        "Loader clips/s": result.data and result.data.loader_clips_per_second,
+        "Loop clips/s": result.data and result.data.loop_clips_per_second,
+        "Bottleneck": result.data and result.data.bottleneck,
+        "Inference clips/s": result.inference_clips_per_second,
+        "Peak MB": round(result.peak_memory_mb),
+    }
+
+
+def _settings(result: _Result) -> dict[str, Any]:
+    versions = {name: result.versions.get(name, "unknown") for name in ("freezeframe", "torch")}
+    step = {"clips a step": result.rows_per_step, "frames": result.frames, "precision": result.precision}
+    return {"model": result.model, "device": result.device, **step, **versions}
+
+
+def _table(sweep: Mapping[str, Any]) -> Table:
+    results = _results(sweep)
+    rows = [_numbers(result, results[0]) for result in results]
+    columns = [name for name in rows[0] if any(row[name] is not None for row in rows)]
+
+    def cell(value: Any) -> Cell:
+        return Cell("-" if value is None else f"{value:,.2f}" if isinstance(value, float) else one_line(str(value)))
+
+    cells = [[cell(result.label), *(cell(row[name]) for name in columns)] for result, row in zip(results, rows)]
+    return Table([("Training throughput", len(columns))], ["Benchmark", *columns], cells, _notes(sweep))
+
+
+def _notes(sweep: Mapping[str, Any]) -> list[str]:
+    results = _results(sweep)
+    settings = [_settings(result) for result in results]
+    shared = {name: value for name, value in settings[0].items() if all(one[name] == value for one in settings)}
+
+    def listed(values: Mapping[str, Any]) -> str:
+        return "; ".join(f"{name} {value}" for name, value in values.items())
+
+    notes = ["The step's rate is synthetic: its batches are already in memory. Speed-ups are over the first row."]
+    if shared:
+        notes.append(f"All: {listed(shared)}.")
+    # A sweep's labels already say what differs within it.
+    if len(shared) < len(settings[0]) and "out_of_memory" not in sweep:
+        for result, own in zip(results, settings):
+            notes.append(f"{result.label}: {listed({name: own[name] for name in own if name not in shared})}.")
+    notes += [f"{label}: out of memory." for label in sweep.get("out_of_memory", [])]
+    return [one_line(note) for note in notes]
+
+
+def format_benchmarks(sweep: Mapping[str, Any], form: str = "text") -> str:
+    if form != "csv":
+        return TEXT_FORMATS[form](_table(sweep))
+    results = _results(sweep)
+    return as_csv([{"benchmark": one.label, **_settings(one), **_numbers(one, results[0])} for one in results])
+
+
+def write_benchmarks(path: Path, sweep: Mapping[str, Any]) -> None:
+    results = _results(sweep)
+    charts = [
+        _chart("Training clips/s", results, lambda result: result.clips_per_second),
+        _chart("Peak memory in MB", results, lambda result: result.peak_memory_mb),
+    ]
+    write_page(path, "comparison.html.jinja", title="Benchmarks", data="", table=_table(sweep), charts=charts)
+
+
+def _chart(title: str, results: Sequence[_Result], value_of: Callable[[_Result], float]) -> dict[str, Any]:
+    """Against the batch size, or if that does not vary, the frames. Results that differ in more get lines apart."""
+    settings = [_settings(result) for result in results]
+    varying = [name for name in settings[0] if len({one[name] for one in settings}) > 1]
+    axis = "frames" if "frames" in varying and "clips a step" not in varying else "clips a step"
+    lines = defaultdict(list)
+    for result, own in zip(results, settings):
+        name = ", ".join(f"{name} {own[name]}" for name in varying if name != axis)
+        lines[name].append((own[axis], value_of(result)))
+    return line_chart(f"{title} by {axis}", {name: sorted(points) for name, points in lines.items()})

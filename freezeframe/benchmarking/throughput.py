@@ -1,0 +1,97 @@
+"""One config's throughput: of the training step, of embedding, and with data of the loader and the whole loop."""
+
+from __future__ import annotations
+
+import statistics
+from pathlib import Path
+from typing import Any
+
+from torch import profiler
+
+from freezeframe.backends import environment
+from freezeframe.backends.choosing import choose_backend
+from freezeframe.benchmarking.bottleneck import measure_feed
+from freezeframe.benchmarking.workload import Workload, workload
+from freezeframe.core.console import ProgressBar
+from freezeframe.core.errors import ConfigError
+from freezeframe.core.files import replacing
+from freezeframe.training.run import compile_programs
+from freezeframe.training.settings import Job
+
+# The first call compiles or allocates, and the second is the first with the optimizer's state in place.
+WARMUP_CALLS = 2
+_FEWEST_CALLS = 3
+_DISTRIBUTED_CALLS = 10
+_PROFILED_CALLS = 2
+
+
+def bench(
+    job: Job, calls: int | None = None, seconds: float = 10.0, with_data: bool = False, trace: Path | None = None
+) -> dict[str, Any]:
+    """Times `calls` calls; by default as many as take `seconds`. `trace` is a file for torch's profiler."""
+    if job.ipu and job.ipu.compile_only:
+        return compile_programs(job, choose_backend(job, job.features(uses_store=False)))
+    with workload(job, with_data) as work:
+        backend, layout = work.backend, work.task.layout
+        if trace is not None and backend.name.startswith("ipu"):
+            raise ConfigError("--profile cannot see inside an IPU. Set ipu.profile=DIR, for PopVision.")
+        world_size = backend.distributed.world_size
+        if world_size > 1:  # Processes that train together must make the same calls, whatever their clocks say.
+            calls = calls or _DISTRIBUTED_CALLS
+        warmup = [work.time_call() for _ in range(WARMUP_CALLS)]
+        times = _time_calls(work, calls or max(_FEWEST_CALLS, round(seconds / warmup[-1])))
+        median = statistics.median(times)
+        clips_per_second = layout.samples_per_call / median
+        peak_memory = backend.device.peak_memory_mb()
+        feed = measure_feed(work, clips_per_second, calls, seconds) if with_data else None
+        if trace is not None:
+            _write_trace(work, trace)
+        inference = work.inference_throughput()
+        if not backend.distributed.is_main:
+            return {}
+        model_gflops = work.flops_per_sample() * clips_per_second / 1e9
+        matmul_gflops = backend.matmul_gflops(work.learner.precision)
+        return {
+            "clips_per_second": clips_per_second,
+            "clips_per_second_range": [layout.samples_per_call / extreme(times) for extreme in (max, min)],
+            "synthetic": True,  # It is said of `clips_per_second`, which never includes loading.
+            "stored_features": work.stored_towers,
+            "data": feed,
+            "model_gflops": model_gflops,
+            "product_gflops": matmul_gflops,
+            "share_of_product_rate": model_gflops / (matmul_gflops * world_size) if matmul_gflops else None,
+            "peak_memory_mb": peak_memory,
+            "inference_clips_per_second": inference,
+            "inference_precision": work.embedder.encoder.precision,
+            "products": work.learner.matmul_library,
+            "seconds_per_step": median / layout.steps_per_call,
+            "compile_seconds": work.setup_seconds + max(0.0, warmup[0] - median),
+            "steps_timed": len(times) * layout.steps_per_call,
+            "batch_size": layout.micro_batch,
+            "rows_per_step": layout.samples_per_step,
+            "frames": work.task.shape.frames,
+            "model": work.task.describe_model(),
+            "backend": backend.name,
+            "device": backend.description,
+            "precision": work.learner.precision,
+            "versions": environment.versions(),
+            "host": environment.host(),
+        }
+
+
+def _time_calls(work: Workload, count: int) -> list[float]:
+    times = []
+    with ProgressBar("timing", count) as bar:
+        for _ in range(count):
+            times.append(work.time_call())
+            bar.advance()
+    return times
+
+
+def _write_trace(work: Workload, path: Path) -> None:
+    """These calls come after the timed ones, because the profiler slows them."""
+    with profiler.profile(record_shapes=True) as profile:
+        work.time_call(_PROFILED_CALLS)
+    if work.backend.distributed.is_main:
+        with replacing(path) as draft:
+            profile.export_chrome_trace(str(draft))
