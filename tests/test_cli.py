@@ -59,14 +59,6 @@ def test_a_command_keeps_the_heap(run, clips, monkeypatch):
     kept_heap.return_value.__enter__.assert_called_once()
 
 
-def test_bench(run, config):
-    status, out, _ = run("bench", config, "train.accumulation=2", "--steps", 2, "--json", "-")
-    result = json.loads(out)
-    assert status == 0 and result["clips_per_second"] * result["seconds_per_step"] == pytest.approx(8)
-    assert result["share_of_product_rate"] == result["model_gflops"] / result["product_gflops"]
-    assert "matmul rate" in run("bench", config, "--steps", 1)[1]
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

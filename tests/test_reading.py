@@ -14,9 +14,9 @@ from PIL import Image
 
 from freezeframe import read_frames
 from freezeframe.core.errors import ConfigError, MediaError, MediaErrorKind
-from freezeframe.media import pyav_reader, reading
-from freezeframe.media.frames import random_positions, uniform_positions
-from tests import videos
+from freezeframe.media import decoding, pyav_reader, reading
+from freezeframe.media.frames import Shortcuts, random_positions, uniform_positions
+from tests import tiny, videos
 from tests.conftest import SHARED
 from tests.videos import decode, numbers_in, write
 
@@ -288,3 +288,39 @@ def test_real_awkward_files(any_strategy):
         turned = facts["rotation"] % 180 != 0
         assert frames.shape[1] == facts["w" if turned else "h"], name
         assert np.array_equal(frames, read_frames(folder / name, 4).permute(0, 2, 3, 1).numpy()), name
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mkv", "ts", "avi"])
+def test_frames_near_keyframes(tmp_path, any_strategy, suffix):
+    path = str(write(tmp_path / f"clip.{suffix}", 200, options=B_FRAMES))
+    positions = (np.array([17, 24, 61, 199]) + 0.5) / 200
+
+    def numbers(seconds):
+        return numbers_in(decoding.decode(path, positions.tolist(), [None], keyframe_seconds=seconds)[0])
+
+    assert numbers(0) == [0, 0, 50, 150]
+    assert numbers(1) == [4, 7, 51, 159]
+    assert numbers(60) == numbers(None) == [17, 24, 61, 199]
+
+
+def test_frames_near_keyframes_stay_in_their_segment(tmp_path):
+    path = write(tmp_path / "clip.mp4", 200, options=B_FRAMES)
+    frames = reading.Reader(shortcuts=Shortcuts(0, True)).read(f"{path}#t=3,7", MIDDLES)
+    assert numbers_in(frames) == [30, 30, 50, 50]
+
+
+def test_skipping_the_loop_filter_changes_only_that_read(tmp_path):
+    path = str(write(tmp_path / "clip.mp4", 40, options={"crf": "35"}))
+    exact, rough, again = (
+        decoding.decode(path, MIDDLES, [None], skip_loop_filter=on)[0] for on in (False, True, False)
+    )
+    assert 0 < np.abs(rough.astype(int) - exact).mean() < 4 and np.array_equal(again, exact)
+
+
+def test_shortcuts_reach_training_and_not_validation(clips, tmp_path):
+    losses, scores = [], []
+    for name, changes in (("exact", {}), ("short", {"data.keyframe_seconds": 0, "data.workers": 1})):
+        tiny.train(clips, name, {"train.max_steps": 1, "train.validate_first": True, **changes})
+        losses.append(tiny.history(tmp_path / name, "loss")[1])
+        scores.append(tiny.history(tmp_path / name, "val/t2v/MeanR")[0])
+    assert losses[0] != losses[1] and scores[0] == scores[1]

@@ -47,7 +47,7 @@ class _PackedWeight(NamedTuple):
         zero_point = levels + 1
         shifted = rows.view(torch.uint8).add_(zero_point)
         no_zero_points = torch.zeros(len(self.scales), dtype=torch.long)
-        float_output = (None, 1.0, 0, torch.float32, "none", [], "")
+        float_output: tuple[Any, ...] = (None, 1.0, 0, torch.float32, "none", [], "")
         return torch.ops.onednn.qlinear_pointwise(shifted, 1.0, zero_point, *self, no_zero_points, *float_output)
 
 

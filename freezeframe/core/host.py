@@ -21,6 +21,8 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# The values with which a user can keep oneDNN from a processor's bfloat16 instructions.
+_ISAS_WITHOUT_BF16 = ("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX512_CORE", "AVX512_CORE_VNNI")
 
 # Parameters of glibc's `mallopt`.
 _M_TRIM_THRESHOLD = -1
@@ -50,6 +52,8 @@ def processor_name() -> str:
 
 def has_bf16() -> bool:
     """Whether the CPU has native bfloat16 matmul. Emulated bfloat16 is slower than float32."""
+    if os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() in _ISAS_WITHOUT_BF16:
+        return False
     return not {"avx512_bf16", "amx_bf16"}.isdisjoint(_cpu_info().get("flags", "").split())
 
 

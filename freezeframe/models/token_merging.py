@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 
 class MergedTokens(NamedTuple):
@@ -19,8 +19,8 @@ class MergedTokens(NamedTuple):
         return self.sizes.log().transpose(1, 2)[:, None]
 
 
-def run_with_token_merging(blocks: nn.ModuleList, x: Tensor, share: float) -> MergedTokens:
-    """Pre-norm blocks over x (B, L, D), which lose `share` of the tokens in all, as many before each MLP.
+def run_with_token_merging(blocks: Any, x: Tensor, share: float) -> MergedTokens:
+    """A list of pre-norm `Block`s over x (B, L, D), which lose `share` of the tokens in all, as many before each MLP.
 
     The first token stays first and is never merged, so that it can be pooled. No sequence depends on another.
     """

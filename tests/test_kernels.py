@@ -1,0 +1,210 @@
+"""oneDNN, int8 quantization, token merging and frame reuse, against torch's float32; and the choice among kernels."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+import freezeframe
+from freezeframe.backends import cpu_kernels, matmul, quantization
+from freezeframe.core import host
+from freezeframe.core.errors import ConfigError
+from freezeframe.inference.windows import stand_in_frames
+from freezeframe.models.architecture import TransformerConfig
+from freezeframe.models.layers import ACTIVATIONS, Block, Kernels
+from freezeframe.models.token_merging import MergedTokens, merge_most_similar, run_with_token_merging
+from tests import tiny, videos
+from tests.test_models import gradients
+
+needs_int8 = pytest.mark.skipif(torch.__version__ < "2.5", reason="this torch has no int8 kernel")
+
+
+@pytest.fixture
+def block_times(monkeypatch, tmp_path):
+    """Treats every model as wide, and lets a test say how long each candidate takes. Others take a second."""
+    times = {}
+    monkeypatch.setenv("FREEZEFRAME_CACHE", str(tmp_path))
+    monkeypatch.setattr(cpu_kernels, "WIDE", 0)
+    monkeypatch.setattr(cpu_kernels, "time_block", lambda names, training: {name: times.get(name, 1) for name in names})
+    return times
+
+
+def test_onednns_gradients_equal_the_plain_paths(monkeypatch):
+    if torch.__version__ < "2.1":
+        with pytest.raises(ConfigError, match="products=torch"):
+            cpu_kernels.float32_kernels(32, ["onednn"], training=True)
+        return
+    monkeypatch.setattr(matmul, "_SMALL_MATMUL", 0)
+    built = tiny.model()
+    built.network.video.blocks[1].mlp.requires_grad_(False)
+    plain = gradients(built, tiny.batch(built))
+    cpu_kernels.float32_kernels(32, ["onednn"], training=True).install(built.network)
+    tiny.assert_same(gradients(built, tiny.batch(built)), plain, atol=1e-4, rtol=1e-4)
+
+
+def test_a_library_must_win_clearly_and_the_choice_is_kept(block_times, monkeypatch):
+    def chosen(training):
+        return cpu_kernels.describe(cpu_kernels.float32_kernels(768, None, training))
+
+    block_times.update({"onednn,onednn,torch": 0.8, "onednn,torch,torch": 0.98})
+    assert (chosen(training=True), chosen(training=False)) == ("onednn,onednn,torch", "torch")
+    block_times.clear()
+    assert chosen(training=True) == "onednn,onednn,torch"
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
+    assert chosen(training=True) == "torch"
+
+
+def test_bfloat16_is_not_chosen_when_onednn_may_not_use_its_instructions(monkeypatch):
+    monkeypatch.setattr(host, "_cpu_info", lambda: {"flags": "avx2 avx512_bf16"})
+    monkeypatch.delenv("ONEDNN_MAX_CPU_ISA", raising=False)
+    assert host.has_bf16()
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "avx2")
+    assert not host.has_bf16()
+
+
+def test_the_timed_block_runs_backward_and_survives_a_missing_kernel(monkeypatch):
+    monkeypatch.setattr(cpu_kernels, "_TIMED_TOKENS", (1, 2))
+    backward_passes = []
+
+    def watched(x, weight, bias):
+        output = F.linear(x, weight, bias)
+        output.register_hook(backward_passes.append)
+        return output
+
+    candidates = {"watched": Kernels(linear=watched), "missing": Kernels(linear=lambda *_: torch.ops.no.such())}
+    with torch.inference_mode():
+        seconds = cpu_kernels.time_block(candidates, training=True)
+    assert backward_passes and seconds["watched"] < seconds["missing"] == float("inf")
+
+
+def test_a_run_records_the_libraries_that_it_used(clips, tmp_path, capsys):
+    tiny.train(clips, "run", {"products": "openblas", "train.max_steps": 1})
+    assert json.loads((tmp_path / "run/results.json").read_text())["run"]["products"] == "torch"
+    assert "now means torch" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_faster_activations_equal_the_plain_ones(name):
+    x = torch.cat([torch.linspace(-12, 12, 4001), torch.tensor([-1e15, 1e15])])
+    tiny.assert_same(cpu_kernels._activate_without_tanh(name, x), ACTIVATIONS[name](x), atol=1e-6, rtol=1e-6)
+    tiny.assert_same(cpu_kernels._activate_roughly(name, x[:-2]), ACTIVATIONS[name](x[:-2]), atol=5e-4)
+
+
+@needs_int8
+@given(width=st.integers(1, 96), outlier=st.sampled_from([1, 100]), seed=st.integers(0, 1000))
+def test_int8_is_close_for_any_width_and_with_outliers(width, outlier, seed):
+    generator = torch.Generator().manual_seed(seed)
+    x, weight, bias = (torch.randn(shape, generator=generator) for shape in ((2, 5, width), (24, width), (24,)))
+    x[..., 0] *= outlier
+    x[1, 1] = 0
+    error = quantization.Int8Linear()(x, weight, bias) - F.linear(x, weight, bias)
+    is_rotated = width % 16 == 0
+    assert error.norm() < (0.03 if is_rotated else 0.08) * F.linear(x, weight).norm() and not error[1, 1].any()
+
+
+@needs_int8
+def test_int8_does_not_overflow_at_full_scale():
+    x = (torch.ones(4, 16) @ quantization._hadamard(16)).view(1, 1, 64).repeat(2, 32, 1)
+    tiny.assert_same(quantization.Int8Linear()(x, x[0], None), F.linear(x, x[0]), rtol=1e-4)
+
+
+@needs_int8
+def test_int8_stays_close_and_follows_the_weights(siglip, clips, block_times):
+    block_times["int8"] = 0.5
+    paths = sorted(clips.parent.glob("*.mp4"))[:4]
+    exact, rough = (freezeframe.load(siglip, {"eval.precision": name, "backend": "cpu"}) for name in ("fp32", "int8"))
+    for _ in range(2):
+        cosines = (rough.encode_video(paths) * exact.encode_video(paths)).sum(dim=1)
+        assert 0.999 < cosines.min() < 1 - 1e-6
+        for model in (exact, rough):
+            tiny.shaken(model.embedder.model)
+            model.embedder.encoder.pause()
+    tiny.assert_same(rough.encode_video(paths[:1]), rough.encode_video(paths)[:1], atol=1e-3)
+
+
+@pytest.mark.parametrize("cause", ["no fast int8", "width 32"])
+def test_int8_gives_way_to_float32_where_it_would_be_slower(siglip, clips, block_times, monkeypatch, capsys, cause):
+    block_times["int8"] = 27
+    if cause == "width 32":
+        monkeypatch.setattr(cpu_kernels, "WIDE", 256)
+    exact, asked = (freezeframe.evaluate(siglip, clips, {"eval.precision": name}) for name in ("fp32", "int8"))
+    assert asked["t2v"] == exact["t2v"] and asked["protocol"]["products"] == "torch"
+    assert cause in capsys.readouterr().err
+
+
+@given(length=st.integers(3, 20), data=st.data())
+def test_merging_keeps_the_weighted_sum_and_the_first_token(length, data):
+    count = data.draw(st.integers(1, (length - 1) // 2))
+    generator = torch.Generator().manual_seed(data.draw(st.integers(0, 1000)))
+    x, keys = torch.randn(2, 3, length, 4, generator=generator)
+    sizes = torch.randint(1, 5, (3, length, 1), generator=generator).float()
+    merged = merge_most_similar(MergedTokens(x, sizes), keys, count)
+    assert merged.x.shape == (3, length - count, 4) and torch.equal(merged.x[:, 0], x[:, 0])
+    tiny.assert_same((merged.x * merged.sizes).sum(dim=1), (x * sizes).sum(dim=1), atol=1e-4)
+    alone = merge_most_similar(MergedTokens(x[2:], sizes[2:]), keys[2:], count)
+    tiny.assert_same(alone.x, merged.x[2:], atol=1e-6)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("share", [0, 0.4])
+def test_merging_equal_tokens_changes_nothing(share):
+    generator = torch.Generator().manual_seed(0)
+    blocks = torch.nn.ModuleList(Block(TransformerConfig(width=16, hidden=32, heads=2, depth=2)) for _ in range(2))
+    for parameter in blocks.parameters():
+        parameter.normal_(std=0.3, generator=generator)
+    x = torch.randn(2, 3, 16, generator=generator)[:, [0, *[1] * 6, *[2] * 13]]
+    merged = run_with_token_merging(blocks, x, share)
+    assert merged.x.shape[1] == 20 * (1 - share)
+    tiny.assert_same(merged.x[:, 0], blocks[1](blocks[0](x))[:, 0], atol=1e-5)
+
+
+def test_siglip_pools_the_same_when_nothing_is_merged(siglip):
+    network = freezeframe.load(siglip).embedder.model.network
+    frames = torch.randint(256, (2, 2, 3, 16, 16), generator=torch.Generator().manual_seed(0))
+    text = freezeframe.load(siglip).embedder.model.tokenizer.encode_batch(tiny.CAPTIONS)
+    plain = network(frames, text)
+    with replace(Kernels(), merged_tokens=1e-3).applied_to(network):
+        tiny.assert_same(network(frames, text), plain, atol=1e-5)
+
+
+def test_fast_is_close_and_does_not_depend_on_the_batch(siglip, clips, device):
+    paths = sorted(clips.parent.glob("*.mp4"))[:4]
+    settings = {**tiny.machine(), "model.image_size": 48}
+    exact, fast = (freezeframe.load(siglip, {**settings, "eval.precision": name}) for name in ("fp32", "fast"))
+    for method, inputs in (("encode_video", paths), ("encode_text", tiny.CAPTIONS)):
+        vectors = getattr(fast, method)(inputs)
+        assert 0.95 < (vectors * getattr(exact, method)(inputs)).sum(dim=1).min() < 1 - 1e-6
+        tiny.assert_same(getattr(fast, method)(inputs[1:2]), vectors[1:2], atol=1e-4 if device == "cpu" else 2e-2)
+
+
+def test_a_slow_fade_still_gets_new_frames():
+    frames = torch.tensor([0, 3, 6, 9, 12, 200, 200, 0], dtype=torch.uint8).view(-1, 1, 1, 1).expand(-1, 3, 16, 16)
+    assert stand_in_frames(frames).tolist() == [0, 0, 0, 3, 3, 5, 5, 7]
+
+
+def test_a_fast_index_embeds_a_still_scene_once(siglip, tmp_path, monkeypatch):
+    from freezeframe.models.backbones.siglip import SiglipVision
+
+    (tmp_path / "films").mkdir()
+    videos.write(tmp_path / "films/scenes.mp4", videos.scenes(3, 80))
+    counts, forward = [], SiglipVision.forward
+
+    def counted(self, frames, **options):
+        counts.append(frames.shape[:2].numel())
+        return forward(self, frames, **options)
+
+    monkeypatch.setattr(SiglipVision, "forward", counted)
+    monkeypatch.setattr("freezeframe.backends.torch_backend._MERGED_TOKENS", 1e-3)
+    frames, scores = [], []
+    for name in ("fp32", "fast"):
+        freezeframe.make_index(siglip, "films", name, {"eval.precision": name})
+        frames.append(sum(counts))
+        scores.append([hit["score"] for hit in freezeframe.open_index(name).search("rain", 3)])
+        counts.clear()
+    assert frames == [24, 3]
+    np.testing.assert_allclose(*scores, atol=2e-3)
