@@ -3,6 +3,7 @@
 It needs `pip install torchcodec`, and the FFmpeg libraries that torchcodec loads.
 
 python -m benchmarks.loading ../shared/data/fullrate/captions.csv
+python -m benchmarks.loading ../shared/data/msrvtt400/train.csv --accuracy
 """
 
 from __future__ import annotations
@@ -21,19 +22,28 @@ from torchvision import transforms
 from torchvision.transforms import v2
 
 from benchmarks.timing import in_turn, print_ratios
-from freezeframe import make_stores
+from freezeframe import load, make_stores
 from freezeframe.datasets import Catalogue, Source
 from freezeframe.datasets.clips import ClipDataset, TrainingSamples
 from freezeframe.datasets.inputs import DecodedVideo, TokenizedText
 from freezeframe.datasets.loader import SampleKey
 from freezeframe.datasets.registry import open_first
 from freezeframe.datasets.settings import Augment
-from freezeframe.datasets.transforms import TrainTransform
+from freezeframe.datasets.transforms import TrainTransform, resize
 from freezeframe.media.frames import Shortcuts, random_positions
 from freezeframe.media.reading import Reader
 from freezeframe.models.tokenizer import Tokenizer, word_tokenizer
 
 FRAMES, SIZE = 4, 224
+SCORED_CLIPS, SCORED_CAPTIONS = 100, 5
+SHORTCUTS = {
+    "from the files": Shortcuts(),
+    "data.skip_loop_filter=true": Shortcuts(skip_loop_filter=True),
+    "data.keyframe_seconds=1": Shortcuts(1),
+    "data.keyframe_seconds=0.5": Shortcuts(0.5),
+    "data.keyframe_seconds=0.5 data.skip_loop_filter=true": Shortcuts(0.5, True),
+    "data.keyframe_seconds=0": Shortcuts(0),
+}
 
 
 def with_torchcodec(catalogue: Catalogue, seek_mode: str) -> Callable[[], object]:
@@ -85,11 +95,30 @@ def ours(catalogue: Catalogue, shortcuts: Shortcuts | None = None) -> Callable[[
     return epoch
 
 
+def print_accuracy(catalogue: Catalogue) -> None:
+    """How well the frames that each way draws for training still show their captions, by zero-shot retrieval."""
+    model = load("google/siglip2-base-patch16-224", {"eval.precision": "int8"}).embedder
+    videos = range(min(SCORED_CLIPS, len(catalogue)))
+    rows = np.concatenate([catalogue.caption_rows(video)[:SCORED_CAPTIONS] for video in videos])
+    texts = model.encode_captions(catalogue, rows).vector
+    rng = np.random.default_rng(0)
+    positions = [random_positions(FRAMES, rng) for _ in videos]
+    for name, shortcuts in SHORTCUTS.items():
+        reader = Reader(shortcuts=shortcuts)
+        clips = [resize(reader.read(catalogue.path(video), positions[video]), SIZE, SIZE) for video in videos]
+        best = (texts @ model.encode_clips(torch.stack(clips)).vector.T).argmax(dim=1).numpy()
+        print(f"{name:<60}R@1 {100 * np.mean(best == catalogue.video_of_caption[rows]):.1f}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("table")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--accuracy", action="store_true", help="Score the frames instead of timing them.")
     arguments = parser.parse_args()
+    if arguments.accuracy:
+        print_accuracy(open_first(Source(path=arguments.table), ["train"])[0])
+        return
     with tempfile.TemporaryDirectory() as store:
         make_stores({"data": {"train": arguments.table}}, store)
         # Decoder processes inherit this, so their time counts too.
@@ -100,12 +129,7 @@ def main() -> None:
             "torchcodec, approximate seeks": with_torchcodec(files, "approximate"),
             "torchcodec, exact seeks": with_torchcodec(files, "exact"),
             "decord, float transforms": with_decord(files),
-            "from the files": ours(files),
-            "data.skip_loop_filter=true": ours(files, Shortcuts(skip_loop_filter=True)),
-            "data.keyframe_seconds=1": ours(files, Shortcuts(1)),
-            "data.keyframe_seconds=0.5": ours(files, Shortcuts(0.5)),
-            "data.keyframe_seconds=0.5 data.skip_loop_filter=true": ours(files, Shortcuts(0.5, True)),
-            "data.keyframe_seconds=0": ours(files, Shortcuts(0)),
+            **{name: ours(files, shortcuts) for name, shortcuts in SHORTCUTS.items()},
             "from a store": ours(stored),
         }
         print_ratios(in_turn(rivals, arguments.rounds, untimed=1), len(files))

@@ -10,6 +10,7 @@ import sys
 import time
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any, Callable, ContextManager, Iterator, Mapping, NamedTuple
 
 from freezeframe.core.host import cores, processor_name
@@ -23,10 +24,12 @@ class Cost(NamedTuple):
     megabytes: float  # The peak of its largest process.
 
 
-def cost_of(*arguments: str) -> Cost:
-    """Of a whole freezeframe command."""
+def cost_of(*arguments: str, checkout: Path | None = None) -> Cost:
+    """Of a whole freezeframe command. Run within another `checkout`, it uses that one's code."""
     start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, "-m", "freezeframe", *arguments], stdout=subprocess.DEVNULL)
+    process = subprocess.Popen(
+        [sys.executable, "-m", "freezeframe", *arguments], stdout=subprocess.DEVNULL, cwd=checkout
+    )
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise RuntimeError(f"freezeframe {arguments[0]} failed")

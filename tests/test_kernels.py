@@ -138,15 +138,15 @@ def test_int8_gives_way_to_float32_where_it_would_be_slower(siglip, clips, block
 
 
 @given(length=st.integers(3, 20), data=st.data())
-def test_merging_keeps_the_weighted_sum_and_the_first_token(length, data):
-    count = data.draw(st.integers(1, (length - 1) // 2))
+def test_merging_keeps_the_weighted_sum_and_each_sequence_to_itself(length, data):
+    count = data.draw(st.integers(1, length // 2))
     generator = torch.Generator().manual_seed(data.draw(st.integers(0, 1000)))
-    x, keys = torch.randn(2, 3, length, 4, generator=generator)
+    x = torch.randn(3, length, 4, generator=generator)
     sizes = torch.randint(1, 5, (3, length, 1), generator=generator).float()
-    merged = merge_most_similar(MergedTokens(x, sizes), keys, count)
-    assert merged.x.shape == (3, length - count, 4) and torch.equal(merged.x[:, 0], x[:, 0])
+    merged = merge_most_similar(MergedTokens(x, sizes), count)
+    assert merged.x.shape == (3, length - count, 4)
     tiny.assert_same((merged.x * merged.sizes).sum(dim=1), (x * sizes).sum(dim=1), atol=1e-4)
-    alone = merge_most_similar(MergedTokens(x[2:], sizes[2:]), keys[2:], count)
+    alone = merge_most_similar(MergedTokens(x[2:], sizes[2:]), count)
     tiny.assert_same(alone.x, merged.x[2:], atol=1e-6)
 
 
@@ -160,7 +160,12 @@ def test_merging_equal_tokens_changes_nothing(share):
     x = torch.randn(2, 3, 16, generator=generator)[:, [0, *[1] * 6, *[2] * 13]]
     merged = run_with_token_merging(blocks, x, share)
     assert merged.x.shape[1] == 20 * (1 - share)
-    tiny.assert_same(merged.x[:, 0], blocks[1](blocks[0](x))[:, 0], atol=1e-5)
+    tiny.assert_same((merged.x * merged.sizes).sum(dim=1), blocks[1](blocks[0](x)).sum(dim=1), atol=1e-4)
+
+
+def test_of_two_equally_close_pairs_the_lighter_one_merges():
+    x, sizes = torch.tensor([[0.0, 1, 10, 11], [4, 4, 1, 1]]).view(2, 1, 4, 1)
+    assert merge_most_similar(MergedTokens(x, sizes), 1).x.flatten().tolist() == [0, 1, 10.5]
 
 
 def test_siglip_pools_the_same_when_nothing_is_merged(siglip):
@@ -176,10 +181,9 @@ def test_fast_is_close_and_does_not_depend_on_the_batch(siglip, clips, device):
     paths = sorted(clips.parent.glob("*.mp4"))[:4]
     settings = {**tiny.machine(), "model.image_size": 48}
     exact, fast = (freezeframe.load(siglip, {**settings, "eval.precision": name}) for name in ("fp32", "fast"))
-    for method, inputs in (("encode_video", paths), ("encode_text", tiny.CAPTIONS)):
-        vectors = getattr(fast, method)(inputs)
-        assert 0.95 < (vectors * getattr(exact, method)(inputs)).sum(dim=1).min() < 1 - 1e-6
-        tiny.assert_same(getattr(fast, method)(inputs[1:2]), vectors[1:2], atol=1e-4 if device == "cpu" else 2e-2)
+    vectors = fast.encode_video(paths)
+    assert 0.95 < (vectors * exact.encode_video(paths)).sum(dim=1).min() < 1 - 1e-6
+    tiny.assert_same(fast.encode_video(paths[1:2]), vectors[1:2], atol=1e-4 if device == "cpu" else 2e-2)
 
 
 def test_a_slow_fade_still_gets_new_frames():

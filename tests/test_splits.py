@@ -45,6 +45,18 @@ def test_a_store_never_changes_a_split(table, with_val):
     assert [split for *_, split in recorded("files")].count("val") == (5 if with_val else 4)
 
 
+def test_captions_per_clip_keeps_the_first_ones_and_spares_the_validation_set(table):
+    def rows(rounds, clips):
+        return [(f"clip{n:02d}.mp4", f"clip n{n} take {take}") for take in rounds for n in clips]
+
+    videos.write_table(table, rows(range(3), range(20)))
+    val = videos.write_table(table.with_name("val.csv"), rows(range(3), range(20, 24)))
+    settings = {"data.val": str(val), "data.captions_per_clip": 2, "train.max_steps": 1}
+    train(table, RUN, {**settings, **SMALL_STORE, "data.store": "store"})
+    kept = {split: [row[:2] for row in recorded(RUN) if row[2] == split] for split in ("train", "val")}
+    assert kept == {"train": rows(range(2), range(20)), "val": rows(range(3), range(20, 24))}
+
+
 def test_a_run_keeps_its_own_captions_when_another_fills_its_store(table, monkeypatch):
     rows = [(f"clip{n:02d}.mp4", f"clip n{n}", f"Film Nummer {n}") for n in range(24)]
     videos.write_table(table, rows, ("video", "en", "de"))

@@ -37,7 +37,7 @@ from freezeframe.models.dual_encoder import DualEncoder
 from freezeframe.models.layers import Kernels
 from freezeframe.models.objective import Objective
 
-_MERGED_TOKENS = 0.48  # Under `eval.precision=fast`. It saves a quarter of the arithmetic.
+_MERGED_TOKENS = 0.55  # Under `eval.precision=fast`. It saves a quarter of the arithmetic.
 
 
 class TorchEncoder(Encoder):

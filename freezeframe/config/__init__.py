@@ -43,7 +43,7 @@ READ_BY = {
     "check": ["seed", *_DATASET, *_DECODING, "data.strict"],
     "preprocess": [
         *(*_MODEL, "preprocess", *_EMBEDDING, "eval.offsets", *_DATASET, *_DECODING, *_BAD_CLIPS),
-        *("data.train", "data.val", "data.test", "train.freeze_video", "train.freeze_text"),
+        *("data.train", "data.val", "data.test", "data.captions_per_clip", "train.freeze_video", "train.freeze_text"),
     ],
     "bench": [*_MODEL, *_TRAINING_STEP, *_EMBEDDING, "data", "preprocess"],
     "plan": [*_MODEL, *_TRAINING_STEP],

@@ -191,13 +191,26 @@ class Catalogue:
 
     def select(self, keep: np.ndarray) -> Catalogue:
         """The videos where `keep` (V,) is true, with their captions."""
-        rows = keep[self.video_of_caption]
+        captioned = self._select_captions(keep[self.video_of_caption])
+        return replace(
+            captioned,
+            paths=self.paths.filter(pa.array(keep)),
+            video_of_caption=(np.cumsum(keep) - 1)[captioned.video_of_caption],
+            source_of_video=self.source_of_video[keep],
+        )
+
+    def first_captions(self, count: int) -> Catalogue:
+        """All the videos, each with at most its first `count` captions."""
+        order, starts = self._captions_by_video
+        place_in_video = np.empty_like(order)
+        place_in_video[order] = np.arange(len(order)) - starts[self.video_of_caption[order]]
+        return self._select_captions(place_in_video < count)
+
+    def _select_captions(self, rows: np.ndarray) -> Catalogue:
         return replace(
             self,
-            paths=self.paths.filter(pa.array(keep)),
             captions=self.captions.filter(pa.array(rows)),
-            video_of_caption=(np.cumsum(keep) - 1)[self.video_of_caption[rows]],
-            source_of_video=self.source_of_video[keep],
+            video_of_caption=self.video_of_caption[rows],
             query_of_caption=None if self.query_of_caption is None else self.query_of_caption[rows],
             negatives=None if self.negatives is None else self.negatives.filter(pa.array(rows)),
         )

@@ -119,6 +119,8 @@ class DataSettings(SourceOptions):
     """The test set, evaluated once with the best model. Default: the training sets' own test splits, if any."""
     holdout: float = Field(0.1, ge=0)
     """The validation hold-out, if there is no validation set: a fraction (below 1) or number of training videos."""
+    captions_per_clip: int | None = Field(None, gt=0)
+    """Keep only so many captions of each clip in `data.train`, so that a store has fewer to encode. Default: all."""
     split_seed: int | None = Field(None, ge=0)
     """Draws the hold-out and `subsample`, so that runs of several seeds can share them. Default: `seed`."""
     reader: Literal["pyav", "decord"] = "pyav"

@@ -129,6 +129,8 @@ def open_data_sets(data: DataSettings, seed: int, version: int = SPLIT_VERSION) 
             training.append(entry)
         else:
             training += _unmerge_store(entry)
+    if data.captions_per_clip:
+        training = [replace(entry, train=entry.train.first_captions(data.captions_per_clip)) for entry in training]
     if test is None:
         test = _join([_own_split(source, "test") for source in sources])
     sets = DataSets(training, val, test)

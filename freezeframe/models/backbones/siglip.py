@@ -103,14 +103,6 @@ class SiglipText(TextTransformer):
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.depth))
         self.head = ProjectionHead(architecture, config)
 
-    def forward(self, text: Text, with_tokens: bool = False) -> Features:
-        if with_tokens or not self.kernels.merged_tokens:
-            return super().forward(text, with_tokens)
-        # Most of the tokens are padding. The model works in them, so they can be merged but not left out.
-        pooled_first = self.embed(text.input_ids).roll(1, dims=1)
-        merged = run_with_token_merging(self.blocks, pooled_first, self.kernels.merged_tokens)
-        return Features(self.head(merged.x[:, 0]))
-
     def pooled_token(self, x: Tensor, text: Text) -> Tensor:
         """The last position, even if it is padding."""
         return x[:, -1:]

@@ -1,0 +1,12 @@
+# The quickest way to a fine-tuned model: `finetune` with less to encode, for a few points of R@1. Set data.train.
+extends: finetune
+data:
+  captions_per_clip: 3
+model:
+  num_frames: 4
+eval:
+  precision: fast
+train:
+  epochs: 25
+  validate_every: 25
+  lr: 4e-5
