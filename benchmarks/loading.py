@@ -25,11 +25,12 @@ from benchmarks.timing import in_turn, print_ratios
 from freezeframe import load, make_stores
 from freezeframe.datasets import Catalogue, Source
 from freezeframe.datasets.clips import ClipDataset, TrainingSamples
-from freezeframe.datasets.inputs import DecodedVideo, TokenizedText
+from freezeframe.datasets.inputs import DecodedVideo, TokenizedText, read_clip
 from freezeframe.datasets.loader import SampleKey
 from freezeframe.datasets.registry import open_first
 from freezeframe.datasets.settings import Augment
-from freezeframe.datasets.transforms import TrainTransform, resize
+from freezeframe.datasets.transforms import TrainTransform
+from freezeframe.inference.inputs import eval_transform
 from freezeframe.media.frames import Shortcuts, random_positions
 from freezeframe.media.reading import Reader
 from freezeframe.models.tokenizer import Tokenizer, word_tokenizer
@@ -101,11 +102,11 @@ def print_accuracy(catalogue: Catalogue) -> None:
     videos = range(min(SCORED_CLIPS, len(catalogue)))
     rows = np.concatenate([catalogue.caption_rows(video)[:SCORED_CAPTIONS] for video in videos])
     texts = model.encode_captions(catalogue, rows).vector
-    rng = np.random.default_rng(0)
-    positions = [random_positions(FRAMES, rng) for _ in videos]
+    transform, rng = eval_transform(model.model), np.random.default_rng(0)
+    positions = [random_positions(FRAMES, rng).tolist() for _ in videos]
     for name, shortcuts in SHORTCUTS.items():
         reader = Reader(shortcuts=shortcuts)
-        clips = [resize(reader.read(catalogue.path(video), positions[video]), SIZE, SIZE) for video in videos]
+        clips = [transform(read_clip(reader, catalogue.path(video), positions[video], SIZE)) for video in videos]
         best = (texts @ model.encode_clips(torch.stack(clips)).vector.T).argmax(dim=1).numpy()
         print(f"{name:<60}R@1 {100 * np.mean(best == catalogue.video_of_caption[rows]):.1f}", flush=True)
 

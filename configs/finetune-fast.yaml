@@ -1,4 +1,4 @@
-# The quickest way to a fine-tuned model: `finetune` with less to encode, for a few points of R@1. Set data.train.
+# The quickest way to a fine-tuned model: `finetune` with less to encode, for about two points of R@1. Set data.train.
 extends: finetune
 data:
   captions_per_clip: 3

@@ -105,9 +105,8 @@ def test_synthetic_features_are_shaped_like_a_stores(clips, siglip, changes):
             assert work.time_call() > 0 and Path("store").exists() == with_data
             assert (work.flops_per_sample() > 0) == ("train.freeze_text" in changes)
             shapes.append({key: value.shape for key, value in work.batches[0].items() if key.startswith("video_")})
-            assert "frames" not in work.batches[0] and ("text" in work.stored_towers) != (
-                "train.freeze_text" in changes
-            )
+            assert "frames" not in work.batches[0]
+            assert ("text" in work.stored_towers) != ("train.freeze_text" in changes)
     assert shapes[0] == shapes[1]
 
 
@@ -136,6 +135,11 @@ def test_a_sweep_has_a_row_for_each_combination(run, config, in_process):
     assert Path("sweep.html").read_text().count("<polyline") == 4
 
 
+def test_a_sweep_keeps_its_results_when_a_later_trial_is_refused(run, config, in_process):
+    result = result_of(run, config, "train.batch_size=[2,12]", "data.subsample=8", "data.holdout=0")
+    assert len(result["benchmarks"]) == 1 and "one step needs 12" in result["refused"]["train.batch_size=12"]
+
+
 def test_a_trial_runs_in_a_process_of_its_own(run, config):
     (trial,) = result_of(run, config, "train.batch_size=[3]", "data.workers=1")["benchmarks"]
     assert trial["rows_per_step"] == 3 and trial["data"]["workers"] == 1
@@ -148,7 +152,7 @@ def test_the_search_ends_just_below_the_largest_batch(largest, first):
 
 
 def test_the_largest_batch_is_found_and_timed(run, config, in_process):
-    result = result_of(run, config, "--largest-batch")
+    result = result_of(run, config, "--largest-batch", "data.subsample=8")
     assert result["largest_batch_size"] == result["batch_size"] == 12
 
 
@@ -167,6 +171,7 @@ def test_a_profile_replaces_only_an_earlier_one(run, config):
         ("train.batch_size=[4,x]", "train.batch_size"),
         ("train.batch_size=[2,4] --profile t.json", "not a sweep"),
         ("ipu.ipus=1 --largest-batch", "freezeframe plan"),
+        ("data.keyframe_seconds=1 data.memory_frames=4", "set it to null"),
         ("--report r.csv", "HTML"),
     ],
 )

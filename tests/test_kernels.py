@@ -1,6 +1,7 @@
 """oneDNN, int8 quantization, token merging and frame reuse, against torch's float32; and the choice among kernels."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 import freezeframe
 from freezeframe.backends import cpu_kernels, matmul, quantization
 from freezeframe.core import host
-from freezeframe.core.errors import ConfigError
+from freezeframe.core.errors import ConfigError, StorageError
 from freezeframe.inference.windows import stand_in_frames
 from freezeframe.models.architecture import TransformerConfig
 from freezeframe.models.layers import ACTIVATIONS, Block, Kernels
@@ -212,3 +213,26 @@ def test_a_fast_index_embeds_a_still_scene_once(siglip, tmp_path, monkeypatch):
         counts.clear()
     assert frames == [24, 3]
     np.testing.assert_allclose(*scores, atol=2e-3)
+
+
+def test_an_index_keeps_to_fast_embedding_or_away_from_it(siglip, clips, tmp_path):
+    first, second = sorted(clips.parent.glob("*.mp4"))[:2]
+    (tmp_path / "films").mkdir()
+    shutil.copy(first, "films")
+    for name, other in (("fast", "fp32"), ("fp32", "fast")):
+        freezeframe.make_index(siglip, "films", name, {"eval.precision": name})
+        with pytest.raises(StorageError, match="precision=fast"):
+            freezeframe.make_index(siglip, "films", name, {"eval.precision": other})
+    shutil.copy(second, "films")
+    freezeframe.make_index(siglip, "films", "fast")
+    freezeframe.make_index(siglip, "films", "whole", {"eval.precision": "fast"})
+    updated, whole = (
+        [hit["score"] for hit in freezeframe.open_index(name).search("rain", 9)] for name in ("fast", "whole")
+    )
+    np.testing.assert_allclose(updated, whole, atol=1e-6)
+
+
+def test_scores_from_fast_features_say_so(siglip, clips):
+    settings = {"model.init": siglip, "data.train": str(clips), "data.store": "store", "data.holdout": 0}
+    freezeframe.train("finetune-fast", {**settings, "train.batch_size": 4, "train.max_steps": 1, "output": "run"})
+    assert freezeframe.evaluate("run", "store/train")["protocol"]["precision"] == "fast"

@@ -306,7 +306,8 @@ def test_frames_near_keyframes(tmp_path, any_strategy, suffix):
 def test_frames_near_keyframes_stay_in_their_segment(tmp_path):
     path = write(tmp_path / "clip.mp4", 200, options=B_FRAMES)
     frames = reading.Reader(shortcuts=Shortcuts(0, True)).read(f"{path}#t=3,7", MIDDLES)
-    assert numbers_in(frames) == [30, 30, 50, 50]
+    exact = numbers_in(reading.Reader().read(f"{path}#t=3,7", MIDDLES))
+    assert numbers_in(frames) == [*exact[:2], 50, 50] and 30 < exact[0] < exact[1] < 50
 
 
 def test_skipping_the_loop_filter_changes_only_that_read(tmp_path):

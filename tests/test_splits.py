@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import freezeframe
+from freezeframe.core.errors import StorageError
 from freezeframe.core.paths import distinct_names
 from freezeframe.core.serialization import sealed
 from freezeframe.datasets import Catalogue
@@ -55,6 +56,8 @@ def test_captions_per_clip_keeps_the_first_ones_and_spares_the_validation_set(ta
     train(table, RUN, {**settings, **SMALL_STORE, "data.store": "store"})
     kept = {split: [row[:2] for row in recorded(RUN) if row[2] == split] for split in ("train", "val")}
     assert kept == {"train": rows(range(2), range(20)), "val": rows(range(3), range(20, 24))}
+    with pytest.raises(StorageError, match="would take captions out of the store"):
+        train(table, "fewer", {**settings, **SMALL_STORE, "data.store": "store", "data.captions_per_clip": 1})
 
 
 def test_a_run_keeps_its_own_captions_when_another_fills_its_store(table, monkeypatch):

@@ -29,6 +29,7 @@ WIDE = 256
 _TIMED_BLOCK = TransformerConfig(width=768, hidden=3072, heads=12, depth=1)
 _TIMED_TOKENS = (4, 196)
 _ROUNDS = 4
+_CHOICES = "kernels.json"
 _MARGIN = 1.05  # The plain kernels stay unless others win by more than the noise.
 _ISA_LIMITS = ("ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS", "ATEN_CPU_CAPABILITY")
 _FOR_TRAINING = ("torch,torch,torch", "onednn,onednn,torch", "onednn,onednn,onednn")
@@ -55,7 +56,10 @@ def int8_kernels(width: int, libraries: Sequence[str] | None) -> Kernels:
         return plain
     quantized = Kernels(linear=Int8Linear(), activate=_activate_roughly)
     if fastest({describe(plain): plain, "int8": quantized}, training=False) != "int8":
-        warn_once(f"This processor has no fast int8 in torch {torch.__version__}, so matmuls stay in float32.")
+        warn_once(
+            f"Timing found no fast int8 on this processor in torch {torch.__version__}, so matmuls stay in float32. "
+            f"To time it again, delete {cache_folder() / _CHOICES}."
+        )
         return plain
     return replace(quantized, linear=Int8Linear())  # The timed one holds the timed block's weights.
 
@@ -100,7 +104,7 @@ def fastest(candidates: Mapping[str, Kernels], training: bool) -> str:
     limits = [os.environ[name] for name in _ISA_LIMITS if name in os.environ]
     machine = [processor_name(), *limits, f"{torch.get_num_threads()} thread(s)", f"torch {torch.__version__}"]
     key = "; ".join([*machine, "training" if training else "inference", " or ".join(candidates)])
-    path = cache_folder() / "kernels.json"
+    path = cache_folder() / _CHOICES
     try:
         known = dict(json.loads(path.read_text()))
     except (OSError, ValueError, TypeError):

@@ -70,7 +70,7 @@ class Int8Linear:
         self._weights.clear()
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if x.ndim < 3 or x.shape[1] == 1:  # These are heads and pooled tokens, which cost little and matter much.
+        if x.ndim < 3 or x.shape[1] == 1:  # Pooled tokens and their projections cost little, and matter much.
             return F.linear(x, weight, bias)
         key = (weight.data_ptr(), len(weight))
         if key not in self._weights:

@@ -10,6 +10,7 @@ import os
 import resource
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
 from typing import Any, Callable, Mapping
 
 from freezeframe.backends.choosing import choose_backend
@@ -19,7 +20,7 @@ from freezeframe.benchmarking.throughput import WARMUP_CALLS, bench
 from freezeframe.benchmarking.workload import workload
 from freezeframe.core import limits
 from freezeframe.core.console import logger
-from freezeframe.core.errors import ConfigError, OutOfMemoryError
+from freezeframe.core.errors import ConfigError, FreezeframeError, OutOfMemoryError
 from freezeframe.training.settings import Job
 
 _SHARE_OF_HOST_MEMORY = 0.85
@@ -28,16 +29,26 @@ _RESOLUTION = 8  # The search ends within one part in so many of the largest bat
 
 def sweep(jobs: Mapping[str, Job], calls: int | None, with_data: bool) -> dict[str, Any]:
     """A result of `bench` for each of `jobs`, which are keyed by their labels."""
-    results, too_large = [], []
+    results, too_large, refused = [], [], {}
     for label, job in jobs.items():
         logger.info(f"Timing {label}")
         try:
             results.append({"label": label, **_run_trial(bench, job, calls=calls, with_data=with_data)})
         except OutOfMemoryError:
             too_large.append(label)
+        except FreezeframeError as error:
+            if not results:  # The mistake is then likely to be in what all trials share.
+                raise
+            refused[label] = str(error)
     if not results:
         raise OutOfMemoryError("Every trial of the sweep ran out of memory. Lower train.batch_size.")
-    return {"benchmarks": results, "out_of_memory": too_large}
+    return {"benchmarks": results, "out_of_memory": too_large, "refused": refused}
+
+
+def bench_largest_batch(job: Job, calls: int | None, trace: Path | None) -> dict[str, Any]:
+    """A result of `bench` at that size. It is synthetic too, since the data may have fewer clips than one batch."""
+    size = largest_batch_size(job)
+    return {**_run_trial(bench, with_batch_size(job, size), calls=calls, trace=trace), "largest_batch_size": size}
 
 
 def largest_batch_size(job: Job) -> int:

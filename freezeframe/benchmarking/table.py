@@ -33,6 +33,8 @@ class _Result(BaseModel):
     peak_memory_mb: float
     clips_per_second_range: tuple[float, float] | None = None
     data: _Feed | None = None
+    stored_features: list[str] = []
+    inference_precision: str = "unknown"
     versions: dict[str, str] = {}
 
 
@@ -78,7 +80,9 @@ def _numbers(result: _Result, first: _Result) -> dict[str, Any]:
 def _settings(result: _Result) -> dict[str, Any]:
     versions = {name: result.versions.get(name, "unknown") for name in ("freezeframe", "torch")}
     step = {"clips a step": result.rows_per_step, "frames": result.frames, "precision": result.precision}
-    return {"model": result.model, "device": result.device, **step, **versions}
+    inputs = {"stored features": " and ".join(result.stored_features) or "none"}
+    inference = {"inference precision": result.inference_precision}
+    return {"model": result.model, "device": result.device, **step, **inputs, **inference, **versions}
 
 
 def _table(sweep: Mapping[str, Any]) -> Table:
@@ -109,6 +113,7 @@ def _notes(sweep: Mapping[str, Any]) -> list[str]:
         for result, own in zip(results, settings):
             notes.append(f"{result.label}: {listed({name: own[name] for name in own if name not in shared})}.")
     notes += [f"{label}: out of memory." for label in sweep.get("out_of_memory", [])]
+    notes += [f"{label}: {reason}" for label, reason in sweep.get("refused", {}).items()]
     return [one_line(note) for note in notes]
 
 

@@ -223,7 +223,7 @@ def bench(
     ),
     json_file: Optional[str] = JSON,
     synthetic: bool = typer.Option(False, "--synthetic", help="Time only the step, even if the config has data."),
-    largest_batch: bool = typer.Option(False, "--largest-batch", help="Find the largest batch that fits, and time it."),
+    largest_batch: bool = typer.Option(False, "--largest-batch", help="Find the largest batch, and time its step."),
     profile: Optional[str] = typer.Option(None, metavar="FILE", help="Write a torch profiler trace, for Perfetto."),
     report: Optional[str] = typer.Option(None, metavar="FILE", help="Write a page with the table and its plots."),
 ) -> None:
@@ -245,17 +245,17 @@ def bench(
     job, is_sweep = next(iter(jobs.values())), "" not in jobs
     if is_sweep and (profile or largest_batch or (job.ipu and job.ipu.compile_only)):
         raise ConfigError("--profile, --largest-batch and ipu.compile_only take one config, not a sweep.")
-    with_data = not synthetic and has_data_to_time(job)
+    with_data = not (synthetic or largest_batch) and has_data_to_time(job)
     require_models(job)
     from freezeframe.benchmarking import sweep, throughput
 
+    trace = None if profile is None else expand(profile)
     if is_sweep:
         result = sweep.sweep(jobs, steps, with_data)
+    elif largest_batch:
+        result = sweep.bench_largest_batch(job, steps, trace)
     else:
-        found = {"largest_batch_size": sweep.largest_batch_size(job)} if largest_batch else {}
-        job_to_time = sweep.with_batch_size(job, found["largest_batch_size"]) if found else job
-        trace = None if profile is None else expand(profile)
-        result = {**throughput.bench(job_to_time, steps, with_data=with_data, trace=trace), **found}
+        result = throughput.bench(job, steps, with_data=with_data, trace=trace)
     output.emit(result, json_file, output.describe_bench)
     if report is not None and result and "compiled" not in result:
         write_benchmarks(expand(report), result if is_sweep else join_benchmarks([(config, result)]))

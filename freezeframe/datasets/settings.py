@@ -120,7 +120,8 @@ class DataSettings(SourceOptions):
     holdout: float = Field(0.1, ge=0)
     """The validation hold-out, if there is no validation set: a fraction (below 1) or number of training videos."""
     captions_per_clip: int | None = Field(None, gt=0)
-    """Keep only so many captions of each clip in `data.train`, so that a store has fewer to encode. Default: all."""
+    """Keep only the first so many captions of each clip in `data.train` and its hold-out, so that a store has fewer
+    to encode. Default: all."""
     split_seed: int | None = Field(None, ge=0)
     """Draws the hold-out and `subsample`, so that runs of several seeds can share them. Default: `seed`."""
     reader: Literal["pyav", "decord"] = "pyav"
@@ -161,6 +162,8 @@ class DataSettings(SourceOptions):
     def _shortcuts_take_effect(self) -> DataSettings:
         if self.skip_loop_filter and self.reader == "decord":
             raise ValueError("skip_loop_filter needs reader=pyav")
+        if self.keyframe_seconds is not None and self.memory_frames:
+            raise ValueError("memory_frames keeps evenly spaced frames, so set it to null to use keyframe_seconds")
         return self
 
     @property

@@ -211,7 +211,7 @@ class Evaluator:
             **({"resize": "by the model's own processor"} if transform.is_identity else preprocessing),
             "reader": _describe_source(embedder, catalogue),
             "backend": embedder.backend.name,
-            "precision": embedder.encoder.precision,
+            "precision": _backbone_precision(embedder, catalogue),
             "products": embedder.encoder.matmul_library,
             "versions": {"freezeframe": __version__, "torch": str(torch.__version__)},
             "rerank": self._shortlist_length(self._settings),
@@ -257,6 +257,14 @@ class Evaluator:
         )
         # A model that is blind to order differs from itself by rounding alone, and earns a half.
         return 100 * float(np.where(abs(margin) < 1e-6, 0.5, margin > 0).mean())
+
+
+def _backbone_precision(embedder: Embedder, catalogue: Catalogue) -> str:
+    """For stored features, that in which they were computed."""
+    if not isinstance(embedder.dataset(catalogue).video, StoredVideo):
+        return embedder.encoder.precision
+    stores = [source for source in catalogue.sources if isinstance(source, Store)]
+    return ", ".join(sorted({store.signatures["vision"]["precision"] for store in stores}))
 
 
 def _describe_source(embedder: Embedder, catalogue: Catalogue) -> str:

@@ -51,7 +51,7 @@ class WindowEmbedder:
         self._with_tokens = with_tokens
         self._transform = eval_transform(embedder.model)
         video = embedder.model.network.video
-        self._reuses_frames = embedder.settings.precision == "fast" and video.per_frame and not video.mixes_frames
+        self._reuses_frames = embedder.encoder.precision == "fast" and video.per_frame and not video.mixes_frames
         self._workers = max(1, embedder.backend.loader_workers(embedder.data.workers))
 
     def embed_files(

@@ -109,8 +109,8 @@ class Video:
     def near_keyframes(self, positions: Sequence[float], seconds: float, earliest: float) -> list[float]:
         """Moves each position back to within `seconds` of its keyframe, and returns them in ascending order.
 
-        Positions that were spread evenly are spread evenly over those seconds. None moves to before `earliest`, where
-        its segment starts.
+        Positions that were spread evenly are spread evenly over those seconds. One whose keyframe lies before
+        `earliest`, where its segment starts, stays where it is.
         """
         ascending = np.sort(positions)
         with containers.media_errors(self.path):
@@ -118,9 +118,9 @@ class Video:
                 keyframes = self._open().keyframes_before(ascending.tolist())
             except (TimestampError, av.FFmpegError):
                 keyframes = self._scan().keyframes_before(ascending.tolist())
-        starts = np.clip(keyframes, earliest, ascending)
+        starts = np.clip(keyframes, 0, ascending)
         offsets = (ascending - starts) % (seconds / self.seconds) if seconds else 0
-        return np.sort(starts + offsets).tolist()
+        return np.sort(np.where(starts < earliest, ascending, starts + offsets)).tolist()
 
     def read_stereo(self, start: float, seconds: float) -> np.ndarray | None:
         """int16 (n, 2) at 48 kHz, from `start` seconds after the first frame; None if the file has no audio stream."""

@@ -170,8 +170,14 @@ class StoreBuilder:
             )
         if not (self.folder / CAPTIONS).is_file():
             return
+        old, caption_counts = pc.value_counts(read_captions(self.folder)["video"]).flatten()
+        most_before, most_now = pc.max(caption_counts).as_py(), np.bincount(self.catalogue.video_of_caption).max()
+        if most_now == self.data.captions_per_clip and most_before > most_now:
+            raise StorageError(
+                f"data.captions_per_clip={most_now} would take captions out of the store {self.folder}. "
+                "Choose another folder, or set it to null."
+            )
         # Some captions may belong to videos without rows, which can be compared only by file name.
-        old = pc.unique(read_captions(self.folder)["video"])
         name_matches = pc.is_in(file_names(old), value_set=file_names(self.catalogue.paths)).to_pylist()
         unlisted = sum(not (matches or key in plan.recognised) for key, matches in zip(texts_of(old), name_matches))
         if unlisted == len(old):

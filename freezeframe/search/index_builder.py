@@ -104,6 +104,7 @@ class IndexBuilder:
         if old and not overwrite:  # What is not given again stays as it was.
             before = {**{key: old.asked[key] for key in ("window", "stride", "features")}, "faiss": old.faiss}
             self.settings = self.settings.model_copy(update={**before, **self.settings.model_dump(exclude_unset=True)})
+            self._keep_fast_embedding(was_fast=old.asked["precision"] == "fast")
         if self.settings.faiss:
             require("faiss", "index.faiss", "faiss-cpu")
         new = self._manifest(None if overwrite else old)
@@ -116,6 +117,17 @@ class IndexBuilder:
         new.overwriting = overwrite
         new.write(self.folder)
         return new, new.library
+
+    def _keep_fast_embedding(self, was_fast: bool) -> None:
+        """Other precisions differ by rounding alone, but `fast` leaves out frames, so an index cannot mix it in."""
+        embedding = self.job.eval
+        if was_fast and "precision" not in embedding.model_fields_set:
+            self.job = self.job.model_copy(update={"eval": embedding.model_copy(update={"precision": "fast"})})
+        elif was_fast != (embedding.precision == "fast"):
+            raise StorageError(
+                f"The index {self.folder} was made {'with' if was_fast else 'without'} eval.precision=fast. "
+                "Pass --overwrite to make it afresh."
+            )
 
     def _manifest(self, old: IndexManifest | None) -> IndexManifest:
         path, job = expand(self.model), self.job
@@ -176,7 +188,9 @@ class IndexBuilder:
 
     def _build(self, builder: TableBuilder) -> BuildResult:
         distributed, data = self.backend.distributed, self.job.data
-        self._file_count, self.settings = distributed.all_gather_object((self._file_count, self.settings))[0]
+        decided = (self._file_count, self.settings, self.job.eval)  # Only the main process has read the manifest.
+        self._file_count, self.settings, embedding = distributed.all_gather_object(decided)[0]
+        self.job = self.job.model_copy(update={"eval": embedding})
         own_count = math.ceil(self._file_count / distributed.world_size)
         failed = []
 

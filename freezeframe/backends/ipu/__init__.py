@@ -28,7 +28,7 @@ from freezeframe.backends.settings import (
     require_full_pipeline,
 )
 from freezeframe.batch import FlatBatch
-from freezeframe.core.console import logger
+from freezeframe.core.console import logger, warn_once
 from freezeframe.core.errors import ConfigError
 from freezeframe.datasets.clips import EvalSamples, TrainingSamples
 from freezeframe.datasets.loader import forking_workers, ignore_signals_in_worker, stop_workers
@@ -109,6 +109,8 @@ class IpuBackend(Backend):
         return kind(objective, new, settings, shape, self._target, state)
 
     def encoder(self, network: DualEncoder, batch_size: int, precision: EmbedPrecision) -> Encoder:
+        if precision not in ("auto", "fp32"):
+            warn_once(f"IPUs take their precision from ipu.weights, so eval.precision={precision} has no effect.")
         return IpuEncoder(network, batch_size, self._programs)
 
     def training_batches(
