@@ -120,7 +120,7 @@ def test_a_sentence_transformers_model_that_takes_video(clips):
     wrapped, plain, path = freezeframe.load("wrapped"), freezeframe.load("videoprism"), clips.with_name("clip00.mp4")
     assert wrapped.module.video.options.library == "sentence-transformers"
     assert_same_directions(wrapped.encode_video(path), plain.encode_video(path))
-    with pytest.raises(ConfigError, match="int8 is for our own"):
+    with pytest.raises(ConfigError, match="int8 and fast are for our own"):
         freezeframe.load("videoprism", {"eval.precision": "int8"})
 
 
