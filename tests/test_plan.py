@@ -3,7 +3,7 @@ import json
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from freezeframe.backends.base import SampleShape
@@ -169,8 +169,10 @@ def pod_settings(draw):
 def test_no_accepted_plan_breaks_a_rule_of_poparts(rack):
     """The double finds stages and their backward passes by running the model, and shares no code with the planner."""
     verdicts = []
+    frozen_stage = {"ipus": 4, "placement": {"text": [0] * 5, "video": [1, 1, 2, 2, 3]}}
 
     @settings(max_examples=150)
+    @example(changes={"ipu": frozen_stage, "train.accumulation": 7, "train.freeze_video": 3})
     @given(changes=pod_settings())
     def check(changes):
         common = {"backend": "ipu", "model.video.depth": 3, "model.text.depth": 3, "train.batch_size": 2}
