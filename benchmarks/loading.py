@@ -99,16 +99,16 @@ def ours(catalogue: Catalogue, shortcuts: Shortcuts | None = None) -> Callable[[
 def print_accuracy(catalogue: Catalogue) -> None:
     """How well the frames that each way draws for training still show their captions, by zero-shot retrieval."""
     model = load("google/siglip2-base-patch16-224", {"eval.precision": "int8"}).embedder
-    videos = range(min(SCORED_CLIPS, len(catalogue)))
-    rows = np.concatenate([catalogue.caption_rows(video)[:SCORED_CAPTIONS] for video in videos])
-    texts = model.encode_captions(catalogue, rows).vector
+    catalogue = catalogue.select(np.arange(len(catalogue)) < SCORED_CLIPS).first_captions(SCORED_CAPTIONS)
+    videos = range(len(catalogue))
+    texts = model.encode_text(catalogue.captions.to_pylist()).vector
     transform, rng = eval_transform(model.model), np.random.default_rng(0)
     positions = [random_positions(FRAMES, rng).tolist() for _ in videos]
     for name, shortcuts in SHORTCUTS.items():
         reader = Reader(shortcuts=shortcuts)
         clips = [transform(read_clip(reader, catalogue.path(video), positions[video], SIZE)) for video in videos]
         best = (texts @ model.encode_clips(torch.stack(clips)).vector.T).argmax(dim=1).numpy()
-        print(f"{name:<60}R@1 {100 * np.mean(best == catalogue.video_of_caption[rows]):.1f}", flush=True)
+        print(f"{name:<60}R@1 {100 * np.mean(best == catalogue.video_of_caption):.1f}", flush=True)
 
 
 def main() -> None:

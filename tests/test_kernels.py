@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -170,11 +169,12 @@ def test_of_two_equally_close_pairs_the_lighter_one_merges():
 
 
 def test_siglip_pools_the_same_when_nothing_is_merged(siglip):
-    network = freezeframe.load(siglip).embedder.model.network
+    model = freezeframe.load(siglip).embedder.model
+    network = model.network
     frames = torch.randint(256, (2, 2, 3, 16, 16), generator=torch.Generator().manual_seed(0))
-    text = freezeframe.load(siglip).embedder.model.tokenizer.encode_batch(tiny.CAPTIONS)
+    text = model.tokenizer.encode_batch(tiny.CAPTIONS)
     plain = network(frames, text)
-    with replace(Kernels(), merged_tokens=1e-3).applied_to(network):
+    with Kernels(merged_tokens=1e-3).applied_to(network):
         tiny.assert_same(network(frames, text), plain, atol=1e-5)
 
 
