@@ -11,7 +11,7 @@ import argparse
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -29,6 +29,9 @@ from freezeframe.datasets.transforms import resize
 MODEL, FRAMES, TOKENS = "google/siglip2-base-patch16-224", 4, 64
 CAPTIONS = 16
 
+# Clips, uint8 (B, T, 3, S, S), or a list of captions -> their embeddings (B, E).
+Embed = Callable[[Any], np.ndarray]
+
 
 class StockVision(nn.Module):
     def __init__(self) -> None:
@@ -37,6 +40,11 @@ class StockVision(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         return self.tower(pixels).pooler_output
+
+
+def read_clips(paths: Sequence[str]) -> np.ndarray:
+    """uint8 (B, T, 3, S, S), resized as SigLIP 2's processor does."""
+    return np.stack([resize(freezeframe.read_frames(path, FRAMES), 224, 224).numpy() for path in paths])
 
 
 def pixels_of(clips: np.ndarray) -> np.ndarray:
@@ -50,19 +58,19 @@ def mean_of_frames(vectors: Any) -> np.ndarray:
 
 
 @contextmanager
-def stock(clips: np.ndarray) -> Iterator[Call]:
+def stock() -> Iterator[Embed]:
     model = StockVision()
     with torch.inference_mode():
-        yield lambda: mean_of_frames(model(torch.from_numpy(pixels_of(clips))))
+        yield lambda clips: mean_of_frames(model(torch.from_numpy(pixels_of(clips))))
 
 
 @contextmanager
-def stock_text(captions: list[str]) -> Iterator[Call]:
+def stock_text() -> Iterator[Embed]:
     tower = transformers.AutoModel.from_pretrained(MODEL).text_model.eval()
     tokenize = transformers.AutoTokenizer.from_pretrained(MODEL)
     options = {"padding": "max_length", "max_length": TOKENS, "truncation": True, "return_tensors": "pt"}
     with torch.inference_mode():
-        yield lambda: F.normalize(tower(tokenize(captions, **options).input_ids).pooler_output).numpy()
+        yield lambda captions: F.normalize(tower(tokenize(captions, **options).input_ids).pooler_output).numpy()
 
 
 def export_onnx(path: Path, clips: np.ndarray) -> None:
@@ -72,7 +80,7 @@ def export_onnx(path: Path, clips: np.ndarray) -> None:
 
 
 @contextmanager
-def onnx_runtime_int8(clips: np.ndarray, path: Path) -> Iterator[Call]:
+def onnx_runtime_int8(path: Path) -> Iterator[Embed]:
     """Dynamic quantization, which it advises for transformers. The reduced range is for processors without VNNI."""
     import onnxruntime
     from onnxruntime.quantization import quantize_dynamic
@@ -82,11 +90,11 @@ def onnx_runtime_int8(clips: np.ndarray, path: Path) -> Iterator[Call]:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = cores()
     session = onnxruntime.InferenceSession(quantized, options)
-    yield lambda: mean_of_frames(session.run(None, {"pixels": pixels_of(clips)})[0])
+    yield lambda clips: mean_of_frames(session.run(None, {"pixels": pixels_of(clips)})[0])
 
 
 @contextmanager
-def openvino_int8(clips: np.ndarray, path: Path, calibration: np.ndarray) -> Iterator[Call]:
+def openvino_int8(path: Path, calibration: np.ndarray) -> Iterator[Embed]:
     """NNCF's post-training quantization, with its preset for transformers."""
     import nncf
     import openvino
@@ -95,23 +103,32 @@ def openvino_int8(clips: np.ndarray, path: Path, calibration: np.ndarray) -> Ite
     frames = nncf.Dataset(list(pixels_of(calibration)[:, None]))
     options = {"model_type": nncf.ModelType.TRANSFORMER, "subset_size": FRAMES * len(calibration)}
     model = core.compile_model(nncf.quantize(core.read_model(path), frames, **options), "CPU")
-    yield lambda: mean_of_frames(model(pixels_of(clips))[0])
+    yield lambda clips: mean_of_frames(model(pixels_of(clips))[0])
 
 
 @contextmanager
-def ours(inputs: np.ndarray | list[str], precision: str) -> Iterator[Call]:
+def ours(precision: str) -> Iterator[Embed]:
     model = freezeframe.load(MODEL, {"backend": "cpu", "eval.precision": precision}).embedder
-    with model.backend.session(), kept_heap():  # As in `freezeframe eval` and `freezeframe index`.
+
+    def embed(inputs: np.ndarray | list[str]) -> np.ndarray:
         if isinstance(inputs, list):
-            yield lambda: model.encode_text(inputs).vector.numpy()
-        else:
-            yield lambda: model.encode_clips(torch.from_numpy(inputs)).vector.numpy()
+            return model.encode_text(inputs).vector.numpy()
+        return model.encode_clips(torch.from_numpy(inputs)).vector.numpy()
+
+    with model.backend.session(), kept_heap():  # As in `freezeframe eval` and `freezeframe index`.
+        yield embed
 
 
-def compare(makers: dict[str, tuple[Any, ...]], rounds: int, count: int, unit: str) -> None:
-    with all_apart(makers, warm_up=False) as rivals:
+@contextmanager
+def embedding(inputs: Any, make: Callable[..., ContextManager[Embed]], *arguments: Any) -> Iterator[Call]:
+    with make(*arguments) as embed:
+        yield lambda: embed(inputs)
+
+
+def compare(makers: dict[str, tuple[Any, ...]], inputs: Any, rounds: int, unit: str) -> None:
+    with all_apart({name: (embedding, inputs, *maker) for name, maker in makers.items()}, warm_up=False) as rivals:
         vectors = {name: call() for name, call in rivals.items()}
-        print_ratios(in_turn(rivals, rounds, untimed=0), count, unit)
+        print_ratios(in_turn(rivals, rounds, untimed=0), len(inputs), unit)
     expected = vectors.pop("transformers")
     for name, found in vectors.items():
         cosines = (found * expected).sum(axis=1)
@@ -127,20 +144,19 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     catalogue, _ = open_first(Source(path=arguments.table), ["train"])
-    frames = (freezeframe.read_frames(catalogue.path(video), FRAMES) for video in range(2 * arguments.clips))
-    clips, calibration = np.split(np.stack([resize(clip, 224, 224).numpy() for clip in frames]), 2)
+    clips, calibration = np.split(read_clips(catalogue.paths.to_pylist()[: 2 * arguments.clips]), 2)
     with tempfile.TemporaryDirectory() as folder:
-        makers: dict[str, tuple[Any, ...]] = {"transformers": (stock, clips)}
+        makers: dict[str, tuple[Any, ...]] = {"transformers": (stock,)}
         if arguments.peers:
             path = Path(folder, "model.onnx")
             export_onnx(path, clips)
-            makers["ONNX Runtime, int8"] = (onnx_runtime_int8, clips, path)
-            makers["OpenVINO, int8"] = (openvino_int8, clips, path, calibration)
-        makers.update({name: (ours, clips, name) for name in arguments.precisions})
-        compare(makers, arguments.rounds, len(clips), "clips")
+            makers["ONNX Runtime, int8"] = (onnx_runtime_int8, path)
+            makers["OpenVINO, int8"] = (openvino_int8, path, calibration)
+        makers.update({name: (ours, name) for name in arguments.precisions})
+        compare(makers, clips, arguments.rounds, "clips")
     captions = list(dict.fromkeys(caption.lower() for caption in catalogue.captions.to_pylist()))[:CAPTIONS]
-    makers = {"transformers": (stock_text, captions), **{name: (ours, captions, name) for name in arguments.precisions}}
-    compare(makers, arguments.rounds, len(captions), "captions")
+    makers = {"transformers": (stock_text,), **{name: (ours, name) for name in arguments.precisions}}
+    compare(makers, captions, arguments.rounds, "captions")
 
 
 if __name__ == "__main__":

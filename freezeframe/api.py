@@ -231,15 +231,20 @@ def compare(
 
 def _saved_benchmarks(models: Sequence[Any], labels: Sequence[str]) -> dict[str, Any] | None:
     """All as one sweep, if they are results of `bench`; None if none is."""
-    named = []
+    named, others = [], []
     for number, model in enumerate(models):
         name = f"result {number + 1}"
         if isinstance(model, (str, os.PathLike)) and (path := expand(model)).suffix == ".json" and path.is_file():
             name, model = os.fspath(model), next(iter(json_values(read_text(path), path)), None)
         if is_benchmark(model):
             named.append((labels[number] if labels else name, model))
-    if 0 < len(named) < len(models):
-        raise ConfigError(f"{named[0][0]} holds speeds from `freezeframe bench`, which cannot be compared with scores.")
+        else:
+            others.append(name if isinstance(models[number], Mapping) else str(models[number]))
+    if named and others:
+        raise ConfigError(
+            f"{others[0]} is not a result of `freezeframe bench`, or does not exist. "
+            f"{named[0][0]} holds speeds, which cannot be compared with scores."
+        )
     return join_benchmarks(named) if named else None
 
 

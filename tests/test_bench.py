@@ -9,8 +9,8 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from freezeframe.benchmarking import bottleneck, sweep
-from freezeframe.benchmarking.workload import workload
+from freezeframe.benchmarking import bottleneck, sweep, throughput
+from freezeframe.benchmarking.workload import Workload, workload
 from freezeframe.config.loading import load_config
 from freezeframe.config.sweeps import has_data_to_time
 from freezeframe.core import limits
@@ -56,7 +56,7 @@ def test_it_reports_the_step_the_loader_and_the_loop(run, config):
 
 
 @pytest.mark.parametrize(("load_seconds", "limit"), [(3, "loader"), (0.5, "step")])
-def test_rates_follow_the_clock(config, monkeypatch, load_seconds, limit):
+def test_rates_follow_the_clock(config, monkeypatch, capsys, load_seconds, limit):
     """Loading a batch of 4 takes `load_seconds` on a pretended clock, and a step takes one second."""
     now = [0.0]
 
@@ -72,6 +72,9 @@ def test_rates_follow_the_clock(config, monkeypatch, load_seconds, limit):
         monkeypatch.setattr(work.learner, "train", taking(1, work.learner.train))
         monkeypatch.setattr(work.data._samples, "collate", taking(load_seconds, work.data._samples.collate))
         feed = bottleneck.measure_feed(work, step_rate=4, calls=None, seconds=10)
+        assert "faster than one of its parts" not in capsys.readouterr().err
+        bottleneck.measure_feed(work, step_rate=0.5, calls=1, seconds=10)
+        assert "faster than one of its parts" in capsys.readouterr().err
     assert feed["loader_clips_per_second"] == pytest.approx(4 / load_seconds)
     assert feed["loop_clips_per_second"] == pytest.approx(4 / (load_seconds + 1))
     assert feed["bottleneck"] == limit
@@ -132,12 +135,31 @@ def test_a_sweep_has_a_row_for_each_combination(run, config, in_process):
     saved = json.loads(Path("sweep.json").read_text())
     assert [(one["batch_size"], one["frames"]) for one in saved["benchmarks"]] == [(2, 1), (2, 2), (4, 1), (4, 2)]
     assert status == 0 and "train.batch_size=16 train.frames=2: out of memory" in out
-    assert Path("sweep.html").read_text().count("<polyline") == 4
+    assert Path("sweep.html").read_text().count("<polyline") == 8
 
 
-def test_a_sweep_keeps_its_results_when_a_later_trial_is_refused(run, config, in_process):
-    result = result_of(run, config, "train.batch_size=[2,12]", "data.subsample=8", "data.holdout=0")
+def test_a_sweep_keeps_its_results_and_its_failures_in_any_order(run, config, in_process):
+    few_clips = ["data.subsample=8", "data.holdout=0"]
+    result = result_of(run, config, "train.batch_size=[12,16,2,10]", *few_clips)
     assert len(result["benchmarks"]) == 1 and "one step needs 12" in result["refused"]["train.batch_size=12"]
+    Path("sweep.json").write_text(json.dumps(result))
+    out = run("compare", "sweep.json")[1]
+    assert "sweep.json train.batch_size=16: out of memory" in out and "one step needs 10" in out
+    status, _, error = run("bench", config, "train.batch_size=[16,12]", *few_clips)
+    assert status == 1 and "one step needs 12" in error
+
+
+def test_short_steps_share_a_wait_for_the_device(config, monkeypatch):
+    laps = []
+    monkeypatch.setattr(Workload, "time_call", lambda _, count=1: laps.append(count) or 0.01)
+    result = throughput.bench(load_config(config), calls=50)
+    assert result["steps_timed"] == sum(laps) - throughput.WARMUP_CALLS == 50 and max(laps) == 3
+
+
+def test_a_result_says_what_really_ran(run, config):
+    status, out, _ = run("bench", config, "--steps", 1, "eval.precision=int8", "data.keyframe_seconds=0")
+    assert status == 0 and "eval.precision=int8, without decoding; matmul kernels: torch" in out
+    assert "and data.keyframe_seconds=0" in out and "Or see" not in out
 
 
 def test_a_trial_runs_in_a_process_of_its_own(run, config):
@@ -168,6 +190,7 @@ def test_a_profile_replaces_only_an_earlier_one(run, config):
     ("arguments", "cause"),
     [
         ("train.batch_size=[]", "1 to 64 combinations"),
+        ("threads=1,2", "'threads=[1,2]'"),
         ("train.batch_size=[4,x]", "train.batch_size"),
         ("train.batch_size=[2,4] --profile t.json", "not a sweep"),
         ("ipu.ipus=1 --largest-batch", "freezeframe plan"),
@@ -187,9 +210,14 @@ def test_compare_sets_results_side_by_side(run, config, trained):
     Path("old.json").write_text(json.dumps({**old, "clips_per_second": new["clips_per_second"] / 4, "device": "=A1"}))
     Path("new.json").write_text(json.dumps(new))
     rows = list(csv.DictReader(run("compare", "old.json", "new.json", "--format", "csv")[1].splitlines()))
-    assert [row["Speed-up"] for row in rows] == ["1", "4"] and rows[0]["device"] == "'=A1"
+    assert [row["Step speed-up"] for row in rows] == ["1", "4"] and rows[0]["device"] == "'=A1"
     status, out, _ = run("compare", "old.json", "new.json", "--label", "<b>", "--label", "x", "--report", "both.html")
     assert status == 0 and "<b>: device =A1" in out and "<b>" not in Path("both.html").read_text()
     assert "cannot be compared with scores" in run("compare", "new.json", trained)[2]
+    assert "gone.json is not a result" in run("compare", "new.json", "gone.json")[2]
+    faster = {**new["data"], "loop_clips_per_second": 3 * new["data"]["loop_clips_per_second"], "shortcuts": "a=1"}
+    Path("faster.json").write_text(json.dumps({**new, "data": faster}))
+    *_, row = csv.DictReader(run("compare", "new.json", "faster.json", "--format", "csv")[1].splitlines())
+    assert (row["Step speed-up"], row["Loop speed-up"]) == ("1", "3") and row["data"].endswith("a=1")
     Path("new.json").write_text(json.dumps({**new, "clips_per_second": "fast"}))
     assert "new.json is damaged" in run("compare", "old.json", "new.json")[2]

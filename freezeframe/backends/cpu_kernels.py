@@ -31,6 +31,7 @@ _TIMED_TOKENS = (4, 196)
 _ROUNDS = 4
 _CHOICES = "kernels.json"
 _MARGIN = 1.05  # The plain kernels stay unless others win by more than the noise.
+_CLEAR_LOSS = 2.0  # A busy machine can make int8 seem slower than float32, but hardly so many times slower.
 _ISA_LIMITS = ("ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS", "ATEN_CPU_CAPABILITY")
 _FOR_TRAINING = ("torch,torch,torch", "onednn,onednn,torch", "onednn,onednn,onednn")
 _FOR_INFERENCE = ("torch,torch,torch", "onednn,torch,torch")
@@ -55,10 +56,10 @@ def int8_kernels(width: int, libraries: Sequence[str] | None) -> Kernels:
         warn_once(f"int8 would be slower for a model of width {width}, so its matmuls stay in float32.")
         return plain
     quantized = Kernels(linear=Int8Linear(), activate=_activate_roughly)
-    if fastest({describe(plain): plain, "int8": quantized}, training=False) != "int8":
+    if fastest({describe(plain): plain, "int8": quantized}, training=False, asked_for="int8") != "int8":
         warn_once(
-            f"Timing found no fast int8 on this processor in torch {torch.__version__}, so matmuls stay in float32. "
-            f"To time it again, delete {cache_folder() / _CHOICES}."
+            f"Timing found no fast int8 in torch {torch.__version__}, so matmuls stay in float32. "
+            "If the machine was only busy, the next command will time it again."
         )
         return plain
     return replace(quantized, linear=Int8Linear())  # The timed one holds the timed block's weights.
@@ -99,8 +100,11 @@ def _activate_roughly(name: str, x: Tensor) -> Tensor:
     return F.gelu(x) if name == "gelu_tanh" else activate(name, x)
 
 
-def fastest(candidates: Mapping[str, Kernels], training: bool) -> str:
-    """The first candidate is the plain one. The choice is cached, so that runs repeat exactly."""
+def fastest(candidates: Mapping[str, Kernels], training: bool, asked_for: str | None = None) -> str:
+    """The first candidate is the plain one. The choice is cached, so that runs repeat exactly.
+
+    A narrow loss of the candidate that the user `asked_for` is not cached, or one noisy timing would last for good.
+    """
     limits = [os.environ[name] for name in _ISA_LIMITS if name in os.environ]
     machine = [processor_name(), *limits, f"{torch.get_num_threads()} thread(s)", f"torch {torch.__version__}"]
     key = "; ".join([*machine, "training" if training else "inference", " or ".join(candidates)])
@@ -113,6 +117,8 @@ def fastest(candidates: Mapping[str, Kernels], training: bool) -> str:
         seconds = time_block(candidates, training)
         seconds[next(iter(candidates))] /= _MARGIN
         known[key] = min(seconds, key=seconds.__getitem__)
+        if asked_for and asked_for != known[key] and seconds[asked_for] < _CLEAR_LOSS * seconds[known[key]]:
+            return known[key]
         with suppress(StorageError):
             write_json(path, known)
     return known[key]

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import math
 import time
 from itertools import islice
 from typing import Any, NamedTuple
 
 from freezeframe.benchmarking.workload import Workload
+from freezeframe.core.console import logger
 from freezeframe.datasets.clips import require_readable
 from freezeframe.datasets.loader import own_cores
 from freezeframe.datasets.store import Store
@@ -15,6 +17,7 @@ from freezeframe.training.task import Phase, Schedule
 
 _FEWEST_ROUNDS = 3
 _MOST_ROUNDS = 1000
+_NOISE = 1.25  # Beyond this, a loop that outruns one of its own parts shows a disturbed timing.
 
 
 class Feed(NamedTuple):
@@ -27,6 +30,7 @@ class Feed(NamedTuple):
     shares_cores: bool  # Whether the step runs on those cores too.
     source: str  # "files", "frames" or "features"
     can_store_features: bool
+    takes_shortcuts: bool = False
 
     @property
     def bottleneck(self) -> str:
@@ -50,7 +54,9 @@ class Feed(NamedTuple):
         if self.source != "features" and self.can_store_features:
             advice.append("A store of features would spare decoding and the frozen backbone: set data.store=auto.")
         elif self.source == "files":
-            advice.append("A store of frames would spare decoding: set data.store=auto. Or see data.keyframe_seconds.")
+            advice.append("A store of frames would spare decoding: set data.store=auto.")
+            if not self.takes_shortcuts:
+                advice.append("Or see data.keyframe_seconds.")
         return " ".join(advice)
 
 
@@ -64,10 +70,15 @@ def measure_feed(work: Workload, step_rate: float, calls: int | None, seconds: f
     is_stored = all(isinstance(source, Store) for source in catalogue.sources)
     source = "features" if "video" in work.stored_towers else "frames" if is_stored else "files"
     can_store_features = job.train.freeze_video == "all" and network.video.per_frame and not is_stored
-    feed = Feed(step_rate, loader_rate, workers, own_cores(), backend.runs_on_host, source, can_store_features)
+    shortcuts = job.data.decoding_shortcuts() if source == "files" else {}
+    shares_cores = backend.runs_on_host
+    feed = Feed(step_rate, loader_rate, workers, own_cores(), shares_cores, source, can_store_features, bool(shortcuts))
+    if loop_rate > _NOISE * min(step_rate, loader_rate):
+        logger.warning("The whole loop was faster than one of its parts. Time more --steps, on a quiet machine.")
     return {
         "name": catalogue.name,
         "source": source,
+        "shortcuts": " ".join(f"data.{key}={json.dumps(value)}" for key, value in shortcuts.items()),
         "workers": workers,
         "loader_clips_per_second": loader_rate,
         "loop_clips_per_second": loop_rate,

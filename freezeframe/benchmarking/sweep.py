@@ -29,20 +29,24 @@ _RESOLUTION = 8  # The search ends within one part in so many of the largest bat
 
 def sweep(jobs: Mapping[str, Job], calls: int | None, with_data: bool) -> dict[str, Any]:
     """A result of `bench` for each of `jobs`, which are keyed by their labels."""
-    results, too_large, refused = [], [], {}
+    results, too_large = [], []
+    refused: dict[str, FreezeframeError] = {}
     for label, job in jobs.items():
         logger.info(f"Timing {label}")
         try:
-            results.append({"label": label, **_run_trial(bench, job, calls=calls, with_data=with_data)})
+            result = _run_trial(bench, job, calls=calls, with_data=with_data)
         except OutOfMemoryError:
             too_large.append(label)
         except FreezeframeError as error:
-            if not results:  # The mistake is then likely to be in what all trials share.
-                raise
-            refused[label] = str(error)
+            refused[label] = error
+        else:
+            results.append({"label": label, **result})
+            logger.info(f"Step: {result['clips_per_second']:.2f} clips/s")
     if not results:
-        raise OutOfMemoryError("Every trial of the sweep ran out of memory. Lower train.batch_size.")
-    return {"benchmarks": results, "out_of_memory": too_large, "refused": refused}
+        no_room = OutOfMemoryError("Every trial of the sweep ran out of memory. Lower train.batch_size.")
+        raise next(iter(refused.values()), no_room)
+    reasons = {label: str(error) for label, error in refused.items()}
+    return {"benchmarks": results, "out_of_memory": too_large, "refused": reasons}
 
 
 def bench_largest_batch(job: Job, calls: int | None, trace: Path | None) -> dict[str, Any]:

@@ -14,8 +14,12 @@ from freezeframe.evaluation.tables import TEXT_FORMATS, Cell, Table, as_csv, one
 
 
 class _Feed(BaseModel):
-    loader_clips_per_second: float
-    loop_clips_per_second: float
+    name: str
+    source: str
+    shortcuts: str
+    workers: int
+    loader_clips_per_second: PositiveFloat
+    loop_clips_per_second: PositiveFloat
     bottleneck: str
 
 
@@ -29,12 +33,14 @@ class _Result(BaseModel):
     frames: PositiveInt
     rows_per_step: PositiveInt
     clips_per_second: PositiveFloat
-    inference_clips_per_second: float
+    inference_clips_per_second: PositiveFloat
     peak_memory_mb: float
     clips_per_second_range: tuple[float, float] | None = None
     data: _Feed | None = None
     stored_features: list[str] = []
     inference_precision: str = "unknown"
+    inference_products: str = "unknown"
+    threads: int | None = None
     versions: dict[str, str] = {}
 
 
@@ -44,17 +50,19 @@ def is_benchmark(saved: Any) -> bool:
 
 def join_benchmarks(named: Sequence[tuple[str, Mapping[str, Any]]]) -> dict[str, Any]:
     """Results and whole sweeps, each with its name, in the form of one sweep."""
-    results = []
+    results, too_large, refused = [], [], {}
     for name, saved in named:
         try:
             for result in saved.get("benchmarks", [saved]):
                 results.append({**result, "label": f"{name} {result.get('label', '')}".strip()})
                 _Result.model_validate(results[-1])
+            too_large += [f"{name} {label}" for label in saved.get("out_of_memory", [])]
+            refused.update({f"{name} {label}": reason for label, reason in saved.get("refused", {}).items()})
         except (ValidationError, TypeError, AttributeError):
             raise DataError(f"{name} is damaged. Give what `freezeframe bench --json` wrote.") from None
     if not results:
         raise DataError("Those files hold no results of `freezeframe bench`.")
-    return {"benchmarks": results}
+    return {"benchmarks": results, "out_of_memory": too_large, "refused": refused}
 
 
 def _results(sweep: Mapping[str, Any]) -> list[_Result]:
@@ -64,15 +72,19 @@ def _results(sweep: Mapping[str, Any]) -> list[_Result]:
 def _numbers(result: _Result, first: _Result) -> dict[str, Any]:
     """By column. None marks what was not measured."""
     slowest, fastest = result.clips_per_second_range or (None, None)
+    loop, first_loop = (one.data and one.data.loop_clips_per_second for one in (result, first))
+    inference_speed_up = result.inference_clips_per_second / first.inference_clips_per_second
     return {
         "Step clips/s": result.clips_per_second,
         "Slowest": slowest,
         "Fastest": fastest,
-        "Speed-up": result.clips_per_second / first.clips_per_second,
+        "Step speed-up": result.clips_per_second / first.clips_per_second,
         "Loader clips/s": result.data and result.data.loader_clips_per_second,
-        "Loop clips/s": result.data and result.data.loop_clips_per_second,
+        "Loop clips/s": loop,
+        "Loop speed-up": loop / first_loop if loop and first_loop else None,
         "Bottleneck": result.data and result.data.bottleneck,
         "Inference clips/s": result.inference_clips_per_second,
+        "Inference speed-up": inference_speed_up,
         "Peak MB": round(result.peak_memory_mb),
     }
 
@@ -81,8 +93,14 @@ def _settings(result: _Result) -> dict[str, Any]:
     versions = {name: result.versions.get(name, "unknown") for name in ("freezeframe", "torch")}
     step = {"clips a step": result.rows_per_step, "frames": result.frames, "precision": result.precision}
     inputs = {"stored features": " and ".join(result.stored_features) or "none"}
-    inference = {"inference precision": result.inference_precision}
-    return {"model": result.model, "device": result.device, **step, **inputs, **inference, **versions}
+    inference = {"inference precision": result.inference_precision, "inference matmuls": result.inference_products}
+    machine = {"device": result.device, "threads": result.threads or "unknown"}
+    loading = {"data": "synthetic" if result.data is None else _describe_feed(result.data)}
+    return {"model": result.model, **machine, **step, **inputs, **loading, **inference, **versions}
+
+
+def _describe_feed(feed: _Feed) -> str:
+    return f"{feed.name} from {feed.source} with {feed.workers} worker(s) {feed.shortcuts}".strip()
 
 
 def _table(sweep: Mapping[str, Any]) -> Table:
@@ -91,7 +109,9 @@ def _table(sweep: Mapping[str, Any]) -> Table:
     columns = [name for name in rows[0] if any(row[name] is not None for row in rows)]
 
     def cell(value: Any) -> Cell:
-        return Cell("-" if value is None else f"{value:,.2f}" if isinstance(value, float) else one_line(str(value)))
+        if value is None or isinstance(value, str):
+            return Cell(one_line(value or "-"))
+        return Cell(f"{value:,.2f}" if isinstance(value, float) else f"{value:,}")
 
     cells = [[cell(result.label), *(cell(row[name]) for name in columns)] for result, row in zip(results, rows)]
     return Table([("Training throughput", len(columns))], ["Benchmark", *columns], cells, _notes(sweep))
@@ -108,8 +128,7 @@ def _notes(sweep: Mapping[str, Any]) -> list[str]:
     notes = ["The step's rate is synthetic: its batches are already in memory. Speed-ups are over the first row."]
     if shared:
         notes.append(f"All: {listed(shared)}.")
-    # A sweep's labels already say what differs within it.
-    if len(shared) < len(settings[0]) and "out_of_memory" not in sweep:
+    if len(shared) < len(settings[0]):
         for result, own in zip(results, settings):
             notes.append(f"{result.label}: {listed({name: own[name] for name in own if name not in shared})}.")
     notes += [f"{label}: out of memory." for label in sweep.get("out_of_memory", [])]
@@ -127,9 +146,12 @@ def format_benchmarks(sweep: Mapping[str, Any], form: str = "text") -> str:
 def write_benchmarks(path: Path, sweep: Mapping[str, Any]) -> None:
     results = _results(sweep)
     charts = [
-        _chart("Training clips/s", results, lambda result: result.clips_per_second),
+        _chart("Step clips/s", results, lambda result: result.clips_per_second),
+        _chart("Inference clips/s", results, lambda result: result.inference_clips_per_second),
         _chart("Peak memory in MB", results, lambda result: result.peak_memory_mb),
     ]
+    if all(result.data for result in results):
+        charts.insert(1, _chart("Loop clips/s", results, lambda result: _numbers(result, result)["Loop clips/s"]))
     write_page(path, "comparison.html.jinja", title="Benchmarks", data="", table=_table(sweep), charts=charts)
 
 

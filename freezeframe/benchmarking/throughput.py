@@ -6,13 +6,15 @@ import statistics
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from torch import profiler
 
 from freezeframe.backends import environment
 from freezeframe.backends.choosing import choose_backend
 from freezeframe.benchmarking.bottleneck import measure_feed
 from freezeframe.benchmarking.workload import Workload, workload
-from freezeframe.core.console import ProgressBar
+from freezeframe.core.console import ProgressBar, logger
 from freezeframe.core.errors import ConfigError
 from freezeframe.core.files import replacing
 from freezeframe.training.run import compile_programs
@@ -23,6 +25,7 @@ WARMUP_CALLS = 2
 _FEWEST_CALLS = 3
 _DISTRIBUTED_CALLS = 10
 _PROFILED_CALLS = 2
+_MOST_LAPS = 20
 
 
 def bench(
@@ -39,13 +42,15 @@ def bench(
         if world_size > 1:  # Processes that train together must make the same calls, whatever their clocks say.
             calls = calls or _DISTRIBUTED_CALLS
         warmup = [work.time_call() for _ in range(WARMUP_CALLS)]
-        times = _time_calls(work, calls or max(_FEWEST_CALLS, round(seconds / warmup[-1])))
+        timed_calls = calls or max(_FEWEST_CALLS, round(seconds / warmup[-1]))
+        times = _time_calls(work, timed_calls)
         median = statistics.median(times)
         clips_per_second = layout.samples_per_call / median
         peak_memory = backend.device.peak_memory_mb()
         feed = measure_feed(work, clips_per_second, calls, seconds) if with_data else None
         if trace is not None:
             _write_trace(work, trace)
+        logger.info("Timing inference")
         inference = work.inference_throughput()
         if not backend.distributed.is_main:
             return {}
@@ -63,10 +68,11 @@ def bench(
             "peak_memory_mb": peak_memory,
             "inference_clips_per_second": inference,
             "inference_precision": work.embedder.encoder.precision,
+            "inference_products": work.embedder.encoder.matmul_library,
             "products": work.learner.matmul_library,
             "seconds_per_step": median / layout.steps_per_call,
             "compile_seconds": work.setup_seconds + max(0.0, warmup[0] - median),
-            "steps_timed": len(times) * layout.steps_per_call,
+            "steps_timed": timed_calls * layout.steps_per_call,
             "batch_size": layout.micro_batch,
             "rows_per_step": layout.samples_per_step,
             "frames": work.task.shape.frames,
@@ -74,17 +80,19 @@ def bench(
             "backend": backend.name,
             "device": backend.description,
             "precision": work.learner.precision,
+            "threads": torch.get_num_threads(),
             "versions": environment.versions(),
             "host": environment.host(),
         }
 
 
 def _time_calls(work: Workload, count: int) -> list[float]:
+    """The seconds of a call in each lap. Short calls share a lap, since a wait for the device would slow each."""
     times = []
     with ProgressBar("timing", count) as bar:
-        for _ in range(count):
-            times.append(work.time_call())
-            bar.advance()
+        for lap in np.array_split(range(count), min(count, _MOST_LAPS)):
+            times.append(work.time_call(len(lap)))
+            bar.advance(len(lap))
     return times
 
 

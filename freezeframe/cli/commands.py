@@ -229,7 +229,8 @@ def bench(
 ) -> None:
     """Measure training throughput: of the step, and if the config has data, of the loader and the whole loop.
 
-    A list for train.batch_size, train.frames, model.num_frames, train.precision or eval.precision makes a sweep.
+    A list for train.batch_size, train.frames, model.num_frames, train.precision, eval.precision, threads or
+    data.workers makes a sweep.
     """
     from freezeframe.benchmarking.table import join_benchmarks, write_benchmarks
     from freezeframe.config import require_models

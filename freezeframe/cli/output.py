@@ -134,14 +134,16 @@ def describe_bench(result: Mapping[str, Any]) -> str:
         lines.append("  {model_gflops:,.0f} GFLOP/s" + share + "; matmul kernels: {products}")
     if result["data"]:
         lines += [
-            "Loader: {data[loader_clips_per_second]:.2f} clips/s from {data[source]}, with {data[workers]} worker(s)",
+            "Loader: {data[loader_clips_per_second]:.2f} clips/s from {data[source]}, with {data[workers]} worker(s)"
+            + (" and {data[shortcuts]}" if result["data"]["shortcuts"] else ""),
             "Whole loop: {data[loop_clips_per_second]:.2f} clips/s, which is what `train` should reach on {data[name]}",
             "Bottleneck: the {data[bottleneck]}. {data[advice]}",
         ]
     if "largest_batch_size" in result:
         lines.append("Largest train.batch_size found to fit: {largest_batch_size}")
     lines += [
-        "Inference: {inference_clips_per_second:.2f} clips/s in {inference_precision}, without decoding",
+        "Inference: {inference_clips_per_second:.2f} clips/s at eval.precision={inference_precision}, without "
+        "decoding; matmul kernels: {inference_products}",
         "Peak memory: {peak_memory_mb:,.0f} MB; {compile_seconds:.1f} s to compile or warm up",
         "{model}, on {backend} ({device})",
     ]

@@ -12,12 +12,23 @@ from freezeframe.core import limits
 from freezeframe.core.console import logger, quiet
 from freezeframe.core.errors import ConfigError, FreezeframeError
 
-SWEPT_KEYS = ("train.batch_size", "train.frames", "model.num_frames", "train.precision", "eval.precision")
+SWEPT_KEYS = (
+    "train.batch_size",
+    "train.frames",
+    "model.num_frames",
+    "train.precision",
+    "eval.precision",
+    "threads",
+    "data.workers",
+)
 
 
 def load_sweep(config: ConfigLike, overrides: Sequence[str]) -> dict[str, RunConfig]:
     """A config for each combination of the overrides that are lists, by its label. Without any, the label is empty."""
     pairs = list(parse_overrides(overrides))
+    for key, value in pairs:
+        if key in SWEPT_KEYS and isinstance(value, str) and "," in value:
+            raise ConfigError(f"A sweep's values go in brackets and quotes: '{key}=[{value}]'.")
     swept = {key: values for key, values in dict(pairs).items() if key in SWEPT_KEYS and isinstance(values, list)}
     fixed = [override for override, (key, _) in zip(overrides, pairs) if key not in swept]
     count = math.prod(map(len, swept.values()))

@@ -170,6 +170,10 @@ class DataSettings(SourceOptions):
     def shortcuts(self) -> Shortcuts:
         return Shortcuts(self.keyframe_seconds, self.skip_loop_filter)
 
+    def decoding_shortcuts(self) -> dict[str, Any]:
+        """Whichever of the settings that spare decoding work are in use, by their keys."""
+        return self.model_dump(include={"memory_frames", "keyframe_seconds", "skip_loop_filter"}, exclude_defaults=True)
+
     def complete(self, source: Source, *, subsample: bool = True) -> Source:
         """`source`, with this section's options wherever it has none of its own."""
         shared = {

@@ -19,7 +19,7 @@ from freezeframe.core.plugins import require
 from freezeframe.datasets.catalogue import SPLIT_VERSION
 from freezeframe.datasets.clips import ClipDataset
 from freezeframe.datasets.inputs import StoredVideo
-from freezeframe.datasets.settings import Augment, DataSettings
+from freezeframe.datasets.settings import Augment
 from freezeframe.datasets.splits import Splits, open_splits, trained_on, write_record
 from freezeframe.evaluation.evaluator import Evaluator
 from freezeframe.evaluation.report import write_report
@@ -180,8 +180,8 @@ def _check_inputs(task: Task, clips: ClipDataset) -> None:
         logger.warning("train.drop_patches has no effect on stored features.")
     if isinstance(clips.video, StoredVideo) and job.data.augment != Augment():
         logger.warning("train does not read data.augment, because stored features cannot be cropped or flipped.")
-    for key in ("memory_frames", "keyframe_seconds", "skip_loop_filter"):
-        if getattr(job.data, key) is not getattr(DataSettings(), key) and None not in clips.catalogue.sources:
+    if None not in clips.catalogue.sources:
+        for key in job.data.decoding_shortcuts():
             logger.warning(f"train does not read data.{key}, because it decodes no files for its training clips.")
 
 
