@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import freezeframe
-from freezeframe.backends import cpu_kernels, matmul, quantization
+from freezeframe.backends import cpu_kernels, matmul, quantization, torch_backend
 from freezeframe.core import host
 from freezeframe.core.errors import ConfigError, StorageError
 from freezeframe.inference.windows import stand_in_frames
@@ -100,7 +100,7 @@ def test_a_run_records_the_libraries_that_it_used(clips, tmp_path, capsys):
 def test_faster_activations_equal_the_plain_ones(name):
     x = torch.cat([torch.linspace(-12, 12, 4001), torch.tensor([-1e15, 1e15])])
     tiny.assert_same(cpu_kernels._activate_without_tanh(name, x), ACTIVATIONS[name](x), atol=1e-6, rtol=1e-6)
-    tiny.assert_same(cpu_kernels._activate_roughly(name, x[:-2]), ACTIVATIONS[name](x[:-2]), atol=5e-4)
+    tiny.assert_same(cpu_kernels._activate_roughly(name, x[:-2].clone()), ACTIVATIONS[name](x[:-2]), atol=5e-4)
 
 
 @needs_int8
@@ -113,6 +113,18 @@ def test_int8_is_close_for_any_width_and_with_outliers(width, outlier, seed):
     error = quantization.Int8Linear()(x, weight, bias) - F.linear(x, weight, bias)
     is_rotated = width % 16 == 0
     assert error.norm() < (0.03 if is_rotated else 0.08) * F.linear(x, weight).norm() and not error[1, 1].any()
+
+
+@needs_int8
+@given(seed=st.integers(0, 1000), magnitude=st.sampled_from([1e-3, 1, 1e4]))
+def test_int8_between_bfloat16_layers_is_close_and_never_wraps_around(seed, magnitude):
+    generator = torch.Generator().manual_seed(seed)
+    x, weight = (torch.randn(shape, generator=generator) for shape in ((2, 200, 32), (24, 32)))
+    x = (magnitude * x).bfloat16()
+    with torch.autocast("cpu", torch.bfloat16):
+        found = quantization.Int8Linear(torch.bfloat16)(x, weight, None)
+    errors = (found - F.linear(x.float(), weight)).norm(dim=2) / F.linear(x.float(), weight).norm(dim=2)
+    assert found.dtype == torch.bfloat16 and errors.max() < 0.05
 
 
 @needs_int8
@@ -193,6 +205,23 @@ def test_fast_is_close_and_does_not_depend_on_the_batch(siglip, clips, device):
     vectors = fast.encode_video(paths)
     assert 0.95 < (vectors * exact.encode_video(paths)).sum(dim=1).min() < 1 - 1e-6
     tiny.assert_same(fast.encode_video(paths[1:2]), vectors[1:2], atol=1e-4 if device == "cpu" else 2e-2)
+
+
+@needs_int8
+@pytest.mark.parametrize("has_bf16", [False, True])
+def test_fast_has_bfloat16_between_its_int8_matmuls(siglip, trained, clips, block_times, monkeypatch, has_bf16):
+    block_times["int8"] = 0.5
+    monkeypatch.setattr(torch_backend, "has_bf16", lambda: has_bf16)
+    paths, captions = sorted(clips.parent.glob("*.mp4"))[:2], ["rain", "a red ring moves left"]
+    for model in (siglip, trained):
+        exact, fast = (freezeframe.load(model, {"backend": "cpu", "eval.precision": name}) for name in ("fp32", "fast"))
+        encoder = fast.embedder.encoder
+        assert (encoder.precision, encoder.matmul_library) == ("fast", "int8")
+        assert encoder.run(torch.mm, torch.eye(2), torch.eye(2)).dtype == (
+            torch.bfloat16 if has_bf16 else torch.float32
+        )
+        assert (fast.encode_video(paths) * exact.encode_video(paths)).sum(dim=1).min() > 0.95
+        assert (fast.encode_text(captions) * exact.encode_text(captions)).sum(dim=1).min() > 0.99
 
 
 def test_a_slow_fade_still_gets_new_frames():

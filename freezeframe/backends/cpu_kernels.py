@@ -11,7 +11,6 @@ from dataclasses import replace
 from typing import Mapping, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from freezeframe.backends.matmul import LibraryLinear
@@ -65,6 +64,11 @@ def int8_kernels(width: int, libraries: Sequence[str] | None) -> Kernels:
     return replace(quantized, linear=Int8Linear())  # The timed one holds the timed block's weights.
 
 
+def with_bf16_between(kernels: Kernels) -> Kernels:
+    """int8 kernels that run under bfloat16 autocast. torch's fused attention gains nothing from bfloat16 on a CPU."""
+    return replace(kernels, linear=Int8Linear(torch.bfloat16), fused_attention=False)
+
+
 def describe(kernels: Kernels) -> str:
     """The matmuls: `int8`, or as the `products` setting would name them."""
     if isinstance(kernels.linear, Int8Linear):
@@ -96,8 +100,11 @@ def _activate_without_tanh(name: str, x: Tensor) -> Tensor:
 
 
 def _activate_roughly(name: str, x: Tensor) -> Tensor:
-    """The exact GELU is faster still, and differs from its tanh approximation by less than int8 can show."""
-    return F.gelu(x) if name == "gelu_tanh" else activate(name, x)
+    """The exact GELU is faster still, and differs from its tanh approximation by less than int8 can show.
+
+    It overwrites x, which spares the memory traffic of the widest tensor in a block.
+    """
+    return torch.ops.aten.gelu_(x) if name in ("gelu", "gelu_tanh") else activate(name, x)
 
 
 def fastest(candidates: Mapping[str, Kernels], training: bool, asked_for: str | None = None) -> str:

@@ -21,17 +21,26 @@ def _hadamard(size: int) -> Tensor:
     return torch.ones(1, 1) if size == 1 else torch.kron(step, _hadamard(size // 2))
 
 
+def _rotate(rows: Tensor) -> Tensor:
+    """Each group of channels of (N, D), by a Hadamard matrix. A 1 x 1 convolution is faster than so thin a matmul."""
+    size = math.gcd(rows.shape[1], _ROTATED_CHANNELS)
+    groups = rows.reshape(1, len(rows), -1, size).permute(0, 3, 1, 2)
+    rotated = F.conv2d(groups, _hadamard(size).to(rows.dtype)[:, :, None, None])
+    return rotated.permute(0, 2, 3, 1).reshape(rows.shape)
+
+
+@torch.autocast("cpu", enabled=False)
 def _quantize(rows: Tensor, levels: int) -> tuple[Tensor, Tensor]:
-    """(N, D) -> int8 (N, D) from `-levels` to `levels`, and each row's scale (N, 1).
+    """(N, D) -> int8 (N, D) from `-levels` to `levels`, and each row's float32 scale (N, 1).
 
     A few outlier channels would leave the others no bits. Rotating both operands alike spreads the outliers, and does
     not change the matmul's result.
     """
-    size = math.gcd(rows.shape[1], _ROTATED_CHANNELS)
-    rows = (rows.reshape(-1, size) @ _hadamard(size)).view(rows.shape)
+    rows = _rotate(rows)
     largest = torch.maximum(rows.amax(dim=1, keepdim=True), -rows.amin(dim=1, keepdim=True))
-    scale = largest.clamp_(min=1e-12) / levels
-    return rows.mul_(1 / scale).round_().to(torch.int8), scale
+    top = levels * (1 - torch.finfo(rows.dtype).eps)  # Rounding in bfloat16 must not pass the last level.
+    factor = (top / largest.float().clamp_(min=1e-12)).to(rows.dtype)
+    return rows.mul_(factor).round_().to(torch.int8), 1 / factor.float()
 
 
 class _PackedWeight(NamedTuple):
@@ -42,12 +51,12 @@ class _PackedWeight(NamedTuple):
     def of(cls, values: Tensor, scales: Tensor) -> _PackedWeight:
         return cls(torch.ops.onednn.qlinear_prepack(values, None), scales.flatten())
 
-    def multiply(self, rows: Tensor, levels: int) -> Tensor:
-        """int8 (N, D), which it overwrites -> float32 (N, outputs). The kernel takes bytes around a zero point."""
+    def multiply(self, rows: Tensor, levels: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """int8 (N, D), which it overwrites -> (N, outputs). The kernel takes bytes around a zero point."""
         zero_point = levels + 1
         shifted = rows.view(torch.uint8).add_(zero_point)
         no_zero_points = torch.zeros(len(self.scales), dtype=torch.long)
-        float_output: tuple[Any, ...] = (None, 1.0, 0, torch.float32, "none", [], "")
+        float_output: tuple[Any, ...] = (None, 1.0, 0, dtype, "none", [], "")
         return torch.ops.onednn.qlinear_pointwise(shifted, 1.0, zero_point, *self, no_zero_points, *float_output)
 
 
@@ -62,7 +71,8 @@ def _activation_levels() -> int:
 class Int8Linear:
     """`F.linear` in int8, with a scale for each token and each output, so that no sample depends on its batch."""
 
-    def __init__(self) -> None:
+    def __init__(self, output_dtype: torch.dtype = torch.float32) -> None:
+        self._output_dtype = output_dtype
         self._weights: dict[tuple[int, int], _PackedWeight] = {}
 
     def clear_cache(self) -> None:
@@ -77,6 +87,9 @@ class Int8Linear:
             self._weights[key] = _PackedWeight.of(*_quantize(weight, _WEIGHT_LEVELS))
         levels = _activation_levels()
         rows, row_scales = _quantize(x.flatten(0, -2), levels)
-        output = self._weights[key].multiply(rows, levels)
-        output = output.mul_(row_scales) if bias is None else torch.addcmul(bias, output, row_scales, out=output)
+        output = self._weights[key].multiply(rows, levels, self._output_dtype)
+        if bias is None:
+            output.mul_(row_scales.to(output.dtype))
+        else:
+            torch.addcmul(bias.to(output.dtype), output, row_scales.to(output.dtype), out=output)
         return output.view(*x.shape[:-1], -1)

@@ -31,6 +31,7 @@ from freezeframe.batch import (
     select,
 )
 from freezeframe.core.errors import ConfigError, OutOfMemoryError
+from freezeframe.core.host import has_bf16
 from freezeframe.datasets.clips import EvalSamples, TrainingSamples
 from freezeframe.datasets.loader import load_batches, load_in_pieces
 from freezeframe.models.dual_encoder import DualEncoder
@@ -137,6 +138,8 @@ class TorchBackend(Backend):
             wanted = self.device.fastest_precision if is_fast else precision
             resolved, kernels = self._precision_and_kernels(network, wanted, training=False)
         if is_fast:
+            if isinstance(kernels.linear, Int8Linear) and has_bf16():
+                resolved, kernels = "bf16", cpu_kernels.with_bf16_between(kernels)
             kernels = replace(kernels, merged_tokens=_MERGED_TOKENS)
         return TorchEncoder(network, batch_size, self.device, resolved, kernels)
 
