@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 import freezeframe
 from benchmarks.timing import Call, all_apart, in_turn, print_ratios
-from freezeframe.core.host import cores, kept_heap
+from freezeframe.core.host import cores, has_bf16, kept_heap
 from freezeframe.datasets import Source
 from freezeframe.datasets.registry import open_first
 from freezeframe.datasets.transforms import resize
@@ -102,6 +102,8 @@ def openvino_int8(path: Path, calibration: np.ndarray) -> Iterator[Embed]:
     core = openvino.Core()
     frames = nncf.Dataset(list(pixels_of(calibration)[:, None]))
     options = {"model_type": nncf.ModelType.TRANSFORMER, "subset_size": FRAMES * len(calibration)}
+    if not has_bf16():  # It would choose bfloat16 even where oneDNN is limited to AVX2, and then fail.
+        core.set_property("CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     model = core.compile_model(nncf.quantize(core.read_model(path), frames, **options), "CPU")
     yield lambda clips: mean_of_frames(model(pixels_of(clips))[0])
 
