@@ -75,9 +75,9 @@ def test_rates_follow_the_clock(config, monkeypatch, capsys, load_seconds, limit
         assert "faster than one of its parts" not in capsys.readouterr().err
         bottleneck.measure_feed(work, step_rate=0.5, calls=1, seconds=10)
         assert "faster than one of its parts" in capsys.readouterr().err
-    assert feed["loader_clips_per_second"] == pytest.approx(4 / load_seconds)
-    assert feed["loop_clips_per_second"] == pytest.approx(4 / (load_seconds + 1))
-    assert feed["bottleneck"] == limit
+    assert feed.loader_clips_per_second == pytest.approx(4 / load_seconds)
+    assert feed.loop_clips_per_second == pytest.approx(4 / (load_seconds + 1))
+    assert feed.bottleneck == limit
 
 
 @pytest.mark.parametrize(
@@ -147,6 +147,27 @@ def test_a_sweep_keeps_its_results_and_its_failures_in_any_order(run, config, in
     assert "sweep.json train.batch_size=16: out of memory" in out and "one step needs 10" in out
     status, _, error = run("bench", config, "train.batch_size=[16,12]", *few_clips)
     assert status == 1 and "one step needs 12" in error
+
+
+def test_an_interrupted_sweep_saves_its_finished_trials(run, config, monkeypatch):
+    def run_trial(trial, job, **options):
+        if job.train.batch_size == 3:
+            raise KeyboardInterrupt
+        return trial(job, **options)
+
+    monkeypatch.setattr(sweep, "_run_trial", run_trial)
+    saving = ["--steps", 1, "--json", "sweep.json", "--report", "sweep.html"]
+    assert run("bench", config, "train.batch_size=[2,3,4]", *saving)[0] == 130
+    assert run("bench", config, "train.batch_size=[3,4]", *saving)[0] == 130  # It has nothing to save.
+    assert [one["batch_size"] for one in json.loads(Path("sweep.json").read_text())["benchmarks"]] == [2]
+    assert "train.batch_size=2" in Path("sweep.html").read_text()
+
+
+def test_only_training_warns_of_a_small_validation_set(run, config):
+    few = ["data.holdout=2", "train.epochs=null", "train.max_steps=1"]
+    assert "only 2 videos validate" in run("train", config, *few)[2]
+    status, _, error = run("bench", config, *few, "--steps", 1)
+    assert status == 0 and "videos validate" not in error
 
 
 def test_short_steps_share_a_wait_for_the_device(config, monkeypatch):

@@ -6,8 +6,9 @@ import json
 import math
 import time
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from freezeframe.benchmarking.results import FeedResult
 from freezeframe.benchmarking.workload import Workload
 from freezeframe.core.console import logger
 from freezeframe.datasets.clips import require_readable
@@ -60,7 +61,7 @@ class Feed(NamedTuple):
         return " ".join(advice)
 
 
-def measure_feed(work: Workload, step_rate: float, calls: int | None, seconds: float) -> dict[str, Any]:
+def measure_feed(work: Workload, step_rate: float, calls: int | None, seconds: float) -> FeedResult:
     """Times each of the two for `calls` calls, or without that for about `seconds`."""
     job, network, backend = work.task.job, work.task.model.network, work.backend
     catalogue = work.data.clips.catalogue
@@ -75,17 +76,17 @@ def measure_feed(work: Workload, step_rate: float, calls: int | None, seconds: f
     feed = Feed(step_rate, loader_rate, workers, own_cores(), shares_cores, source, can_store_features, bool(shortcuts))
     if loop_rate > _NOISE * min(step_rate, loader_rate):
         logger.warning("The whole loop was faster than one of its parts. Time more --steps, on a quiet machine.")
-    return {
-        "name": catalogue.name,
-        "source": source,
-        "shortcuts": " ".join(f"data.{key}={json.dumps(value)}" for key, value in shortcuts.items()),
-        "workers": workers,
-        "loader_clips_per_second": loader_rate,
-        "loop_clips_per_second": loop_rate,
-        "bottleneck": feed.bottleneck,
-        "workers_needed": feed.workers_needed,
-        "advice": feed.advice(),
-    }
+    return FeedResult(
+        name=catalogue.name,
+        source=source,
+        shortcuts=" ".join(f"data.{key}={json.dumps(value)}" for key, value in shortcuts.items()),
+        workers=workers,
+        loader_clips_per_second=loader_rate,
+        loop_clips_per_second=loop_rate,
+        bottleneck=feed.bottleneck,
+        workers_needed=feed.workers_needed,
+        advice=feed.advice(),
+    )
 
 
 def _rate(work: Workload, workers: int, calls: int | None, seconds: float, trains: bool) -> float:

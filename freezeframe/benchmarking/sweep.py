@@ -27,10 +27,23 @@ _SHARE_OF_HOST_MEMORY = 0.85
 _RESOLUTION = 8  # The search ends within one part in so many of the largest batch size.
 
 
+class SweepInterrupted(KeyboardInterrupt):
+    """Ctrl-C, with the result of the trials that had finished."""
+
+    def __init__(self, result: dict[str, Any]) -> None:
+        self.result = result
+
+
 def sweep(jobs: Mapping[str, Job], calls: int | None, with_data: bool) -> dict[str, Any]:
     """A result of `bench` for each of `jobs`, which are keyed by their labels."""
-    results, too_large = [], []
+    results: list[dict[str, Any]] = []
+    too_large: list[str] = []
     refused: dict[str, FreezeframeError] = {}
+
+    def result_so_far() -> dict[str, Any]:
+        reasons = {label: str(error) for label, error in refused.items()}
+        return {"benchmarks": results, "out_of_memory": too_large, "refused": reasons}
+
     for label, job in jobs.items():
         logger.info(f"Timing {label}")
         try:
@@ -39,14 +52,17 @@ def sweep(jobs: Mapping[str, Job], calls: int | None, with_data: bool) -> dict[s
             too_large.append(label)
         except FreezeframeError as error:
             refused[label] = error
+        except KeyboardInterrupt:
+            if not results:
+                raise
+            raise SweepInterrupted(result_so_far()) from None
         else:
             results.append({"label": label, **result})
             logger.info(f"Step: {result['clips_per_second']:.2f} clips/s")
     if not results:
         no_room = OutOfMemoryError("Every trial of the sweep ran out of memory. Lower train.batch_size.")
         raise next(iter(refused.values()), no_room)
-    reasons = {label: str(error) for label, error in refused.items()}
-    return {"benchmarks": results, "out_of_memory": too_large, "refused": reasons}
+    return result_so_far()
 
 
 def bench_largest_batch(job: Job, calls: int | None, trace: Path | None) -> dict[str, Any]:

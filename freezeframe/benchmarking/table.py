@@ -6,42 +6,16 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any, Callable, Mapping, Sequence
 
-from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
+from pydantic import ValidationError
 
+from freezeframe.benchmarking.results import BenchResult, FeedResult
 from freezeframe.core.errors import DataError
 from freezeframe.evaluation.pages import line_chart, write_page
 from freezeframe.evaluation.tables import TEXT_FORMATS, Cell, Table, as_csv, one_line
 
 
-class _Feed(BaseModel):
-    name: str
-    source: str
-    shortcuts: str
-    workers: int
-    loader_clips_per_second: PositiveFloat
-    loop_clips_per_second: PositiveFloat
-    bottleneck: str
-
-
-class _Result(BaseModel):
-    """What a table needs of one result. Those of the first release lack what has a default."""
-
+class _Result(BenchResult):
     label: str
-    model: str
-    device: str
-    precision: str
-    frames: PositiveInt
-    rows_per_step: PositiveInt
-    clips_per_second: PositiveFloat
-    inference_clips_per_second: PositiveFloat
-    peak_memory_mb: float
-    clips_per_second_range: tuple[float, float] | None = None
-    data: _Feed | None = None
-    stored_features: list[str] = []
-    inference_precision: str = "unknown"
-    inference_products: str = "unknown"
-    threads: int | None = None
-    versions: dict[str, str] = {}
 
 
 def is_benchmark(saved: Any) -> bool:
@@ -99,7 +73,7 @@ def _settings(result: _Result) -> dict[str, Any]:
     return {"model": result.model, **machine, **step, **inputs, **loading, **inference, **versions}
 
 
-def _describe_feed(feed: _Feed) -> str:
+def _describe_feed(feed: FeedResult) -> str:
     return f"{feed.name} from {feed.source} with {feed.workers} worker(s) {feed.shortcuts}".strip()
 
 

@@ -13,6 +13,7 @@ from torch import profiler
 from freezeframe.backends import environment
 from freezeframe.backends.choosing import choose_backend
 from freezeframe.benchmarking.bottleneck import measure_feed
+from freezeframe.benchmarking.results import BenchResult
 from freezeframe.benchmarking.workload import Workload, workload
 from freezeframe.core.console import ProgressBar, logger
 from freezeframe.core.errors import ConfigError
@@ -56,34 +57,34 @@ def bench(
             return {}
         model_gflops = work.flops_per_sample() * clips_per_second / 1e9
         matmul_gflops = backend.matmul_gflops(work.learner.precision)
-        return {
-            "clips_per_second": clips_per_second,
-            "clips_per_second_range": [layout.samples_per_call / extreme(times) for extreme in (max, min)],
-            "synthetic": True,  # It is said of `clips_per_second`, which never includes loading.
-            "stored_features": work.stored_towers,
-            "data": feed,
-            "model_gflops": model_gflops,
-            "product_gflops": matmul_gflops,
-            "share_of_product_rate": model_gflops / (matmul_gflops * world_size) if matmul_gflops else None,
-            "peak_memory_mb": peak_memory,
-            "inference_clips_per_second": inference,
-            "inference_precision": work.embedder.encoder.precision,
-            "inference_products": work.embedder.encoder.matmul_library,
-            "products": work.learner.matmul_library,
-            "seconds_per_step": median / layout.steps_per_call,
-            "compile_seconds": work.setup_seconds + max(0.0, warmup[0] - median),
-            "steps_timed": timed_calls * layout.steps_per_call,
-            "batch_size": layout.micro_batch,
-            "rows_per_step": layout.samples_per_step,
-            "frames": work.task.shape.frames,
-            "model": work.task.describe_model(),
-            "backend": backend.name,
-            "device": backend.description,
-            "precision": work.learner.precision,
-            "threads": torch.get_num_threads(),
-            "versions": environment.versions(),
-            "host": environment.host(),
-        }
+        result = BenchResult(
+            clips_per_second=clips_per_second,
+            clips_per_second_range=(layout.samples_per_call / max(times), layout.samples_per_call / min(times)),
+            stored_features=work.stored_towers,
+            data=feed,
+            model_gflops=model_gflops,
+            product_gflops=matmul_gflops,
+            share_of_product_rate=model_gflops / (matmul_gflops * world_size) if matmul_gflops else None,
+            peak_memory_mb=peak_memory,
+            inference_clips_per_second=inference,
+            inference_precision=work.embedder.encoder.precision,
+            inference_products=work.embedder.encoder.matmul_library,
+            products=work.learner.matmul_library,
+            seconds_per_step=median / layout.steps_per_call,
+            compile_seconds=work.setup_seconds + max(0.0, warmup[0] - median),
+            steps_timed=timed_calls * layout.steps_per_call,
+            batch_size=layout.micro_batch,
+            rows_per_step=layout.samples_per_step,
+            frames=work.task.shape.frames,
+            model=work.task.describe_model(),
+            backend=backend.name,
+            device=backend.description,
+            precision=work.learner.precision,
+            threads=torch.get_num_threads(),
+            versions=environment.versions(),
+            host=environment.host(),
+        )
+        return result.model_dump(mode="json")
 
 
 def _time_calls(work: Workload, count: int) -> list[float]:

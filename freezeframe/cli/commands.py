@@ -250,16 +250,22 @@ def bench(
     require_models(job)
     from freezeframe.benchmarking import sweep, throughput
 
+    def publish(result: Dict[str, Any]) -> None:
+        output.emit(result, json_file, output.describe_bench)
+        if report is not None and result and "compiled" not in result:
+            write_benchmarks(expand(report), result if is_sweep else join_benchmarks([(config, result)]))
+
     trace = None if profile is None else expand(profile)
     if is_sweep:
-        result = sweep.sweep(jobs, steps, with_data)
+        try:
+            publish(sweep.sweep(jobs, steps, with_data))
+        except sweep.SweepInterrupted as interrupted:
+            publish(interrupted.result)
+            raise
     elif largest_batch:
-        result = sweep.bench_largest_batch(job, steps, trace)
+        publish(sweep.bench_largest_batch(job, steps, trace))
     else:
-        result = throughput.bench(job, steps, with_data=with_data, trace=trace)
-    output.emit(result, json_file, output.describe_bench)
-    if report is not None and result and "compiled" not in result:
-        write_benchmarks(expand(report), result if is_sweep else join_benchmarks([(config, result)]))
+        publish(throughput.bench(job, steps, with_data=with_data, trace=trace))
 
 
 @app.command(epilog="Example: freezeframe plan pod16-webvid-4f train.batch_size=12")

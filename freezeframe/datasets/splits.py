@@ -25,7 +25,6 @@ _RECORD_FILE = "splits.parquet"
 _RECORD_COLUMNS = ("video", "caption", "split", "fingerprint")
 # Reading a little of every file of a larger training set would delay the start of a run.
 _MAX_FINGERPRINTED = 20_000
-_MIN_RELIABLE_VAL_VIDEOS = 20
 
 
 @dataclass(frozen=True)
@@ -70,13 +69,7 @@ class DataSets:
             entry if self.val or entry.val else _hold_out(entry.train, holdout, seed, version)
             for entry in self.training
         ]
-        splits = replace(self, training=training).whole()
-        if splits.val is not None and len(splits.val) < _MIN_RELIABLE_VAL_VIDEOS:
-            logger.warning(
-                f"only {len(splits.val)} videos validate, so luck will choose the best model. "
-                "Raise data.holdout, or set it to 0."
-            )
-        return splits
+        return replace(self, training=training).whole()
 
     def merged(self) -> DataSets:
         """All training sets as one."""

@@ -36,6 +36,7 @@ from freezeframe.training.task import Schedule, Task, TrainingData, build_task, 
 from freezeframe.training.trainer import Trainer
 
 _HEAD = "text.adapter.correction.weight"
+_MIN_RELIABLE_VAL_VIDEOS = 20
 
 
 def run_training(
@@ -91,6 +92,11 @@ def _run(job: Job, folder: RunFolder, backend: Backend, resume: bool, callbacks:
     saved = checkpoint_to_resume(job, folder) if resume else None
     split_version = saved.split_version if saved else SPLIT_VERSION
     splits = open_run_splits(job, distributed, split_version, partial(Schedule, job.train, layout))
+    if splits.val is not None and len(splits.val) < _MIN_RELIABLE_VAL_VIDEOS:
+        logger.warning(
+            f"only {len(splits.val)} videos validate, so luck will choose the best model. "
+            "Raise data.holdout, or set it to 0."
+        )
     schedule = Schedule(job.train, layout, len(splits.train))
     identity = RunIdentity(
         splits.train.fingerprint(),
