@@ -199,6 +199,16 @@ def test_the_largest_batch_is_found_and_timed(run, config, in_process):
     assert result["largest_batch_size"] == result["batch_size"] == 12
 
 
+def test_the_largest_batch_steps_down_when_the_timed_run_does_not_fit(run, config, in_process, monkeypatch):
+    monkeypatch.setattr(sweep, "largest_batch_size", lambda job: 14)
+    result = result_of(run, config, "--largest-batch")
+    assert result["largest_batch_size"] == result["batch_size"] == 12
+
+    monkeypatch.setattr(sweep, "largest_batch_size", lambda job: 32)
+    status, _, error = run("bench", config, "--largest-batch")
+    assert status == 1 and "train.batch_size=32 fits" in error and "even at 24" in error
+
+
 def test_a_profile_replaces_only_an_earlier_one(run, config):
     for _ in range(2):
         result_of(run, config, "--synthetic", "--profile", "trace.json")

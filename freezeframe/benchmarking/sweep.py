@@ -10,6 +10,7 @@ import os
 import resource
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Callable, Mapping
 
@@ -25,6 +26,7 @@ from freezeframe.training.settings import Job
 
 _SHARE_OF_HOST_MEMORY = 0.85
 _RESOLUTION = 8  # The search ends within one part in so many of the largest batch size.
+_MAX_TIMED_TRIALS = 3
 
 
 class SweepInterrupted(KeyboardInterrupt):
@@ -67,8 +69,18 @@ def sweep(jobs: Mapping[str, Job], calls: int | None, with_data: bool) -> dict[s
 
 def bench_largest_batch(job: Job, calls: int | None, trace: Path | None) -> dict[str, Any]:
     """A result of `bench` at that size. It is synthetic too, since the data may have fewer clips than one batch."""
-    size = largest_batch_size(job)
-    return {**_run_trial(bench, with_batch_size(job, size), calls=calls, trace=trace), "largest_batch_size": size}
+    largest = largest_batch_size(job)
+    # Memory fragments as steps go on, so a size that passed the search's few steps may fail in a longer run.
+    step_down = max(1, largest // _RESOLUTION)
+    for size in range(largest, 1, -step_down)[:_MAX_TIMED_TRIALS]:
+        logger.info(f"Timing train.batch_size={size}")
+        with suppress(OutOfMemoryError):
+            result = _run_trial(bench, with_batch_size(job, size), calls=calls, trace=trace)
+            return {**result, "largest_batch_size": size}
+    raise OutOfMemoryError(
+        f"train.batch_size={largest} fits for {WARMUP_CALLS} steps, but timing it ran out of memory, even at {size}. "
+        "Inference is timed too, so lower eval.batch_size."
+    )
 
 
 def largest_batch_size(job: Job) -> int:
