@@ -19,7 +19,7 @@ from freezeframe.cli.output import describe_scores
 from freezeframe.core.seeding import rng_for
 from freezeframe.datasets import Catalogue, Source
 from freezeframe.datasets.content import merge_copies
-from freezeframe.datasets.splits import open_for_scoring
+from freezeframe.datasets.opening import open_for_scoring
 from freezeframe.media.frames import uniform_positions
 from freezeframe.media.reading import Reader
 from freezeframe.media.writing import write_video

@@ -9,8 +9,10 @@ from freezeframe.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from freezeframe.api.comparing import compare
+    from freezeframe.api.embedding import embed
     from freezeframe.api.exporting import export
     from freezeframe.api.loading import load
+    from freezeframe.api.mteb import load_for_mteb
     from freezeframe.api.scoring import evaluate
     from freezeframe.api.searching import make_index, open_index
     from freezeframe.api.training import make_stores, train
@@ -24,9 +26,11 @@ __all__ = [
     "Callback",
     "FreezeframeError",
     "compare",
+    "embed",
     "evaluate",
     "export",
     "load",
+    "load_for_mteb",
     "make_index",
     "make_stores",
     "moment_metrics",
@@ -39,8 +43,10 @@ __getattr__ = lazy_names(
     __name__,
     {
         "api.comparing": ["compare"],
+        "api.embedding": ["embed"],
         "api.exporting": ["export"],
         "api.loading": ["load"],
+        "api.mteb": ["load_for_mteb"],
         "api.scoring": ["evaluate"],
         "api.searching": ["make_index", "open_index"],
         "api.training": ["make_stores", "train"],

@@ -3,6 +3,7 @@ import importlib.util
 import os
 import shutil
 import sys
+import uuid
 from pathlib import Path
 
 import pytest
@@ -182,3 +183,29 @@ def browser():
     chromium = shutil.which("chromium") or pytest.skip("needs chromium on the PATH")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture(scope="session")
+def _s3(tmp_path_factory):
+    from tests import buckets
+
+    shutil.which("weed") or pytest.skip("needs SeaweedFS's weed on the PATH")
+    with buckets.s3_server(tmp_path_factory.mktemp("s3")) as server:
+        yield server, buckets.Proxy(server.port)
+
+
+@pytest.fixture
+def s3(_s3, monkeypatch, tmp_path):
+    """The server, with a `url` of this test's own and the `proxy` through which the product reaches it."""
+    from freezeframe.core.remote import objects, urls
+    from tests import buckets
+
+    server, server.proxy = _s3
+    server.proxy.reset()
+    server.url = f"s3://{buckets.BUCKET}/{uuid.uuid4().hex[:8]}"
+    for name, value in buckets.environment(server.proxy.endpoint).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("FREEZEFRAME_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(urls, "_named", set())
+    objects.forget()
+    return server

@@ -1,5 +1,6 @@
 """Tar shards for tests, and what a dataset's rows hold."""
 
+import csv
 import io
 import tarfile
 
@@ -38,3 +39,17 @@ def rows_of(catalogue):
 
 def losses_of(catalogue):
     return [(part.path.rpartition("/")[2], part.reason) for part in catalogue.lost]
+
+
+def pack(table, folder, count=3, with_captions=True):
+    """The clips of a table in so many shards, each with its first caption."""
+    with table.open(newline="") as file:
+        captions = dict(reversed([(row["video"], row["caption"]) for row in csv.DictReader(file)]))
+    names = sorted(captions)
+    for shard in range(count):
+        members = []
+        for name in names[shard::count]:
+            members.append((name, (table.parent / name).read_bytes()))
+            members += [(name.replace(".mp4", ".txt"), captions[name])] if with_captions else []
+        write_shard(folder / f"{shard:03d}.tar", members)
+    return folder

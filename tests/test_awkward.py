@@ -9,7 +9,8 @@ import pytest
 
 import freezeframe
 from freezeframe.datasets import Source
-from freezeframe.datasets.errors import check_clips, open_whole
+from freezeframe.datasets.errors import check_clips
+from freezeframe.datasets.opening import open_whole
 from freezeframe.datasets.settings import DataSettings
 from freezeframe.media.reading import Reader
 from tests.conftest import SHARED

@@ -11,11 +11,9 @@ import freezeframe
 from freezeframe.core.errors import DataError
 from freezeframe.datasets import Source
 from freezeframe.datasets.content import merge_copies
-from freezeframe.datasets.errors import open_whole
-from freezeframe.datasets.opening import open_split
+from freezeframe.datasets.opening import open_for_scoring, open_split, open_whole
 from freezeframe.datasets.registry import kind_of
 from freezeframe.datasets.settings import DataSettings
-from freezeframe.datasets.splits import open_for_scoring
 from freezeframe.evaluation.summary import headline
 from freezeframe.media.reading import Reader
 from tests import tiny, videos

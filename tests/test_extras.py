@@ -17,8 +17,8 @@ from freezeframe.benchmarking.throughput import bench
 from freezeframe.config.loading import load_config
 from freezeframe.core.errors import ConfigError, DataError, TrainingError
 from freezeframe.datasets import Catalogue
-from freezeframe.datasets.errors import open_whole
 from freezeframe.datasets.extras import Extras
+from freezeframe.datasets.opening import open_whole
 from freezeframe.datasets.settings import Source
 from freezeframe.models import Loss, StoreColumn, TableColumn, register_loss
 from freezeframe.preprocess import Extractor, register_extractor

@@ -402,7 +402,7 @@ def test_the_tiny_recipe_runs(rack):
 def test_an_instance_does_not_resume_from_a_copy_of_the_folder(trained, monkeypatch):
     monkeypatch.setattr(run_folder, "_SECONDS_TO_WAIT_FOR_MAIN", 0)
     with pytest.raises(TrainingError, match="same folder"):
-        run_folder.RunFolder(str(trained)).require_shared_with_main()
+        run_folder.RunFolder(str(trained)).join_main()
 
 
 def test_a_rehearsal_checkpoints_every_replicas_queue(clips):

@@ -8,8 +8,11 @@ import sys
 import time
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
+import torch
 
+import freezeframe
 from tests import tiny
 from tests.conftest import DOUBLES
 from tests.test_ipu import CPU, PIPELINE, RUN, STEPS
@@ -42,7 +45,7 @@ main(sys.argv[1:])
 """
 
 
-def poprun(*arguments, replicas=2, fault="", status=0):
+def poprun(*arguments, replicas=2, fault="", status=0, command="train"):
     Path("worker.py").write_text(WORKER)
     environment = {
         "DOUBLE_REPLICAS": str(replicas),
@@ -53,8 +56,8 @@ def poprun(*arguments, replicas=2, fault="", status=0):
     # They talk through shared memory and loopback alone, and yield their cores while they wait.
     modules = {"btl": "self,vader", "pml": "ob1", "oob_tcp_if_include": "lo", "mpi_yield_when_idle": "1"}
     environment.update({f"OMPI_MCA_{name}": value for name, value in modules.items()})
-    command = [*launcher, sys.executable, "worker.py", "train", *arguments, "--json", "-"]
-    done = subprocess.run(command, env={**os.environ, **environment}, capture_output=True, text=True, timeout=200)
+    whole = [*launcher, sys.executable, "worker.py", command, *arguments, "--json", "-"]
+    done = subprocess.run(whole, env={**os.environ, **environment}, capture_output=True, text=True, timeout=200)
     assert done.returncode == status, done.stderr
     return done
 
@@ -113,3 +116,15 @@ def test_an_instance_that_fails_ends_the_job_with_its_own_error(clips):
     assert "the disk of instance one has gone" in done.stderr
     assert "timed out" not in done.stderr
     assert time.monotonic() - start < 60
+
+
+def test_two_instances_divide_the_clips_that_they_embed(clips, trained):
+    poprun(str(trained), str(clips.parent), "--out", "vectors", "ipu.replicas=2", "eval.batch_size=2", command="embed")
+    rows = pq.read_table("vectors").sort_by("video")
+    files = sorted(map(str, clips.parent.glob("*.mp4")))
+    assert rows["video"].to_pylist() == files
+    expected = freezeframe.load(trained).encode_video(files)
+    assert_same(torch.tensor(rows["embedding"].to_pylist()), expected, atol=5e-3)
+    shares = [Path(f"validated-{rank}").read_text().split() for rank in (0, 1)]
+    assert sorted(map(int, shares[0] + shares[1])) == list(range(24))
+    assert all(shares)

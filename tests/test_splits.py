@@ -17,8 +17,7 @@ from freezeframe.core.paths import distinct_names
 from freezeframe.core.records import with_checksum
 from freezeframe.datasets import Catalogue, Source
 from freezeframe.datasets.content import merge_copies
-from freezeframe.datasets.opening import open_split
-from freezeframe.datasets.splits import open_for_scoring
+from freezeframe.datasets.opening import open_for_scoring, open_split
 from freezeframe.preprocess.store_builder import StoreBuilder
 from freezeframe.runs.history import history_of
 from freezeframe.training import splitting

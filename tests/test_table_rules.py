@@ -12,8 +12,7 @@ import pytest
 
 from freezeframe.core.errors import DataError
 from freezeframe.datasets import Source
-from freezeframe.datasets.errors import open_whole
-from freezeframe.datasets.opening import open_split
+from freezeframe.datasets.opening import open_split, open_whole
 from tests.conftest import SHARED
 
 FORMATS = ["csv", "jsonl", "parquet", "xlsx"]

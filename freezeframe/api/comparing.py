@@ -17,6 +17,7 @@ from freezeframe.evaluation.comparison import Results, checked_results, compare_
 from freezeframe.evaluation.grouping import Entry
 from freezeframe.evaluation.paper_table import write_comparison
 from freezeframe.runs.folder import RunFolder
+from freezeframe.runs.remote import local_model
 
 
 def compare(
@@ -65,7 +66,8 @@ def compare(
 def _with_seeds(models: Sequence[Any], labels: Sequence[str]) -> tuple[list[Any], list[str]]:
     """The output of a list of seeds stands for its runs."""
     each = [(isinstance(one, (str, os.PathLike)) and RunFolder(os.fspath(one)).seeds()) or [one] for one in models]
-    return [model for own in each for model in own], [label for label, own in zip(labels, each) for _ in own]
+    flat = [local_model(model) for own in each for model in own]
+    return flat, [label for label, own in zip(labels, each) for _ in own]
 
 
 def _entries(

@@ -15,6 +15,7 @@ from freezeframe.evaluation.comparison import read_results
 from freezeframe.exporting import export_model, require_exportable, require_target
 from freezeframe.models.revisions import pin_model
 from freezeframe.runs.folder import RunFolder, run_of
+from freezeframe.runs.remote import local_model
 
 
 def export(
@@ -31,6 +32,7 @@ def export(
     The card has its scores on `data`, or by default those of its run. `query_bank` adds the embeddings of training
     captions, with which anyone can test guesses of those captions.
     """
+    model = local_model(model)
     config = inference_config(model, overrides, "export" if data is None else "eval")
     require_target(to, expand(out))
     from freezeframe.exporting.card import Origin

@@ -13,6 +13,7 @@ from freezeframe.core.paths import expand
 from freezeframe.models.names import require_model
 from freezeframe.models.revisions import pin_model
 from freezeframe.runs.folder import run_of
+from freezeframe.runs.remote import local_model
 
 if TYPE_CHECKING:
     from freezeframe.backends.base import Backend
@@ -26,6 +27,7 @@ def load(model: str | os.PathLike[str], overrides: Overrides = ()) -> LoadedMode
 
     `model` is a run folder, a model folder, a checkpoint, or a pretrained model's folder, hub name or `name@revision`.
     """
+    model = local_model(model)
     config = inference_config(model, overrides, "load")
     from freezeframe.inference.loaded import LoadedModel
 
@@ -64,12 +66,14 @@ def _ipu_section_of(model: str | os.PathLike[str]) -> IpuSettings | None:
     return None
 
 
-def inference_backend(config: RunConfig, use_torchrun: bool, trained_with: IpuSettings | None = None) -> Backend:
+def inference_backend(
+    config: RunConfig, use_torchrun: bool, trained_with: IpuSettings | None = None, use_poprun: bool = False
+) -> Backend:
     from freezeframe.backends.choosing import choose_backend
 
     if config.ipu and (config.ipu.compile_only or config.ipu.synthetic_data):
         raise ConfigError("ipu.compile_only and ipu.synthetic_data give no embeddings. They are for train and bench.")
     backend = choose_backend(config, use_torchrun=use_torchrun, trained_with=trained_with)
-    if backend.name == "ipu" and backend.distributed.world_size > 1:
-        raise ConfigError("Embedding runs in one instance. Start it without poprun, and set ipu.replicas.")
+    if backend.name == "ipu" and backend.distributed.world_size > 1 and not use_poprun:
+        raise ConfigError("This runs in one instance. Start it without poprun, and set ipu.replicas.")
     return backend

@@ -11,10 +11,12 @@ import yaml
 
 from freezeframe.core.errors import FreezeframeError
 from freezeframe.core.paths import expand
+from freezeframe.core.remote.urls import is_url
 from freezeframe.evaluation.comparison import read_results
 from freezeframe.evaluation.identity import training_record
 from freezeframe.models.names import find_model
-from freezeframe.runs.folder import RunFolder, recipe_of, run_of
+from freezeframe.runs.folder import RunFolder, is_run_config, recipe_of, run_of
+from freezeframe.runs.remote import local_model
 
 
 def final_protocol(run: Path) -> Mapping[str, Any]:
@@ -66,5 +68,7 @@ def frames_of_model(name: str) -> int | None:
 
 def frames_of_splits(data: Path) -> int | None:
     """If `data` is a run's `splits.parquet`, how many frames that run was scored at."""
+    if data.name == "splits.parquet" and is_url(data) and is_run_config(data.with_name("config.yaml")):
+        data = Path(local_model(data.parent), data.name)
     run = run_of(data.absolute()) if data.name == "splits.parquet" else None
     return None if run is None else final_protocol(run).get("frames") or frames_of_model(str(run))

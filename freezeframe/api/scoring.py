@@ -14,11 +14,12 @@ from freezeframe.config.loading import Overrides, load_config
 from freezeframe.core.console import logger, quiet
 from freezeframe.core.errors import ConfigError
 from freezeframe.core.paths import expand
+from freezeframe.core.remote.paths import data_path
 from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.content import merge_copies
+from freezeframe.datasets.opening import open_for_scoring
 from freezeframe.datasets.registry import warn_unread_options
 from freezeframe.datasets.settings import DataSettings, Source
-from freezeframe.datasets.splits import open_for_scoring
 from freezeframe.evaluation import export as exporting
 from freezeframe.evaluation.gallery import LeftOut
 from freezeframe.evaluation.report import write_report
@@ -31,6 +32,7 @@ from freezeframe.models.names import find_model, has_commit
 from freezeframe.models.revisions import is_on_hub, split_revision
 from freezeframe.runs.folder import run_of
 from freezeframe.runs.history import history_of
+from freezeframe.runs.remote import local_model
 
 if TYPE_CHECKING:
     from freezeframe.evaluation.scoring import Evaluation, MomentEvaluation, Scored
@@ -59,6 +61,7 @@ def evaluate(
     `model` is what `load` takes or returns, any object with `encode_text(texts)` and `encode_video(paths)`, or the
     path of saved embeddings.
     """
+    model = local_model(model)
     config = scoring_config(model, overrides)
     exported = [] if export is None else [expand(export) / name for name in exporting.FILES]
     page = report_target(report, reserved=exported)
@@ -105,7 +108,8 @@ def open_scored_data(data: str | os.PathLike[str], config: RunConfig, reads_file
         LeftOut.before_reading(catalogue, config.data.strict, config.eval.max_skipped)
     if config.eval.bank is not None:
         open_bank(config.eval.bank, catalogue)
-    return ScoredData(listed, catalogue, provenance.frames_of_splits(expand(data)), Commits.of_stores([expand(data)]))
+    path = data_path(source.path)
+    return ScoredData(listed, catalogue, provenance.frames_of_splits(path), Commits.of_stores([path]))
 
 
 def score(model: Any, data: ScoredData, config: RunConfig) -> Evaluation | MomentEvaluation | None:

@@ -6,6 +6,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from freezeframe.core.paths import expand
+from freezeframe.core.remote.urls import is_url
 
 if TYPE_CHECKING:
     from freezeframe.config.loading import Overrides
@@ -22,22 +23,25 @@ def make_index(
     prune: bool = False,
     replace: bool = False,
 ) -> dict[str, Any]:
-    """Embeds the videos and pictures under `folder` into the index `out`, or brings that up to date.
+    """Embeds the videos and pictures of `folder` into the index `out`, or brings that up to date.
 
+    `folder` may also be a table or shards, and a URL.
     Files that are away, or have been replaced by others of their names, keep their windows, out of results, until a
     run with `prune`. `replace` drops only those of the replaced files. With `overwrite`, the old index stays until the
     new one is finished.
     """
     from freezeframe.api.loading import inference_backend, inference_config
+    from freezeframe.datasets.library import Library
     from freezeframe.preprocess.table_builder import UpdatePolicy
-    from freezeframe.search.library import find_library
+    from freezeframe.runs.remote import local_model
 
+    model, target = local_model(model), expand(out)
     config = inference_config(model, overrides, "index")
-    library = find_library(os.fspath(folder))
+    library = Library.find(os.fspath(folder), config.data).around_its_files()
     from freezeframe.search.index_builder import IndexBuilder
 
     backend = inference_backend(config, use_torchrun=True)
-    return IndexBuilder(os.fspath(model), library, expand(out), config, config.index, backend).run(
+    return IndexBuilder(os.fspath(model), library, target, config, config.index, backend).run(
         overwrite, UpdatePolicy(prune, replace)
     )
 
@@ -64,5 +68,9 @@ def open_index(
     IndexManifest.read(expand(index))
     from freezeframe.search.index import Index, SearchOptions
 
+    if is_url(model):
+        from freezeframe.runs.remote import local_model
+
+        model = local_model(model)
     library, model = (None if path is None else os.fspath(path) for path in (library, model))
     return Index(os.fspath(index), SearchOptions(library, model, exact, rescore, rerank, unfinished, backend))

@@ -11,6 +11,7 @@ from freezeframe.core.errors import ConfigError, TrainingError
 from freezeframe.core.paths import expand
 from freezeframe.preprocess.table_builder import UpdatePolicy
 from freezeframe.runs.folder import RunFolder, is_run_config
+from freezeframe.runs.remote import run_folder
 
 if TYPE_CHECKING:
     from freezeframe.training.callbacks import Callback
@@ -52,7 +53,7 @@ def train_checked(
     if not run_config.seeds:
         return run_training(run_config, resume, overwrite, checked)
     configs = each_seed(run_config)
-    folders = [RunFolder(config.output) for config in configs]
+    folders = [run_folder(config.output) for config in configs]
     if is_run_config(RunFolder(run_config.output).config):
         raise TrainingError(
             f"{run_config.output} holds a single run, which would be taken for these seeds' result. "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import ContextManager, Iterator, Sized
@@ -81,6 +82,12 @@ class Backend:
                     f"Out of memory on {self.description}. Lower train.batch_size or eval.batch_size, take fewer or "
                     "smaller frames, or set train.recompute=true."
                 ) from error
+
+    def alone(self) -> Backend:
+        """The same device, for work that this process neither divides nor shares with the others."""
+        other = copy.copy(self)
+        other.distributed = DistributedContext()
+        return other
 
     def summary(self) -> str:
         return f"{self.name} ({self.description})" + (f", because {self.reason}" if self.reason else "")

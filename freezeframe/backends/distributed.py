@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import lru_cache
-from typing import Any, Sequence, TypeVar
+from typing import Any, Callable, Sequence, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -31,6 +31,8 @@ class DistributedContext:
 
     rank: int = 0
     world_size: int = 1
+    # Where a process that has finished its part of some work may have to help the others to finish theirs.
+    before_gathering: Callable[[], None] | None = None
 
     @property
     def is_main(self) -> bool:
@@ -56,6 +58,8 @@ class TorchDistributed(DistributedContext):
     """One of the ranks of `torch.distributed`, for DDP."""
 
     def all_gather_object(self, value: Value) -> list[Value]:
+        if self.before_gathering is not None:
+            self.before_gathering()
         values: list[Any] = [None] * self.world_size
         dist.all_gather_object(values, value, _host_group())
         return values

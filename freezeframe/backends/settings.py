@@ -24,6 +24,7 @@ class Feature(Enum):
     FOCUS = "A model with focus (model.focus)"
     DYNAMIC_SHAPES = "A model that transformers or sentence-transformers runs"
     STORED_FEATURES = "Training on stored features"
+    FSDP = "train.fsdp"
     COMPILE = "train.compile"
     RECOMPUTE = "train.recompute"
     AUTOCAST = "Mixed precision through train.precision"
@@ -54,6 +55,7 @@ IPU_CAPABILITIES = Capabilities(
         Feature.FOCUS: "Set backend=cpu or cuda, or train with model.focus=false.",
         Feature.DYNAMIC_SHAPES: "Set backend=cpu or cuda, or start from SigLIP 2.",
         Feature.STORED_FEATURES: "Set backend=cpu or cuda.",
+        Feature.FSDP: "Spread a model over several IPUs with ipu.ipus.",
         Feature.COMPILE: "PopTorch compiles the model itself.",
         Feature.RECOMPUTE: "Use ipu.recompute.",
         Feature.AUTOCAST: "They take their precision from ipu.weights.",

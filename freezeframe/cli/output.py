@@ -12,6 +12,7 @@ from typing import Any, Callable, Iterable, Mapping
 from freezeframe.core.console import printable
 from freezeframe.core.files import write_json
 from freezeframe.core.paths import expand
+from freezeframe.core.remote.paths import data_path
 
 _HIT_FORMATS = {"path": "{}", "start": "{:.1f}", "end": "{:.1f}", "score": "{:.3f}"}
 _MOST_LOST_LISTED = 20
@@ -26,6 +27,7 @@ _RESULT_KEYS = (
     {"videos", "captions", "skipped"},
     {"kept", "stores"},
     {"kept", "index"},
+    {"kept", "embeddings"},
     {"clips_per_second", "steps_timed"},
     {"benchmarks"},
     {"estimate", "ipus"},
@@ -144,6 +146,13 @@ def describe_index(result: Mapping[str, Any]) -> str:
     return "\n".join(lines)
 
 
+def describe_embeddings(result: Mapping[str, Any]) -> str:
+    faults = [f"{one['path']}: {one['reason']}" for one in (*result["lost"], *result["skipped"])]
+    unit = {"texts": "text(s)", "windows": "file(s)"}.get(result["of"], "clip(s)")
+    total = f"{result['embeddings']}: {result['added']:,} {unit} embedded, {result['kept']:,} kept"
+    return "\n".join([*faults, f"{total}; {len(result['skipped']):,} unreadable."])
+
+
 def describe_hits(hits: list[dict[str, Any]]) -> str:
     return describe_rows([{key: form.format(hit[key]) for key, form in _HIT_FORMATS.items()} for hit in hits])
 
@@ -249,7 +258,7 @@ def _is_result(content: Any) -> bool:
 
 def _is_listing(content: Any, text: str, path: Path, data: str) -> bool:
     """Whether `check --list` wrote exactly this, and is not reading it now."""
-    if expand(data).resolve() in (path.resolve(), path.resolve().parent) or not isinstance(content, list):
+    if data_path(data).resolve() in (path.resolve(), path.resolve().parent) or not isinstance(content, list):
         return False
     if not all(isinstance(row, dict) and list(row)[:2] == ["video", "caption"] for row in content):
         return False

@@ -8,6 +8,7 @@ from freezeframe.cli import output
 from freezeframe.cli.arguments import DATA, IMPORTS, JSON, MODEL, OVERRIDES, VIDEOS, with_videos
 from freezeframe.core.errors import ConfigError, did_you_mean
 from freezeframe.core.paths import expand
+from freezeframe.core.remote.urls import is_url
 
 # ruff: noqa: FA100 - typer reads annotations at run time, on Python 3.8 too.
 
@@ -61,8 +62,9 @@ def compare(
 
     if form not in FORMAT_NAMES:
         raise ConfigError(f"There is no format '{form}'. {did_you_mean(form, FORMAT_NAMES)}")
-    output.require_json_target(json_file, reserved=map(expand, [*filter(None, [report]), *arguments]))
-    overrides = [one for one in arguments if "=" in one and not expand(one).exists()]
+    inputs = [expand(one) for one in (*filter(None, [report]), *arguments) if not is_url(one)]
+    output.require_json_target(json_file, reserved=inputs)
+    overrides = [one for one in arguments if "=" in one and not (is_url(one) or expand(one).exists())]
     models = [one for one in arguments if one not in overrides]
     comparison = comparing.compare(models, data or (), overrides, labels=label or (), metrics=metrics, report=report)
     describe = format_benchmarks if is_benchmark(comparison) else format_comparison

@@ -1,4 +1,4 @@
-"""The commands that index and search a library."""
+"""The commands that embed, index and search a library."""
 
 import inspect
 from typing import TYPE_CHECKING, Any, Dict, List, Optional
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 
+CLIPS = typer.Argument(..., metavar="DATA", help="A folder, table or shards, as a path or a URL. It needs no captions.")
 INDEX = typer.Argument(..., metavar="INDEX", help="A folder that `freezeframe index` wrote.")
 LIBRARY = typer.Option(None, metavar="DIR", help="Where the videos are now, if they have moved.")
 MOVED_MODEL = typer.Option(None, "--model", metavar="MODEL", help="Where the index's model is now, if it has moved.")
@@ -35,10 +36,31 @@ ALLOW_HOST = typer.Option(None, metavar="NAME", help="Another name that clients 
 RERANK = typer.Option(None, metavar="N", help="Windows that the model's reranker reorders. Default: 20, if it has one.")
 
 
+@commands.command(epilog="Example: freezeframe embed runs/finetune 's3://clips/train-{000..099}.tar' --out vectors")
+def embed(
+    model: str = MODEL,
+    data: str = CLIPS,
+    overrides: Optional[List[str]] = OVERRIDES,
+    out: str = typer.Option(..., metavar="DIR", help="The folder or URL for the Parquet files."),
+    of: str = typer.Option("clips", metavar="clips|windows|texts", help="What gets a vector."),
+    overwrite: bool = typer.Option(False, "--overwrite", help="Start afresh, as for another model."),
+    prune: bool = typer.Option(False, "--prune", help="Drop the vectors of what the data no longer has."),
+    json_file: Optional[str] = JSON,
+    imports: Optional[List[str]] = IMPORTS,
+) -> None:
+    """Write plain vectors as Parquet files. Run it again to resume, or to take in changes."""
+    from freezeframe.api import embedding
+    from freezeframe.core.remote.paths import data_path
+
+    output.require_json_target(json_file, reserved=[data_path(out)])
+    result = embedding.embed(model, data, out, overrides or [], of=of, overwrite=overwrite, prune=prune)
+    output.emit(result, json_file, output.describe_embeddings)
+
+
 @commands.command(epilog="Example: freezeframe index google/siglip-base-patch16-224 ~/Videos --out indexes/videos")
 def index(
     model: str = MODEL,
-    folder: str = typer.Argument(..., metavar="FOLDER", help="A folder of videos and pictures, or shapes or montage."),
+    folder: str = CLIPS,
     overrides: Optional[List[str]] = OVERRIDES,
     out: str = typer.Option(..., metavar="INDEX", help="The index's folder."),
     overwrite: bool = typer.Option(False, "--overwrite", help="Rebuild it from scratch, as for another model."),

@@ -47,7 +47,8 @@ def check(
     The status is 1 if no clip can be read or, with data.strict=true, if any cannot.
     """
     from freezeframe.config.loading import load_config
-    from freezeframe.datasets.errors import check_clips, open_whole
+    from freezeframe.datasets.errors import check_clips
+    from freezeframe.datasets.opening import open_whole
     from freezeframe.datasets.registry import warn_unread_options
     from freezeframe.datasets.settings import Source
 

@@ -10,6 +10,7 @@ from freezeframe.backends.settings import IPU_CAPABILITIES, require_full_pipelin
 from freezeframe.core.console import logger
 from freezeframe.core.errors import ConfigError
 from freezeframe.core.paths import expand
+from freezeframe.core.remote import objects
 from freezeframe.datasets.registry import kind_of
 from freezeframe.datasets.settings import Source, SourceOptions
 from freezeframe.models.names import find_model, require_model
@@ -40,7 +41,8 @@ READ_BY = {
     "eval": [*_MODEL, "eval", *_WINDOWS, *_DATASET, *_DECODING, *_BAD_CLIPS],
     "load": [*_MODEL, *_EMBEDDING, "eval.offsets", *_DECODING],
     "export": ["seed", "model"],
-    "index": [*_MODEL, "index", *_EMBEDDING, *_DECODING, *_BAD_CLIPS],
+    "index": [*_MODEL, "index", *_EMBEDDING, *_DATASET, *_DECODING, *_BAD_CLIPS],
+    "embed": [*_MODEL, *_WINDOWS, *_EMBEDDING, "eval.offsets", *_DATASET, *_DECODING, *_BAD_CLIPS],
     "check": [*_DATASET, *_DECODING, "data.strict"],
     "preprocess": [
         *(*_MODEL, "preprocess", *_EMBEDDING, "eval.offsets", *_DATASET, *_DECODING, *_BAD_CLIPS),
@@ -116,6 +118,7 @@ class RunConfig(TrainConfig):
 
 def require_data(config: RunConfig) -> None:
     """Checks that each dataset exists, before anything slow is imported or loaded."""
+    objects.forget()
     data = config.data
     for source in filter(None, (*data.train, data.val, data.test)):
         kind_of(data.complete(source))
@@ -137,7 +140,7 @@ def warn_unread(command: str, config: RunConfig, overrides: Iterable[tuple[str, 
     """Warns of overrides that `command` ignores. A config file is not checked, because it serves several commands."""
     given = sorted(set(dotted_keys(overrides)))
     for setting in _FOR_TRAINING_ONLY:
-        if command in ("eval", "load", "export", "index") and any(_is_under(key, [setting]) for key in given):
+        if command in ("eval", "load", "export", "index", "embed") and any(_is_under(key, [setting]) for key in given):
             raise ConfigError(f"'{setting}' is for training only. Embedding reads the eval, model and data settings.")
     if command != "train" and "seed" in given and len(config.seeds) > 1:
         raise ConfigError(f"Only train takes several seeds. Give {command} one.")

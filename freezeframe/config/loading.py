@@ -16,8 +16,11 @@ from freezeframe.compat.configs import is_foreign, translate
 from freezeframe.config import RunConfig, dotted_keys, warn_unread
 from freezeframe.core import limits
 from freezeframe.core.errors import ConfigError, DataError, did_you_mean
+from freezeframe.core.fingerprints import file_state
 from freezeframe.core.paths import expand
 from freezeframe.core.plugins import import_code
+from freezeframe.core.remote.paths import data_path
+from freezeframe.core.remote.urls import is_url
 from freezeframe.core.text import json_values, read_text
 from freezeframe.models.settings import LossSettings
 from freezeframe.runs.folder import RunFolder, is_run_config, migrated
@@ -106,13 +109,13 @@ def _imports_in(values: Mapping[str, Any]) -> list[str]:
 
 def _find(name: str, folder: Path, exclude: Path | None = None) -> Path:
     """A config's file. It skips `exclude`, so that a config may extend a recipe of its own name."""
-    path = folder / expand(name)
+    path = data_path(name) if is_url(name) and exclude is None else folder / expand(name)
     for candidate in (path, path / "config.yaml"):
-        if os.path.isfile(candidate) and candidate.resolve() != exclude:  # noqa: PTH113 - Path's raises for a long name.
+        if file_state(candidate) and candidate.is_file() and candidate.resolve() != exclude:
             return candidate
     if name in recipes():
         return recipes()[name]
-    if os.path.isdir(path) and (seeds := RunFolder(str(path)).seeds()):  # noqa: PTH112
+    if file_state(path) and (seeds := RunFolder(str(path)).seeds()):
         raise ConfigError(f"{name} holds a run for each of several seeds. Repeat its command, or name {seeds[0]}.")
     if os.sep in name:
         raise ConfigError(f"There is no config file or run folder at {path}.")

@@ -10,16 +10,17 @@ import io
 import os
 import posixpath
 import shutil
-import stat
 from functools import lru_cache
 from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any, BinaryIO, Iterable, Iterator, NamedTuple, Sequence
 
-from freezeframe.core.tars import Entry, Member, entries_at, read_entries, sampled_checksum
+from freezeframe.core.states import FileStatus, open_whole_file, whole_status
+from freezeframe.core.tars import Entry, Member, entries_at, read_at, read_entries, sampled_checksum
 
 _REMEMBERED_MEMBERS = 256  # Reading a clip opens it several times.
 _REMEMBERED_SHARDS = 64
+_BUFFER_BYTES = 8 << 10  # A newer Python would read far more than a look at a header needs.
 
 
 class StaleMemberError(OSError):
@@ -56,7 +57,7 @@ def locate(member: Member) -> Location:
 @lru_cache(maxsize=_REMEMBERED_MEMBERS)
 def _find(member: Member, tar: str, state: str) -> tuple[Entry, ...]:
     """`state` is in the cache key, so that a shard that changes is checked again."""
-    with Path(tar).open("rb") as file:
+    with open_whole_file(tar) as file:
         if member.frames:
             nearby = islice(_named(member, read_entries(file, member.offset)), member.frame_count)
             in_place = _candidates(member, nearby)
@@ -84,7 +85,7 @@ def _entries_like(member: Member, tar: str, state: str) -> list[Entry]:
 @lru_cache(maxsize=_REMEMBERED_SHARDS)
 def _entries_by_key(tar: str, by_hash: bool, state: str) -> dict[str, list[Entry]]:
     by_key: dict[str, list[Entry]] = {}
-    with Path(tar).open("rb") as file:
+    with open_whole_file(tar) as file:
         for entry in read_entries(file):
             by_key.setdefault(entry.owner if by_hash else _key(entry.name), []).append(entry)
     return by_key
@@ -137,37 +138,33 @@ def _has_content(member: Member, file: BinaryIO, entries: Sequence[Entry]) -> bo
     return sampled_checksum(file, entries) in (member.hash, "")  # What is cut short is refused for that.
 
 
-class FileStatus(NamedTuple):
-    """A member has its own size, and its shard's status otherwise."""
-
-    size: int
-    state: str  # `size:mtime:ctime:inode`, which changes whenever the file is edited or replaced.
-    is_regular: bool  # Not so a folder, a device or a pipe, whose opening would wait for ever.
-    is_folder: bool
-
-
-def status_of(path: str | os.PathLike[str]) -> FileStatus:
+def status_of(path: str | Path) -> FileStatus:
     """The size of a member is what its shard really holds of it, which is less if that was cut short."""
     member = Member.of(path)
-    status = Path(member.shard if member else path).stat()
-    size = status.st_size
-    if member:
-        size = member.size if member.column or member.offset + member.size <= size else locate(member).bytes_held()
-    state = f"{size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{status.st_ino}"
-    return FileStatus(size, state, stat.S_ISREG(status.st_mode), stat.S_ISDIR(status.st_mode))
+    status = whole_status(member.shard if member else str(path))
+    if member is None:
+        return status
+    is_whole = member.column or member.offset + member.size <= status.size
+    size = member.size if is_whole else locate(member).bytes_held()
+    return status._replace(size=size, state=f"{size}:{status.state.partition(':')[2]}")
 
 
-def open_file(path: str | os.PathLike[str]) -> BinaryIO:
-    """Opens a file or a member for reading. A sample of frames reads as one frame after another."""
+def open_file(path: str | Path) -> BinaryIO:
+    """Opens a file, an object or a member for reading. A sample of frames reads as one frame after another."""
     member = Member.of(path)
     if member is None:
-        return Path(path).open("rb")
+        return open_whole_file(str(path))
     tar, entries = locate(member)
-    return io.BufferedReader(_MemberFile(Path(tar).open("rb"), entries))
+    return open_entries(open_whole_file(tar), entries)
+
+
+def open_entries(shard: BinaryIO, entries: Sequence[Entry], closes_shard: bool = True) -> BinaryIO:
+    """Their bytes as one file."""
+    return io.BufferedReader(_MemberFile(shard, entries, closes_shard), _BUFFER_BYTES)
 
 
 def copy_out(path: str, target: Path) -> Path:
-    """Copies a member to `target` under its own suffix, or a sample's frames into a folder there. Returns that path."""
+    """Copies a clip to `target` under its own suffix, or a sample's frames into a folder there. Returns that path."""
     member = Member.of(path)
     if member is not None and member.frames:
         target.mkdir()
@@ -181,8 +178,8 @@ def copy_out(path: str, target: Path) -> Path:
 
 
 class _MemberFile(io.RawIOBase):
-    def __init__(self, shard: BinaryIO, entries: Sequence[Entry]) -> None:
-        self._shard, self._entries = shard, entries
+    def __init__(self, shard: BinaryIO, entries: Sequence[Entry], closes_shard: bool) -> None:
+        self._shard, self._entries, self._closes_shard = shard, entries, closes_shard
         self._ends = list(accumulate(entry.size for entry in entries))
         self._position = 0
 
@@ -202,11 +199,12 @@ class _MemberFile(io.RawIOBase):
         if index == len(self._entries):
             return 0
         entry, left = self._entries[index], self._ends[index] - self._position
-        data = os.pread(self._shard.fileno(), min(len(buffer), left), entry.offset + entry.size - left)
+        data = read_at(self._shard, entry.offset + entry.size - left, min(len(buffer), left))
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)
 
     def close(self) -> None:
-        self._shard.close()
+        if self._closes_shard:
+            self._shard.close()
         super().close()

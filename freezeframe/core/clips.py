@@ -8,13 +8,15 @@ import math
 import os
 import re
 from pathlib import Path
-from typing import Callable, NamedTuple, Sequence
+from typing import Callable, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
 from freezeframe.core import limits
 from freezeframe.core.errors import DataError
-from freezeframe.core.fingerprints import content_fingerprints, file_state
+from freezeframe.core.fingerprints import content_digest, content_fingerprint, file_state
+from freezeframe.core.parallel import Result, map_over_files
+from freezeframe.core.remote.urls import is_url
 
 # A segment's key ends in a W3C media fragment, such as `talk.mp4#t=12.5,20`. Without an end, it lasts to the file's.
 FRAGMENT = r"#t=(\d+(?:\.\d+)?)(?:,(\d+(?:\.\d+)?))?$"
@@ -94,22 +96,35 @@ def parse_time(value: object) -> float | None:
 
 def clip_state(key: str) -> str:
     """The `file_state` of a clip's file. That of a folder of frames is the state of its latest frame, or its own."""
-    path = Path(ClipRef.from_key(key).path)
-    paths = [path, *path.glob("*")] if os.path.isdir(path) else [path]  # noqa: PTH112 - it never raises.
+    path = ClipRef.from_key(key).path
+    paths = [path, *map(str, Path(path).glob("*"))] if os.path.isdir(path) else [path]  # noqa: PTH112 - it never raises.
     return max(filter(None, map(file_state, paths)), key=lambda state: int(state.split(":")[2]), default="")
 
 
-def clip_fingerprints(
-    keys: Sequence[str], of_files: Callable[[Sequence[str]], list[str]] = content_fingerprints
-) -> list[str]:
-    """The fingerprint of each clip's content, or an empty string. A file is read once for all its segments."""
+def clip_states(keys: Sequence[str]) -> Iterator[str]:
+    return map_over_files(clip_state, keys, "listing files") if any(map(is_url, keys)) else map(clip_state, keys)
+
+
+def clip_fingerprints(keys: Sequence[str]) -> list[str]:
+    """The fingerprint of each clip's content, or an empty string."""
+    return [_with_times(clip, hashed) for clip, hashed in _with_their_files(keys, content_fingerprint)]
+
+
+def clip_hashes(keys: Sequence[str]) -> list[tuple[str, str]]:
+    """Each one's fingerprint and digest, in one pass, so that an object is fetched once for both."""
+    found = _with_their_files(keys, lambda path: (content_fingerprint(path), content_digest(path)))
+    return [(_with_times(clip, fingerprint), _with_times(clip, digest)) for clip, (fingerprint, digest) in found]
+
+
+def _with_their_files(keys: Sequence[str], read: Callable[[str], Result]) -> Iterator[tuple[ClipRef, Result]]:
+    """A file is read once for all its segments."""
     clips = [ClipRef.from_key(key) for key in keys]
     paths = list(dict.fromkeys(clip.path for clip in clips))
-    of_file = dict(zip(paths, of_files(paths)))
-    fingerprints = []
-    for clip in clips:
-        fingerprint = of_file[clip.path]
-        if fingerprint and clip.start is not None:
-            fingerprint = hashlib.blake2b(clip._replace(path=fingerprint).key.encode(), digest_size=16).hexdigest()
-        fingerprints.append(fingerprint)
-    return fingerprints
+    of_file = dict(zip(paths, map_over_files(read, paths, "hashing files")))
+    return ((clip, of_file[clip.path]) for clip in clips)
+
+
+def _with_times(clip: ClipRef, of_file: str) -> str:
+    if not of_file or clip.start is None:
+        return of_file
+    return hashlib.blake2b(clip._replace(path=of_file).key.encode(), digest_size=16).hexdigest()

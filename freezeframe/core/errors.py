@@ -32,6 +32,10 @@ class NewerFormatError(StorageError):
     """A later release wrote the file. It is not damaged, and must not be replaced."""
 
 
+class RemoteError(FreezeframeError):
+    """A store or a web server keeps failing, or refuses. That says nothing of the object itself."""
+
+
 class TrainingError(FreezeframeError):
     """A run cannot start or continue."""
 

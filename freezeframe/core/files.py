@@ -8,12 +8,15 @@ import json
 import os
 import re
 import shutil
+import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Callable, Iterable, Iterator, Sequence
 
 from freezeframe.core.console import logger
 from freezeframe.core.errors import StorageError, first_line
+from freezeframe.core.remote import objects
+from freezeframe.core.remote.urls import is_url
 
 
 @contextmanager
@@ -22,6 +25,11 @@ def replacing(target: Path, own: Sequence[str] = ("*",)) -> Iterator[Path]:
 
     `own` are the patterns of what a folder of this kind holds. Anything else in the old one moves to the new one.
     """
+    if is_url(target):  # It must be a file.
+        with tempfile.TemporaryDirectory(prefix="freezeframe-") as folder:
+            yield Path(folder, target.name)
+            objects.upload(Path(folder, target.name), str(target))
+        return
     temporary = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -166,7 +174,7 @@ def require_writable(target: Path, is_earlier_result: Callable[[Path], bool], re
     if path.is_dir() or not folder.is_dir() or not (path.exists() or os.access(folder, os.W_OK)):
         raise StorageError(f"Cannot write a file at {target}. Choose another path.")
     real = Path(os.path.realpath(path))
-    for output in reserved:
+    for output in (path for path in reserved if not is_url(path)):
         output = Path(os.path.realpath(output))
         if output in (real, *real.parents) or real in output.parents:
             raise StorageError(f"{target} is part of this command's other output. Choose another path.")

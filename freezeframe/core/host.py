@@ -5,12 +5,15 @@ from __future__ import annotations
 import ctypes
 import os
 import platform
+import re
 import shutil
 import sys
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import Iterator
+
+from freezeframe.core.errors import ConfigError
 
 # The values with which a user can keep oneDNN from a processor's bfloat16 instructions.
 _ISAS_WITHOUT_BF16 = ("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX512_CORE", "AVX512_CORE_VNNI")
@@ -27,6 +30,14 @@ _kept_heap_depth = 0
 def cores() -> int:
     """The cores that this process may use, which a scheduler may have narrowed."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def number_in_environment(name: str, default: float) -> float:
+    """A setting of the machine, and not of a run."""
+    text = os.environ.get(name) or str(default)
+    if not re.fullmatch(r"\d{1,12}(\.\d*)?", text):
+        raise ConfigError(f"The environment variable {name} must be a plain number, such as {default:g}, not {text!r}.")
+    return float(text)
 
 
 def free_shared_memory() -> int:

@@ -7,9 +7,12 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Callable, Iterable, Iterator, Sequence, TypeVar
 
 from freezeframe.core.console import ProgressBar
+from freezeframe.core.remote.requests import IN_FLIGHT
+from freezeframe.core.remote.urls import is_url
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+_THREADS_FOR_DISKS = 16  # A network drive answers each file slowly.
 
 
 def map_ahead(pool: Executor, work: Callable[[Item], Result], items: Iterable[Item], count: int) -> Iterator[Result]:
@@ -36,3 +39,12 @@ def map_in_threads(
         for results in map_ahead(pool, lambda task: list(map(work, task)), tasks, 16 * threads):
             yield from results
             bar.advance(len(results))
+
+
+def map_over_files(
+    work: Callable[[str], Result], paths: Sequence[str], label: str, per_task: int = 1
+) -> Iterator[Result]:
+    """`map_in_threads`, with as many as suit where the files are. `per_task` is for quick work on local ones."""
+    if any(map(is_url, paths)):
+        return map_in_threads(work, paths, label, IN_FLIGHT)
+    return map_in_threads(work, paths, label, _THREADS_FOR_DISKS, per_task)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Iterator, Sequence
 
 from freezeframe.core.errors import ConfigError
+from freezeframe.core.remote.urls import is_url, without_secrets
 
 # Python gives each byte of a name that is not UTF-8 as a lone surrogate, which Arrow cannot hold.
 # Characters of the last private-use plane stand in for them.
@@ -72,6 +73,8 @@ def shared_folder_length(paths: Sequence[str]) -> int:
 
 def expand(path: str | os.PathLike[str]) -> Path:
     """A path as a user typed it, with `~` and environment variables filled in."""
+    if is_url(path):
+        raise not_local_error(str(path))
     literal = Path(path)
     if "\0" in str(literal):
         raise ConfigError(f"{str(literal)!r} is not a path: it holds a null character.")
@@ -88,6 +91,10 @@ def expand(path: str | os.PathLike[str]) -> Path:
     existing = next(filter(os.path.lexists, [full, *full.parents]), Path())
     rest = _VARIABLE.sub(value_of, str(full.relative_to(existing)))
     return existing / rest.lstrip("/") if existing.parts else Path(os.path.expanduser(rest))  # noqa: PTH111
+
+
+def not_local_error(url: str) -> ConfigError:
+    return ConfigError(f"{without_secrets(url)} is a URL, and only a local path can be used here.")
 
 
 def cache_folder() -> Path:

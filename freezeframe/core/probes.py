@@ -9,7 +9,7 @@ import hashlib
 import os
 from contextlib import suppress
 from functools import lru_cache
-from typing import Iterable, Sequence
+from typing import BinaryIO, Iterable, Sequence
 
 import numpy as np
 
@@ -17,15 +17,15 @@ from freezeframe.core.archives import Member, open_file, status_of
 from freezeframe.core.errors import MediaError, StorageError
 from freezeframe.core.files import replacing
 from freezeframe.core.fingerprints import content_fingerprint, file_state
-from freezeframe.core.parallel import map_in_threads
+from freezeframe.core.parallel import map_over_files
 from freezeframe.core.paths import cache_folder
+from freezeframe.core.tars import read_at
 
 UNKNOWN = 0  # The probe of a file that is empty or cannot be read.
 # Runs and stores keep probes, and hold-outs are drawn by them, so these must not change.
 _BLOCKS = 3
-_BLOCK_BYTES = 8 << 10
+BLOCK_BYTES = 8 << 10
 
-_THREADS = 16  # A network drive answers each file slowly.
 _FILES_A_TASK = 64
 _WORTH_CACHING = 10_000
 
@@ -37,14 +37,16 @@ def probe_file(path: str) -> int:
         if not status.is_regular:
             fingerprint = content_fingerprint(path)
             return hash_of(fingerprint.encode()) if fingerprint else UNKNOWN
-        blocks = []
         with open_file(path) as file:
-            for block in range(_BLOCKS):
-                file.seek(block * max(0, status.size - _BLOCK_BYTES) // (_BLOCKS - 1))
-                blocks.append(file.read(_BLOCK_BYTES))
+            return probe_open(file, status.size)
     except (OSError, ValueError, MediaError):
         return UNKNOWN
-    return hash_of(b"%d\0%b" % (status.size, b"".join(blocks))) if status.size else UNKNOWN
+
+
+def probe_open(file: BinaryIO, size: int) -> int:
+    starts = (block * max(0, size - BLOCK_BYTES) // (_BLOCKS - 1) for block in range(_BLOCKS))
+    blocks = [read_at(file, start, BLOCK_BYTES) for start in starts]
+    return hash_of(b"%d\0%b" % (size, b"".join(blocks))) if size else UNKNOWN
 
 
 def hash_of(content: bytes) -> int:
@@ -55,14 +57,14 @@ def probe_files(paths: Sequence[str]) -> np.ndarray:
     """uint64 (len(paths),). Those of a large collection are cached until any of its files changes."""
     if len(paths) < _WORTH_CACHING:
         return _probe_all(paths)
-    cached = cache_folder() / "probes" / f"{_digest(paths)}.npz"
+    cached = cache_folder() / "probes" / f"{digest_of_texts(paths)}.npz"
     shard_state = lru_cache(maxsize=None)(file_state)
 
     def state_of(path: str) -> str:
         member = Member.of(path)
         return shard_state(member.shard) if member else file_state(path)
 
-    states = _digest(map_in_threads(state_of, paths, "listing files", _THREADS, _FILES_A_TASK))
+    states = digest_of_texts(map_over_files(state_of, paths, "listing files", _FILES_A_TASK))
     with suppress(Exception), np.load(cached) as saved:  # A damaged archive raises nearly anything.
         if saved["states"] == states:
             return saved["probes"]
@@ -73,10 +75,10 @@ def probe_files(paths: Sequence[str]) -> np.ndarray:
 
 
 def _probe_all(paths: Sequence[str]) -> np.ndarray:
-    return np.fromiter(map_in_threads(probe_file, paths, "looking for copies", _THREADS, _FILES_A_TASK), np.uint64)
+    return np.fromiter(map_over_files(probe_file, paths, "looking for copies", _FILES_A_TASK), np.uint64)
 
 
-def _digest(texts: Iterable[str]) -> str:
+def digest_of_texts(texts: Iterable[str]) -> str:
     digest = hashlib.blake2b(digest_size=16)
     for text in texts:
         digest.update(os.fsencode(text) + b"\0")

@@ -10,6 +10,7 @@ import re
 import tarfile
 import zlib
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, BinaryIO, Iterator, NamedTuple, Sequence
 from urllib.parse import quote, unquote
 
@@ -18,7 +19,6 @@ _END_BYTES = 2 * _BLOCK  # An archive ends in two blocks of zeros, and more zero
 _MAX_PADDING_BYTES = 3 * tarfile.RECORDSIZE + _END_BYTES  # `tar -A` leaves the padding of both archives.
 _MAX_RECORD_BYTES = 4 << 20  # What `tar -b` makes, where it is not the default.
 _MAX_HEADER_BLOCKS = 12  # A long name takes an extended header, whose text precedes the usual one.
-_STATE_SAMPLES = 8
 _SAMPLE_BYTES = 4096
 _DETAILS = r"(?:;frames=(?P<frames>[^;/]+);count=(?P<count>\d{1,9}))?(?:;hash=(?P<hash>\w+))?"
 _PLACE = r"@(?P<offset>\d{1,18})\+(?P<size>\d{1,18})(?:;column=(?P<column>[^;/]+))?"
@@ -38,9 +38,9 @@ class Member(NamedTuple):
     frame_count: int = 0
 
     @classmethod
-    def of(cls, path: str | os.PathLike[str]) -> Member | None:
+    def of(cls, path: str | Path) -> Member | None:
         """None for an ordinary file."""
-        text = os.fspath(path)
+        text = str(path)
         match = _MEMBER.fullmatch(text) if "@" in text else None
         if match is None or not (match["column"] or match["shard"].lower().endswith(".tar")):
             return None
@@ -69,6 +69,15 @@ class Entry(NamedTuple):
         return cls(info.name, info.offset_data, info.size, info.offset, info.uname)
 
 
+def read_at(file: BinaryIO, offset: int, length: int) -> bytes:
+    file.seek(offset)
+    return file.read(length)
+
+
+def size_of_open(file: BinaryIO) -> int:
+    return file.seek(0, os.SEEK_END)
+
+
 def read_entries(file: BinaryIO, start: int = 0, faults: list[str] | None = None) -> Iterator[Entry]:
     """Reads only headers, from the byte `start`. Past a damaged one, it finds the next that is good.
 
@@ -85,7 +94,7 @@ def read_entries(file: BinaryIO, start: int = 0, faults: list[str] | None = None
             end = archive.offset
             if info.isfile():
                 yield Entry.of(info)
-    size = os.fstat(file.fileno()).st_size
+    size = size_of_open(file)
     if faults is not None and not _is_padding(file, end, size):
         faults.append(f"it is cut short or damaged from byte {min(end, size):,} on" if end else "it is not a tar file")
 
@@ -97,7 +106,7 @@ def _is_padding(file: BinaryIO, start: int, end: int) -> bool:
     fills_record = record <= _MAX_RECORD_BYTES and end % record == 0
     if length < _BLOCK or not (length <= _MAX_PADDING_BYTES or fills_record):
         return False
-    return os.pread(file.fileno(), length, start) == bytes(length)
+    return read_at(file, start, length) == bytes(length)
 
 
 def entries_at(file: BinaryIO, offset: int) -> Iterator[Entry]:
@@ -115,24 +124,16 @@ def sampled_checksum(file: BinaryIO, entries: Sequence[Entry]) -> str:
 
     Runs and stores keep it in their paths, so it must not change.
     """
-    if max(entry.offset + entry.size for entry in entries) > os.fstat(file.fileno()).st_size:
+    if max(entry.offset + entry.size for entry in entries) > size_of_open(file):
         return ""
     value = 0
     for index in sorted({0, len(entries) // 2, len(entries) - 1}):
-        value = _add_samples(file, entries[index], 3, value)
+        value = add_samples(file, entries[index], 3, value)
     return f"{value:08x}"
 
 
-def _add_samples(file: BinaryIO, entry: Entry, count: int, crc: int) -> int:
+def add_samples(file: BinaryIO, entry: Entry, count: int, crc: int) -> int:
     length = min(entry.size, _SAMPLE_BYTES)
     for start in sorted({sample * (entry.size - length) // (count - 1) for sample in range(count)}):
-        crc = zlib.crc32(os.pread(file.fileno(), length, entry.offset + start), crc)
+        crc = zlib.crc32(read_at(file, entry.offset + start, length), crc)
     return crc
-
-
-def quick_state(path: str | os.PathLike[str]) -> str:
-    """A file's size, times and inode, and a sample of its bytes for file systems that keep no time of change."""
-    with open(path, "rb") as file:  # noqa: PTH123 - the path may be a string.
-        status = os.fstat(file.fileno())
-        checksum = _add_samples(file, Entry("", 0, status.st_size), _STATE_SAMPLES, 0)
-    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{status.st_ino}:{checksum}"

@@ -12,10 +12,10 @@ import json
 import os
 import tarfile
 import threading
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ContextManager, Mapping, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -25,8 +25,13 @@ from freezeframe.core.errors import StorageError, first_line
 from freezeframe.core.files import locked, remove_drafts, replacing, write_json
 from freezeframe.core.parquet_pages import BUFFER_BYTES, read_cells
 from freezeframe.core.paths import cache_folder, escape_name, native_path
+from freezeframe.core.remote import cache
+from freezeframe.core.remote.files import Object
+from freezeframe.core.remote.paths import as_path
+from freezeframe.core.remote.urls import is_url
+from freezeframe.core.states import quick_state
 from freezeframe.core.suffixes import MEDIA_SUFFIXES
-from freezeframe.core.tars import Member, quick_state
+from freezeframe.core.tars import Member
 
 _VERSION = 2  # Raise it when a copy's layout changes.
 _RECORD = "source.json"
@@ -92,28 +97,32 @@ def unpacked(source: str, column: str) -> Copy:
     copy = _whole_copy(source, column)
     if copy and copy.state == state:
         return copy
-    with _thread_lock, locked(_root()):
+    with _as_local(source) as local, _thread_lock, locked(_root()):
         remove_drafts(_root())
         copy = _whole_copy(source, column)  # Another process may have made it meanwhile.
         if copy and copy.state == state:
             return copy
-        content = _hash_of(Path(source))
+        content = _hash_of(local)
         if copy and copy.content == content:  # The file was only touched.
             remove_drafts(copy.folder)
             write_json(copy.folder / _RECORD, copy._replace(state=state)._asdict())
             return copy._replace(state=state)
         _discard(_folder(source, column))  # First, so that the cache never needs room for two.
         copy = Copy(source, state, content, [], column)
-        with _open(Path(source), column) as file, replacing(copy.folder) as draft:
-            _unpack(file, copy, draft)
+        with _open(local, column) as file, replacing(copy.folder) as draft:
+            _unpack(local, file, copy, draft)
         return copy
+
+
+def _as_local(source: str) -> ContextManager[Path]:
+    return Object.at(source).copy() if is_url(source) else nullcontext(Path(source))
 
 
 def unpacked_videos(source: str, column: str, state: str) -> str:
     """The shard of `unpacked`. It asks the disk less, for as long as the file's `state` stays."""
     known_state, shard = _known.get((source, column), ("", ""))
     if known_state != state or not Path(shard).is_file():
-        shard = str(unpacked(str(Path(source).absolute()), column).videos)
+        shard = str(unpacked(str(as_path(source).absolute()), column).videos)
         _known[source, column] = state, shard
     return shard
 
@@ -130,8 +139,27 @@ def remove_stale_copies() -> None:
             _discard(folder)
 
 
+def make_room_for(sizes: Mapping[str, int]) -> None:
+    """For the copies of objects of these sizes, by URL. Those of other objects go as far as the cache's limit asks."""
+    room = cache.limit() - sum(sizes.values())
+    if room < 0:
+        raise StorageError(
+            f"The videos in Parquet files cannot be read by ranges, so {min(sizes)} and the files beside it need "
+            f"{sum(sizes.values()) / 1e9:.3g} GB of the cache. Raise FREEZEFRAME_CACHE_GB, or pack them in tar shards."
+        )
+    with _thread_lock, locked(_root()):
+        records = sorted(_root().glob(f"[!.]*/{_RECORD}"), key=lambda record: -record.stat().st_mtime)
+        for copy in filter(None, (_read_record(record.parent) for record in records)):
+            if is_url(copy.source) and copy.source not in sizes:
+                room -= int(copy.state.partition(":")[0])
+                if room < 0:
+                    _discard(copy.folder)
+
+
 def _is_stale(folder: Path) -> bool:
     copy = _read_record(folder)
+    if copy is not None and is_url(copy.source):  # This command may have no business with its store.
+        return False
     try:
         return copy is not None and not copy.state.startswith(f"{Path(copy.source).stat().st_size}:")
     except OSError as error:
@@ -183,7 +211,7 @@ def _holds_binary(kind: pa.DataType) -> bool:
     return _is_binary(kind) or any(_holds_binary(kind.field(index).type) for index in range(kind.num_fields))
 
 
-def _unpack(file: pq.ParquetFile, copy: Copy, draft: Path) -> None:
+def _unpack(local: Path, file: pq.ParquetFile, copy: Copy, draft: Path) -> None:
     """A damaged row group loses its rows from the damage on, and is added to the copy's faults."""
     schema = file.schema_arrow
     kind = schema.field(copy.column).type
@@ -202,7 +230,7 @@ def _unpack(file: pq.ParquetFile, copy: Copy, draft: Path) -> None:
             try:
                 table = file.read_row_group(group, [*others, *names], use_threads=False)
                 paths = [(cell or {}).get("path") for cell in table[copy.column].to_pylist()] if names else [""] * count
-                for path, content in zip(paths, read_cells(Path(copy.source), file, group, leaf, draft)):
+                for path, content in zip(paths, read_cells(local, file, group, leaf, draft)):
                     # A row with no bytes names a file of its own.
                     videos.append(add(content, path or "", first + len(videos)) if content else path or "")
                     bar.advance()

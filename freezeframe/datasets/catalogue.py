@@ -15,8 +15,10 @@ import pyarrow.compute as pc
 from freezeframe.core import limits
 from freezeframe.core.clips import FRAGMENT, ClipRef
 from freezeframe.core.errors import DataError
+from freezeframe.core.parallel import map_over_files
 from freezeframe.core.paths import distinct_names, shared_folder_length, unescape_name
 from freezeframe.core.probes import hash_of
+from freezeframe.core.remote.urls import URL
 from freezeframe.core.seeding import rng_for
 from freezeframe.media.frames import MAYBE_ANIMATED_SUFFIXES, PICTURE_SUFFIXES, is_animation
 
@@ -40,6 +42,14 @@ class LostPart(NamedTuple):
 
     path: str
     reason: str
+
+
+class Looks(NamedTuple):
+    """What listing a shard has seen of its clips. Asking each again would take a store several requests."""
+
+    paths: pa.Array  # (N,)
+    probes: np.ndarray  # uint64 (N,), or UNKNOWN for a clip that was not looked at.
+    is_no_video: np.ndarray  # (N,) bool
 
 
 class FrameSource(Protocol):
@@ -70,6 +80,7 @@ class Catalogue:
     groups: pa.Array | None = None
     columns: Mapping[str, pa.Array] = field(default_factory=dict)  # Each (C,): those of `Source.columns`, as text.
     lost: tuple[LostPart, ...] = ()
+    looks: tuple[Looks, ...] = ()
 
     @classmethod
     def from_rows(
@@ -124,6 +135,7 @@ class Catalogue:
             kinds.pop() if len(kinds) == 1 else "caption",
             query_of_caption,
             lost=tuple(dict.fromkeys(lost for part in parts for lost in part.lost)),
+            looks=tuple(looks for part in parts for looks in part.looks),
         ).with_optional({role: _join_column(parts, role) for role in roles})
 
     @property
@@ -209,6 +221,12 @@ class Catalogue:
         return np.unique(self.query_numbers, return_index=True)[1]
 
     @cached_property
+    def is_remote(self) -> bool:
+        """Whether any of its clips is read from object storage, itself or in a store."""
+        has_files = None in self.sources and pc.any(pc.match_substring_regex(self.paths, URL)).as_py()
+        return bool(has_files) or any(getattr(source, "is_remote", False) for source in self.sources)
+
+    @cached_property
     def has_segments(self) -> bool:
         return bool(pc.any(pc.match_substring_regex(self.paths, FRAGMENT)).as_py())
 
@@ -233,9 +251,12 @@ class Catalogue:
     def is_animation(self) -> np.ndarray:
         """(V,) bool, true for animated pictures. A store answers through its own `is_animation`, without the files."""
         found = self._has_suffix(MAYBE_ANIMATED_SUFFIXES).copy()
-        for video in np.flatnonzero(found).tolist():
-            check = getattr(self.source(video), "is_animation", is_animation)
-            found[video] = check(self.path(video))
+        sources = {self.path(video): self.source(video) for video in np.flatnonzero(found).tolist()}
+
+        def check(path: str) -> bool:
+            return getattr(sources[path], "is_animation", is_animation)(path)
+
+        found[found.copy()] = list(map_over_files(check, list(sources), "looking for animations", 256))
         return found
 
     def _has_suffix(self, suffixes: Sequence[str]) -> np.ndarray:

@@ -48,6 +48,14 @@ class ClipDataset:
             sample.update(self.audio.load(self.catalogue, video))
         return sample
 
+    def fetch(self, video: int, caption: str | None = None) -> None:
+        """Brings what `load` will read from object storage into the cache. Several threads may call it at once."""
+        self.video.fetch(self.catalogue, video)
+        if caption is not None and isinstance(self.text, StoredText):
+            self.text.fetch(self.catalogue, video, caption)
+        if self.audio is not None and self.audio.stored:
+            replace(self.audio, files=None).load(self.catalogue, video)
+
     def load_negative(self, video: int, row: int) -> Sample:
         """The hard negative of a caption's row. Where it has none, the caption stands in, with an id of -1."""
         assert self.text is not None
@@ -129,9 +137,7 @@ class TrainingSamples(Dataset):
         if not self._is_worth_trying(video):
             return None
         catalogue = self.clips.catalogue
-        rng = rng_for("sample", key.seed, key.epoch, key.video)
-        rows = catalogue.caption_rows(video)
-        row = rows[rng.integers(len(rows))]
+        row, rng = self._draw_row(key, video)
         try:
             sample = self.clips.load(video, random_positions(key.frames, rng), catalogue.caption(row), rng)
             sample.update(self.extras.load(row) if self.extras else {})
@@ -144,6 +150,19 @@ class TrainingSamples(Dataset):
         if catalogue.negatives is not None:
             sample["negative"] = self.clips.load_negative(video, row)
         return sample
+
+    def _draw_row(self, key: SampleKey, video: int) -> tuple[int, np.random.Generator]:
+        """One of the video's captions, and the generator for the rest of the sample."""
+        rng = rng_for("sample", key.seed, key.epoch, key.video)
+        rows = self.clips.catalogue.caption_rows(video)
+        return rows[rng.integers(len(rows))], rng
+
+    @property
+    def is_remote(self) -> bool:
+        return self.clips.catalogue.is_remote
+
+    def fetch(self, key: SampleKey) -> None:
+        self.clips.fetch(key.video, self.clips.catalogue.caption(self._draw_row(key, key.video)[0]))
 
     def _is_worth_trying(self, video: int) -> bool:
         error = self._errors.get(video)
@@ -183,6 +202,13 @@ class EvalSamples(Dataset):
 
     def __len__(self) -> int:
         return len(self._views[0].clips.catalogue)
+
+    @property
+    def is_remote(self) -> bool:
+        return self._views[0].clips.catalogue.is_remote
+
+    def fetch(self, video: int) -> None:
+        self._views[0].clips.fetch(video)
 
     def __getitem__(self, video: int) -> Sample:
         error = None

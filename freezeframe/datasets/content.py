@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from freezeframe.core.archives import status_of
 from freezeframe.core.clips import clip_fingerprints
 from freezeframe.core.errors import MediaError, MediaErrorKind
 from freezeframe.core.fingerprints import content_digests
+from freezeframe.core.parallel import map_over_files
 from freezeframe.core.paths import escape_name
 from freezeframe.core.probes import UNKNOWN, probe_files
-from freezeframe.datasets.catalogue import Catalogue, factorize, paths_of, strings, texts_of
+from freezeframe.datasets.catalogue import Catalogue, Looks, factorize, paths_of, strings, texts_of
 from freezeframe.media.containers import inspect_file
 
 
@@ -69,7 +70,7 @@ def is_no_video(path: str) -> bool:
     try:
         inspect_file(path)
     except MediaError as error:
-        return error.kind is MediaErrorKind.CORRUPT and not Path(path).is_dir()
+        return error.kind is MediaErrorKind.CORRUPT and not status_of(path).is_folder
     return False
 
 
@@ -87,9 +88,33 @@ def file_probes(catalogue: Catalogue) -> np.ndarray:
     for number, source in enumerate(catalogue.sources):
         if source is not None and hasattr(source, "probes"):
             probes[source_of_file == number] = source.probes(files.filter(source_of_file == number))
+    for looks in catalogue.looks:
+        files_seen, rows = _seen_in(looks, files)
+        probes[files_seen] = looks.probes[rows]
     unknown = has_files[source_of_file] & (probes == UNKNOWN)
     probes[unknown] = probe_files(paths_of(files.filter(unknown)))
     return probes
+
+
+def are_no_videos(catalogue: Catalogue) -> np.ndarray:
+    """(F,) bool: `is_no_video` of each file."""
+    files, _ = catalogue.files
+    found, is_unseen = np.zeros(len(files), bool), np.ones(len(files), bool)
+    for looks in catalogue.looks:
+        files_seen, rows = _seen_in(looks, files)
+        found[files_seen], is_unseen[files_seen] = looks.is_no_video[rows], False
+    found[is_unseen] = list(map_over_files(is_no_video, paths_of(files.filter(is_unseen)), "inspecting files", 64))
+    return found
+
+
+def _seen_in(looks: Looks, files: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """The indices of the files that it has a probe of, and its row for each."""
+    rows = (
+        np.arange(len(files)) if files.equals(looks.paths) else pc.index_in(files, looks.paths).fill_null(-1).to_numpy()
+    )
+    seen = np.flatnonzero(rows >= 0)
+    seen = seen[looks.probes[rows[seen]] != UNKNOWN]
+    return seen, rows[seen]
 
 
 def changed_files(catalogue: Catalogue, before: np.ndarray) -> pa.Array:

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence, get_args
+from typing import Any, Sequence
 
 from freezeframe.core.console import logger, warn_once
 from freezeframe.core.errors import DataError, MediaError
 from freezeframe.core.host import cores
 from freezeframe.core.parallel import map_in_threads
 from freezeframe.datasets.catalogue import Catalogue, LostPart
-from freezeframe.datasets.opening import open_split
-from freezeframe.datasets.registry import kind_of, kinds
-from freezeframe.datasets.settings import DataSettings, Source, Split
-from freezeframe.datasets.splits import open_for_scoring
+from freezeframe.datasets.settings import DataSettings
 from freezeframe.datasets.store import Store
 from freezeframe.media.reading import Reader
 
@@ -80,15 +77,6 @@ class SkippedClips:
         return {"skipped": skipped, "lost": [part._asdict() for part in self._catalogue.lost]}
 
 
-def open_whole(source: Source, seed: int) -> Catalogue:
-    """All splits of a dataset on disk, unless the source names one. Of a generated dataset, only the test split."""
-    is_generated = kinds()[kind_of(source)].detect is None
-    if source.split or is_generated:
-        return open_for_scoring(source, seed)
-    parts = [part for split in get_args(Split) if (part := open_split(source, split, seed))]
-    return Catalogue.join(parts) if parts else open_for_scoring(source, seed)
-
-
 def find_unreadable(
     catalogue: Catalogue, data: DataSettings, positions: Sequence[float] = _CHECK_POSITIONS
 ) -> dict[int, MediaError]:
@@ -106,7 +94,8 @@ def find_unreadable(
             return error
         return None
 
-    problems = map_in_threads(find_problem, range(len(catalogue)), "checking", data.workers or min(cores(), 16))
+    threads = data.workers or min(cores(), 16) * (4 if catalogue.is_remote else 1)  # Most are then waiting for a store.
+    problems = map_in_threads(find_problem, range(len(catalogue)), "checking", threads)
     return {video: error for video, error in enumerate(problems) if error is not None}
 
 

@@ -16,8 +16,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from freezeframe.batch import FlatBatch, Processed, Text, VideoProcessor
 from freezeframe.core.errors import MediaError
+from freezeframe.core.remote.clips import fetch_ahead
+from freezeframe.core.remote.urls import is_url
 from freezeframe.datasets.catalogue import Catalogue, FrameSource
-from freezeframe.datasets.store import store_of
+from freezeframe.datasets.store import Store, store_of
 from freezeframe.datasets.transforms import EvalTransform, TrainTransform
 from freezeframe.media.frames import segments_of, uniform_positions
 from freezeframe.media.reading import Reader
@@ -39,6 +41,15 @@ def read_clip(source: FrameSource, path: str, positions: Any, short_side: int) -
     return torch.from_numpy(source.read(path, positions, short_side)).permute(0, 3, 1, 2)
 
 
+def fetch_frames(catalogue: Catalogue, video: int) -> None:
+    """Brings a clip that is in object storage, or its stored frames, into the cache."""
+    source, path = catalogue.source(video), catalogue.clip(video).path
+    if isinstance(source, Store):
+        source.fetch_frames(catalogue.path(video))
+    elif source is None and is_url(path):
+        fetch_ahead(path)
+
+
 @dataclass(frozen=True)
 class DecodedVideo:
     """Frames from a file, or from a source that stands in for it, such as a store of JPEGs."""
@@ -53,6 +64,9 @@ class DecodedVideo:
         if isinstance(self.transform, TrainTransform):
             return {"frames": self.transform(clip, rng, may_flip)}
         return {"frames": self.transform(clip)}
+
+    def fetch(self, catalogue: Catalogue, video: int) -> None:
+        fetch_frames(catalogue, video)
 
     def blank(self, frames: int) -> Sample:
         return {"frames": torch.zeros(frames, 3, self.transform.size, self.transform.size, dtype=torch.uint8)}
@@ -81,6 +95,9 @@ class StoredVideo:
         if self.with_focus:
             sample["video_focused"] = torch.from_numpy(store.cell("vision", path, "focused")[nearest])
         return sample
+
+    def fetch(self, catalogue: Catalogue, video: int) -> None:
+        self.load(catalogue, video, [0.0])
 
     def blank(self, frames: int) -> Sample:
         """It has no `video_tokens`, whose shape only the store knows. `collate` fills those in."""
@@ -117,11 +134,14 @@ class StoredText:
     token_width: int | None = None  # Set if the features of each token are wanted too.
 
     def load(self, catalogue: Catalogue, video: int, caption: str) -> Sample:
+        return {**self.fetch(catalogue, video, caption), "caption_id": _caption_id(self.tokenizer.encode(caption))}
+
+    def fetch(self, catalogue: Catalogue, video: int, caption: str) -> Sample:
         store = store_of(catalogue, video)
         sample = {"text_features": store.cell("text", caption, "vector")}
         if self.token_width:
             sample["text_tokens"] = store.cell("text", caption, "tokens")
-        return {**sample, "caption_id": _caption_id(self.tokenizer.encode(caption))}
+        return sample
 
     def blank(self) -> Sample:
         sample = {"text_features": np.zeros(self.embed_dim, np.float32), "caption_id": np.int32(0)}

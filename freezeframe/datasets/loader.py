@@ -19,6 +19,7 @@ from freezeframe.core.console import warn_once
 from freezeframe.core.errors import DeviceError, FreezeframeError, first_line
 from freezeframe.core.host import cores, free_shared_memory
 from freezeframe.core.signals import ignore_signals
+from freezeframe.datasets.prefetching import with_prefetching
 from freezeframe.torch_internals import is_dead_worker, stop_workers
 
 _SHARED_BYTES_FOR_LOCKS = 1 << 20
@@ -125,6 +126,7 @@ def load_batches(dataset: Any, keys: Any, batch_size: int, workers: int, pin: bo
     if workers and free_shared_memory() < _SHARED_BYTES_FOR_LOCKS:
         warn_once(f"/dev/shm is full, so there are no loader workers. {_HOW_TO_ENLARGE}")
         workers = 0
+    dataset, keys = with_prefetching(dataset, keys, batch_size, workers)
     source = _Batches(dataset, workers)
     loader = DataLoader(
         source,

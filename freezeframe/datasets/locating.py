@@ -16,14 +16,17 @@ import pyarrow.compute as pc
 
 from freezeframe.core.archives import Member
 from freezeframe.core.clips import ClipRef, parse_time
-from freezeframe.core.errors import DataError
+from freezeframe.core.errors import ConfigError, DataError
 from freezeframe.core.fingerprints import content_fingerprint, file_state
 from freezeframe.core.paths import escape_name, unescape_name
+from freezeframe.core.remote import urls
+from freezeframe.core.remote.paths import as_path, entries_in
+from freezeframe.core.remote.urls import is_url
 from freezeframe.datasets.catalogue import collect_strings, strings, texts_of
 from freezeframe.datasets.tables.cells import Table
 from freezeframe.media.frames import MEDIA_SUFFIXES, PICTURE_SUFFIXES, VIDEO_SUFFIXES
 
-# ruff: noqa: PTH111, PTH112, PTH118, PTH120, PTH208 - over millions of names, os.path is much faster than pathlib.
+# ruff: noqa: PTH111, PTH112, PTH118, PTH120 - over millions of names, os.path is much faster than pathlib.
 
 # A clip that was cut from a longer video: that video's id, a start and an end, as in `id_000010_000020`.
 CUT_CLIP = r"^(.+)_(\d+(?:\.\d+)?)_(\d+(?:\.\d+)?)$"
@@ -66,7 +69,7 @@ def _choose(name: str, paths: Sequence[str]) -> str:
     if "/" in name:
         paths = [path for path in paths if path.endswith(f"/{name}")] or paths
     best, *others = sorted(paths, key=partial(_distance, name))
-    by_folder = {os.path.dirname(path): path for path in reversed(others) if os.path.isdir(path) == os.path.isdir(best)}
+    by_folder = {os.path.dirname(path): path for path in reversed(others) if _is_folder(path) == _is_folder(best)}
     for folder, other in by_folder.items():
         if folder != os.path.dirname(best) and content_fingerprint(other) != content_fingerprint(best):
             raise DataError(f"{best} and {other} differ, and either could be '{name}'. Set data.videos to one folder.")
@@ -75,22 +78,55 @@ def _choose(name: str, paths: Sequence[str]) -> str:
 
 def _distance(name: str, path: str) -> tuple[bool, bool, bool, str]:
     """Files come before folders of frames, and first the annotated name, then that with another extension added."""
-    return os.path.isdir(path), not path.endswith(f"/{name}"), not path.rpartition(".")[0].endswith(f"/{name}"), path
+    return _is_folder(path), not path.endswith(f"/{name}"), not path.rpartition(".")[0].endswith(f"/{name}"), path
 
 
 def _walk(folder: str, wanted: Callable[[str], bool], seen: set[str], depth: int = 100) -> Iterator[str]:
     """The files and folders of frames that have a wanted id. It follows links, each once."""
-    seen.add(os.path.realpath(folder))
-    with suppress(OSError), os.scandir(folder) as entries:
-        for entry in entries:
-            is_wanted = wanted(video_id(entry.name))
-            if not entry.is_dir():
+    seen.add(_real(folder))
+    with suppress(OSError):
+        for name, is_folder in entries_in(folder):
+            path, is_wanted = os.path.join(folder, name), wanted(video_id(name))
+            if not is_folder:
                 if is_wanted:
-                    yield entry.path
-            elif is_wanted and any(name.lower().endswith(PICTURE_SUFFIXES) for name in os.listdir(entry.path)):
-                yield entry.path
-            elif depth and not entry.name.startswith(".") and os.path.realpath(entry.path) not in seen:
-                yield from _walk(entry.path, wanted, seen, depth - 1)
+                    yield path
+            elif is_wanted and any(frame.lower().endswith(PICTURE_SUFFIXES) for frame, _ in entries_in(path)):
+                yield path
+            elif depth and not name.startswith(".") and _real(path) not in seen:
+                yield from _walk(path, wanted, seen, depth - 1)
+
+
+def _real(folder: str) -> str:
+    return folder if is_url(folder) else os.path.realpath(folder)
+
+
+def _is_folder(path: str) -> bool:
+    return as_path(path).is_dir() if is_url(path) else os.path.isdir(path)
+
+
+def _joined(root: str, name: str) -> str:
+    """Without `.` and `..`. A name may be a whole path or URL itself."""
+    path = name if is_url(name) else os.path.join(root, name)
+    return urls.normalized(path) if is_url(path) else os.path.normpath(path)
+
+
+def require_allowed(where: str, names: pa.Array, folders: Sequence[Path] = ()) -> None:
+    """A table may be anybody's. So it cannot have a URL fetched, nor a remote one a local file read, on its own say."""
+    remote_folder = next((str(folder) for folder in folders if is_url(folder)), "")
+    may_lead_away = f"{urls.URL}|^[/~]|\\.\\.|[?%]" if remote_folder else urls.URL
+    for name in texts_of(names.filter(pc.match_substring_regex(names, may_lead_away))):
+        path = _joined(remote_folder, os.path.expanduser(name.replace("\\", "/")))
+        if not is_url(path):
+            raise DataError(f"{where} is remote, and names the local file {name}. Set data.videos to its folder.")
+        try:
+            urls.require_no_secret(path)
+        except ConfigError as error:
+            raise DataError(f"{where}: {error}") from None
+        if not urls.is_allowed(path):
+            raise DataError(
+                f"{where} names {path}, and only what you name is fetched. If you trust it, set "
+                f"data.allow_urls={urls.root_of(path)}, or a list of such buckets, hosts or folders."
+            )
 
 
 def locate_rows(table: Table, folders: Sequence[Path]) -> tuple[Table, pa.Array]:
@@ -166,12 +202,12 @@ def _nfc(name: str) -> str:
 
 def _as_on_disk(folder: str) -> str:
     """The folder's path with each name composed or decomposed as it is on the disk."""
-    if folder.isascii() or os.path.lexists(folder):
+    if folder.isascii() or (_is_folder(folder) if is_url(folder) else os.path.lexists(folder)):
         return folder
     parent, name = os.path.split(folder)
     parent = _as_on_disk(parent)
     with suppress(OSError, ValueError):
-        name = next((other for other in os.listdir(parent) if _nfc(other) == _nfc(name)), name)
+        name = next((other for other, _ in entries_in(parent) if _nfc(other) == _nfc(name)), name)
     return os.path.join(parent, name)
 
 
@@ -186,7 +222,7 @@ class _FileFinder:
         self._search = lru_cache(maxsize=1 << 16)(self._search_listings)
 
     def find(self, name: str) -> str:
-        if name.startswith("/") and Member.of(name):
+        if (name.startswith("/") or is_url(name)) and Member.of(name):
             return name
         # A whole file name that only one folder could hold needs no listing, and that is most names.
         parent, slash, file = name.rpartition("/")
@@ -198,13 +234,14 @@ class _FileFinder:
 
     def _only_folder(self, parent: str) -> str | None:
         """The absolute path of a name's folder, or None if several roots have such a folder."""
-        candidates = [_as_on_disk(os.path.normpath(Path(root, os.path.expanduser(parent)))) for root in self._roots]
-        present = {folder for folder in candidates if os.path.isdir(folder)} or {candidates[0]}
+        candidates = [_as_on_disk(_joined(root, os.path.expanduser(parent))) for root in self._roots]
+        present = set(filter(_is_folder, candidates)) if len(set(candidates)) > 1 else set()
+        present = present or {candidates[0]}
         return present.pop().rstrip(os.sep) + os.sep if len(present) == 1 else None
 
     def _search_listings(self, name: str) -> str:
         spellings = dict.fromkeys([os.path.expanduser(name.replace("\\", "/")), name])
-        candidates = [os.path.normpath(os.path.join(root, one)) for root in self._roots for one in spellings]
+        candidates = [_joined(root, one) for root in self._roots for one in spellings]
         for path in candidates:
             folder, file = os.path.split(path)
             folder = self._on_disk(folder)
@@ -221,12 +258,12 @@ class _FileFinder:
                     raise DataError(f"'{name}' could be {' or '.join(sorted(found))}. Give its extension.")
                 if found:
                     return f"{folder}{os.sep}{found[0]}"
-        return next(filter(os.path.isdir, candidates), candidates[0])  # It may be a folder of frames.
+        return next(filter(_is_folder, candidates), candidates[0])  # It may be a folder of frames.
 
 
 def _names_by_stem(folder: str) -> dict[str, list[str]]:
     names: dict[str, list[str]] = {}
-    with suppress(OSError, ValueError), os.scandir(folder) as entries:
-        for name in (entry.name for entry in entries if not entry.is_dir()):
+    with suppress(OSError, ValueError):
+        for name in (name for name, is_folder in entries_in(folder) if not is_folder):
             names.setdefault(_nfc(name.rpartition(".")[0] or name), []).append(name)
     return names

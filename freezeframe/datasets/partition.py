@@ -15,8 +15,8 @@ from freezeframe.core.console import logger
 from freezeframe.core.errors import DataError, some_of
 from freezeframe.core.files import replacing
 from freezeframe.core.probes import UNKNOWN
-from freezeframe.datasets.catalogue import Catalogue, paths_of
-from freezeframe.datasets.content import Contents, file_probes, is_no_video
+from freezeframe.datasets.catalogue import Catalogue
+from freezeframe.datasets.content import Contents, are_no_videos, file_probes
 from freezeframe.datasets.holdout import Groups, draw_groups
 from freezeframe.datasets.splits import DataSets, Splits
 
@@ -175,7 +175,7 @@ def _seem_readable(train: Catalogue, probes: np.ndarray) -> np.ndarray:
     """(F,) bool. In a large set, a few bad clips in the hold-out matter less than a second look at every file."""
     if len(probes) > _MOST_FILES_INSPECTED:
         return probes != UNKNOWN
-    return (probes != UNKNOWN) & ~np.fromiter(map(is_no_video, paths_of(train.files[0])), bool)
+    return (probes != UNKNOWN) & ~are_no_videos(train)
 
 
 def _report_shared_groups(train: Catalogue, scored: Catalogue) -> None:

@@ -13,9 +13,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from freezeframe.core.errors import DataError, NewerFormatError, reported_as, some_of
-from freezeframe.core.paths import expand
+from freezeframe.core.remote.paths import data_path
 from freezeframe.datasets.catalogue import Catalogue, strings, texts_of
 from freezeframe.datasets.content import changed_files
+from freezeframe.datasets.locating import require_allowed
 from freezeframe.datasets.registry import register_dataset
 from freezeframe.datasets.settings import Source, Split
 from freezeframe.datasets.splits import Splits
@@ -84,7 +85,7 @@ def training_content(path: Path) -> str | None:
 
 @register_dataset("splits", detect=lambda folder: False, options=[], detect_file=_is_record)
 def open_record(source: Source, split: Split) -> Catalogue | None:
-    path = expand(source.path)
+    path = data_path(source.path)
     facts = _facts_in(path)
     if facts is None:
         raise DataError(f"{path} is not the splits.parquet of a run.")
@@ -94,6 +95,7 @@ def open_record(source: Source, split: Split) -> Catalogue | None:
         rows = read_parquet(path)
         rows = rows.filter(pc.equal(rows["split"], split))
         catalogue = Catalogue.from_rows(f"{source.path} ({split})", rows["video"], rows["caption"])
+        require_allowed(catalogue.name, catalogue.paths)
         _require_same_content(catalogue, rows)
     filled = {role: rows[role] for role in rows.column_names if not rows[role].null_count}
     own = facts[split]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -10,8 +9,9 @@ from typing import Callable, Iterable, Optional, Sequence
 
 from freezeframe.core.console import logger
 from freezeframe.core.errors import DataError, did_you_mean, some_of
-from freezeframe.core.paths import expand
 from freezeframe.core.plugins import HOW_TO_REGISTER, load_plugins
+from freezeframe.core.remote.paths import data_path
+from freezeframe.core.remote.urls import is_web
 from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.settings import DataSettings, Source, SourceOptions, Split
 from freezeframe.datasets.tables import TABLE_SUFFIXES
@@ -19,7 +19,7 @@ from freezeframe.media.frames import MEDIA_SUFFIXES
 
 Opener = Callable[[Source, Split], Optional[Catalogue]]
 PLUGIN_GROUP = "freezeframe.datasets"
-_COMMON_OPTIONS = {"kind", "split", "subsample", "queries"}
+_COMMON_OPTIONS = {"kind", "split", "subsample", "queries", "allow_urls"}
 # A folder of any kind may also pass for one of these, so they are tried last.
 _GENERAL_KINDS = ("table", "folder")
 # Where one of these is not read, the data is still what the path names. All others would have chosen it.
@@ -69,19 +69,19 @@ def built_in_names() -> list[str]:
 
 def kind_of(source: Source) -> str:
     name = source.kind or source.path
-    if name not in kinds() and (source.kind or not expand(source.path).exists()):
+    if name not in kinds() and (source.kind or not data_path(source.path).exists()):
         load_plugins(PLUGIN_GROUP)
     if source.kind is not None:
         if source.kind not in _kinds:
             hint = did_you_mean(source.kind, _kinds)
             raise DataError(f"There is no dataset kind '{source.kind}'. {hint} {HOW_TO_REGISTER}")
         if _kinds[source.kind].open.__module__.startswith(__package__):  # A plugin may well read an address.
-            require_local(source.path)
+            _require_no_command(source.path)
         return source.kind
     built_in = built_in_names()
     if source.path in built_in:
         return source.path
-    path = expand(source.path)
+    path = data_path(source.path)
     if not path.is_dir():
         for known, kind in _kinds.items():
             if kind.detect_file is not None and kind.detect_file(path):
@@ -89,15 +89,14 @@ def kind_of(source: Source) -> str:
     if path.is_file():
         return "table"
     if not path.is_dir():
-        require_local(source.path)
+        _require_no_command(source.path)
         hint = " Write several as [a.csv,b.csv]." if "," in source.path else ""
         raise DataError(
             f"{source.path} does not exist. Give a caption table, a dataset's folder, "
             f"or a built-in's name: {', '.join(built_in)}.{hint}"
         )
     load_plugins(PLUGIN_GROUP)
-    require_local(source.metadata or "")
-    return _kind_of_folder(expand(source.metadata or source.path))
+    return _kind_of_folder(data_path(source.metadata or source.path))
 
 
 def _kind_of_folder(folder: Path) -> str:
@@ -115,13 +114,15 @@ def _kind_of_folder(folder: Path) -> str:
 
 
 def _why_no_dataset(folder: Path) -> str:
+    if is_web(str(folder)):
+        return f"{folder} is on a web server, so not listed. Name a table, or shards as train-{{000..099}}.tar."
     if tables := tables_in(folder):
         return f"{folder} holds {len(tables)} tables: {some_of(table.name for table in tables)}. Name the one to read."
     files = (path for pattern in ("[!.]*", "[!.]*/[!.]*", "[!.]*/[!.]*/[!.]*") for path in folder.glob(pattern))
     if any(path.name.lower().endswith(MEDIA_SUFFIXES) for path in files):
         return (
             f"{folder} holds videos or pictures, but no captions. Give a table with the columns video and caption, or "
-            "put each caption in a .txt file of its clip's name. `freezeframe index` needs no captions."
+            "put each caption in a .txt file of its clip's name. `freezeframe index` and `embed` need no captions."
         )
     return (
         f"{folder} holds no caption table, store, shards or annotations of a known benchmark. "
@@ -133,11 +134,9 @@ def tables_in(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob("[!.~]*") if path.suffix.lower() in set(TABLE_SUFFIXES) - {".txt"})
 
 
-def require_local(path: str) -> None:
-    if re.match(r"(pipe:.*?)?\w\w+://", path):
-        # The address itself is not shown, because it may hold a password or a signature.
-        scheme = re.findall(r"\w+://", path)[0]
-        raise DataError(f"The data is at an address ({scheme}), and only local files are read. Download or mount it.")
+def _require_no_command(path: str) -> None:
+    if path.startswith("pipe:"):  # It is not shown, because it may hold a password or a signature.
+        raise DataError("The data is WebDataset's `pipe:`, and no command is run to read it. Give its URL alone.")
 
 
 def warn_unread_options(data: DataSettings, sources: Sequence[Source]) -> None:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeFloat, field_validator, model_validator
 
+from freezeframe.core.remote.urls import is_url, require_no_secret
 from freezeframe.core.settings import Settings, a_name, a_path
 from freezeframe.media.frames import Shortcuts
 
@@ -52,17 +53,44 @@ class SourceOptions(Settings):
     Windows-1252."""
     sheet: str | None = None
     """The sheet of a workbook, if several hold captions."""
+    allow_urls: list[str] | None = None
+    """The buckets, hosts or folders from which [URLs inside a table](remote.md#urls-inside-tables) may be fetched,
+    such as `[s3://clips/2024]`. Default: only from the table's own folder, or from `videos`."""
+
+    @field_validator("allow_urls", mode="before")
+    @classmethod
+    def _plain_urls(cls, value: Any) -> Any:
+        listed = [value] if isinstance(value, str) else value
+        for url in listed if isinstance(listed, (list, tuple)) else ():
+            if not (is_url(url) and str(url).partition("://")[2].strip("/")):
+                raise ValueError(
+                    "each must be a URL with its bucket or host, such as s3://clips or https://example.org"
+                )
+            require_no_secret(str(url))
+        return listed
 
 
 class Source(SourceOptions):
     """One dataset. A bare string stands for `{path: ...}`."""
 
     path: str
-    """A caption table, a dataset's folder, or a built-in's name (`shapes`, `montage`, `synthetic`)."""
+    """A caption table or a dataset's folder, as a path or a [URL](remote.md); or a built-in's name (`shapes`,
+    `montage`, `synthetic`)."""
     columns: list[str] = []
     """Other columns to read, for a store to keep. Those that [the loss needs](extending.md#columns) are added."""
 
     _not_empty = field_validator("path")(a_path)
+    _needs_captions: bool = True
+
+    @property
+    def needs_captions(self) -> bool:
+        """If not, a table or a shard also lists the clips that have none, each with `NO_CAPTION`."""
+        return self._needs_captions
+
+    def for_clips_alone(self) -> Source:
+        source = self.model_copy()
+        source._needs_captions = False
+        return source
 
     @model_validator(mode="wrap")
     @classmethod
@@ -131,7 +159,7 @@ class DataSettings(SourceOptions):
     test: Source | None = None
     """The test set, evaluated once with the best model. Default: the training sets' own test splits, if any."""
     uncaptioned: str | None = None
-    """A folder of further clips, without captions, to learn from a [teacher](training.md#distillation)."""
+    """A folder, table or shards of clips to learn uncaptioned from a [teacher](training.md#distillation)."""
     holdout: float = Field(0.1, ge=0)
     """The validation hold-out, if there is no validation set: a fraction (below 1) or number of training videos."""
     captions_per_clip: int | None = Field(None, gt=0)

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from freezeframe.core.console import warn_once
 from freezeframe.core.errors import DataError, some_of
-from freezeframe.core.paths import expand
+from freezeframe.core.remote.paths import data_path
 from freezeframe.core.text import read_text
 from freezeframe.datasets.catalogue import strings, texts_of
 from freezeframe.datasets.locating import video_id
@@ -51,7 +51,7 @@ def split_folders(root: Path) -> list[Path]:
 
 def parts_of_split(path: str, parts: Sequence[Path], split: Split) -> tuple[str, list[Path]]:
     """The catalogue's name, and those files of the dataset at `path` that belong to the split, by their names."""
-    root = expand(path)
+    root = data_path(path)
     splits = [split_in_name(str(part.relative_to(root))) if root.is_dir() else None for part in parts]
     name = f"{path} ({split})" if any(splits) else path
     return name, [part for part, own in zip(parts, splits) if (own or "train") == split]
@@ -85,7 +85,7 @@ def read_split_lists(folder: Path, id_of: IdOf = video_id) -> dict[Split, set[st
     """The video ids in `train_list.txt`, `val_list.txt` and `test_list.txt`, for each of those that is there."""
     lists = {}
     for split, names in SPLIT_NAMES.items():
-        for path in filter(Path.is_file, (folder / f"{name}_list.txt" for name in names)):
+        for path in (path for name in names if (path := folder / f"{name}_list.txt").is_file()):
             lists[split] = {id_of(line.strip()) for line in read_text(path).splitlines()} - {""}
     return lists
 

@@ -11,14 +11,13 @@ import numpy as np
 from freezeframe.core.console import logger
 from freezeframe.core.errors import DataError
 from freezeframe.core.fingerprints import file_state
-from freezeframe.core.paths import escape_name, expand
-from freezeframe.datasets.catalogue import NO_CAPTION, SPLIT_VERSION, Catalogue
+from freezeframe.datasets.catalogue import NO_CAPTION, SPLIT_VERSION, Catalogue, strings
 from freezeframe.datasets.holdout import holdout_size
-from freezeframe.datasets.opening import open_first, open_split
+from freezeframe.datasets.library import Library
+from freezeframe.datasets.opening import open_first, open_for_scoring, open_split
 from freezeframe.datasets.registry import warn_unread_options
 from freezeframe.datasets.settings import DataSettings, Source, Split
 from freezeframe.datasets.store import Store
-from freezeframe.media.frames import MEDIA_SUFFIXES
 
 
 @dataclass(frozen=True)
@@ -88,11 +87,6 @@ class DataSets:
         return np.repeat(np.arange(len(parts)), [len(part.captions) if part else 0 for part in parts])
 
 
-def open_for_scoring(source: Source, seed: int, version: int = SPLIT_VERSION) -> Catalogue:
-    """A dataset's test split, or the nearest thing to one that it has, with its copies not yet merged."""
-    return open_first(source, ["test", "val", "train"], seed, version)[0]
-
-
 def open_data_sets(data: DataSettings, seed: int, version: int = SPLIT_VERSION) -> DataSets:
     """Opens a config's datasets. A test split is never used for model selection, even if given as `data.val`."""
     if not data.train:
@@ -125,7 +119,7 @@ def open_data_sets(data: DataSettings, seed: int, version: int = SPLIT_VERSION) 
     if data.captions_per_clip:
         training = [replace(entry, train=entry.train.first_captions(data.captions_per_clip)) for entry in training]
     if data.uncaptioned is not None:
-        training.append(TrainingSet(_clips_in(data.uncaptioned), None))
+        training.append(TrainingSet(_uncaptioned(data.uncaptioned, data), None))
     if test is None:
         test = _join([_own_split(source, "test") for source in sources])
     sets = DataSets(training, val, test)
@@ -134,14 +128,10 @@ def open_data_sets(data: DataSettings, seed: int, version: int = SPLIT_VERSION) 
     return sets
 
 
-def _clips_in(folder: str) -> Catalogue:
-    """Every video and picture under a folder, but for hidden ones."""
-    root = expand(folder).resolve()
-    files = (path.relative_to(root) for path in root.rglob("*") if path.name.lower().endswith(MEDIA_SUFFIXES))
-    paths = sorted(escape_name(str(root / file)) for file in files if not any(part[0] == "." for part in file.parts))
-    if not paths:
-        raise DataError(f"data.uncaptioned must be a folder of videos or pictures, and {folder} holds none.")
-    return Catalogue.from_rows(f"{folder} (uncaptioned)", paths, [NO_CAPTION] * len(paths))
+def _uncaptioned(name: str, data: DataSettings) -> Catalogue:
+    """The options under `data` describe the captioned sets, and not this one."""
+    clips = Library.find(name, DataSettings(strict=data.strict, allow_urls=data.allow_urls)).clips()
+    return replace(clips, name=f"{name} (uncaptioned)", captions=strings([NO_CAPTION] * len(clips.captions)))
 
 
 def _unmerge_store(stored: TrainingSet) -> list[TrainingSet]:

@@ -11,8 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from freezeframe.core.errors import DataError, MediaError, StorageError, reported_as, some_of
-from freezeframe.core.paths import escape_name, expand
+from freezeframe.core.paths import escape_name
 from freezeframe.core.probes import UNKNOWN
+from freezeframe.core.remote.paths import data_path
+from freezeframe.core.remote.urls import is_url
 from freezeframe.datasets.catalogue import Catalogue, is_in, strings, without_times
 from freezeframe.datasets.registry import register_dataset
 from freezeframe.datasets.settings import Source, Split
@@ -21,7 +23,7 @@ from freezeframe.media.reading import Reader
 from freezeframe.storage.listing import Listing, read_listing
 from freezeframe.storage.manifest import SPLITS, Manifest, is_store, read_splits
 from freezeframe.storage.parquet import Row, open_parquet, read_parquet
-from freezeframe.storage.shards import ShardReader, shards_in
+from freezeframe.storage.shards import open_table, shards_in
 
 CAPTIONS = "captions.parquet"
 # Features are so small that finding one takes longer than training on it, so they are cached.
@@ -38,11 +40,12 @@ def read_captions(folder: Path) -> pa.Table:
 class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.is_remote = is_url(folder)
         self.manifest = Manifest.read(folder)
         if not self.manifest.complete:
             raise StorageError(f"The store {folder} was not finished. Run `freezeframe preprocess` again.")
         self.signatures = self.manifest.signatures
-        self._tables = {name: ShardReader(folder / name) for name in self.signatures}
+        self._tables = {name: open_table(folder / name) for name in self.signatures}
         self._animations = set(self.manifest.animations)
         self._cache: dict[tuple[str, str, str], np.ndarray] = {}
         self._cached_bytes = 0
@@ -107,6 +110,11 @@ class Store:
         jpegs = self.row("frames", path, ["jpeg"])["jpeg"]
         return decode_jpegs([jpegs[number] for number in segments_of(positions, len(jpegs))], short_side)
 
+    def fetch_frames(self, path: str) -> None:
+        """Brings what `read` will need into the cache."""
+        if self.is_remote and "frames" in self._tables:
+            self.row("frames", path, ["jpeg"])
+
     def fingerprint(self, path: str) -> str:
         """Of the content that a clip's rows came from; empty if that is not recorded."""
         listed = self._listing.get(escape_name(path))
@@ -145,7 +153,7 @@ def holds_stores(folder: Path) -> bool:
 @register_dataset("store", detect=holds_stores, options=[])
 def open_store(source: Source, split: Split) -> Catalogue | None:
     """What `freezeframe preprocess` wrote: one store, or a folder of `train`, `val` and `test` stores."""
-    root = expand(source.path)
+    root = data_path(source.path)
     # One store is all of a piece, and answers to its folder's name only if that split is asked for.
     is_this_store = is_store(root) and (split == "train" or root.name == split == source.split)
     if is_this_store or split in read_splits(root):

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-from functools import lru_cache
-from pathlib import Path
 from typing import Mapping
 
 import numpy as np
 
+from freezeframe.core.archives import Member, status_of
 from freezeframe.core.errors import DataError, MediaError, MediaErrorKind
 from freezeframe.core.fingerprints import file_state
+from freezeframe.core.parallel import map_over_files
 from freezeframe.core.paths import escape_name
-from freezeframe.datasets.catalogue import Catalogue
+from freezeframe.datasets.catalogue import Catalogue, paths_of
 from freezeframe.datasets.errors import SkippedClips, describe_lost
 from freezeframe.datasets.store import Store
 from freezeframe.media.containers import inspect_file
@@ -83,11 +83,13 @@ def _require_any_readable(catalogue: Catalogue, errors: Mapping[int, MediaError]
 
 
 def _known_faults(catalogue: Catalogue) -> dict[int, MediaError]:
-    inspect = lru_cache(maxsize=None)(_fault_of_file)  # Once for all the segments of a file.
+    has_file = np.array([source is None for source in catalogue.sources])[catalogue.source_of_file]
+    files = paths_of(catalogue.files[0].filter(has_file))
+    fault_of = dict(zip(files, map_over_files(_fault_of_file, files, "inspecting files", 64)))
     faults = {}
     for video in range(len(catalogue)):
         source, key = catalogue.source(video), catalogue.path(video)
-        if source is None and (fault := inspect(catalogue.clip(video).path)):
+        if source is None and (fault := fault_of.get(catalogue.clip(video).path)):
             faults[video] = MediaError(key, fault.reason, fault.kind)
         # Moments are looked for in the files, whatever a store holds of their segments.
         elif isinstance(source, Store) and catalogue.queries != "moment" and (reason := _rejection(source, key)):
@@ -97,7 +99,8 @@ def _known_faults(catalogue: Catalogue) -> dict[int, MediaError]:
 
 def _fault_of_file(path: str) -> MediaError | None:
     try:
-        if not file_state(path) or Path(path).is_file():  # Folders of frames and shards' members wait for the reader.
+        # Folders of frames and shards' members wait for the reader.
+        if not file_state(path) or (Member.of(path) is None and status_of(path).is_regular):
             inspect_file(path)
     except MediaError as error:
         return error

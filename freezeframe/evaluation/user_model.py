@@ -16,6 +16,7 @@ from freezeframe.core.archives import Member, copy_out
 from freezeframe.core.clips import ClipRef
 from freezeframe.core.console import ProgressBar
 from freezeframe.core.errors import MediaError
+from freezeframe.core.remote.urls import is_url
 from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.content import clip_contents
 from freezeframe.datasets.errors import find_unreadable
@@ -140,12 +141,12 @@ class _Batched:
         return np.concatenate(parts)
 
     def _as_file(self, clip: ClipRef, temporary: Path) -> str:
-        """A user's model knows only files, so a segment or a shard's member becomes one."""
+        """A user's model knows only files, so a segment, a shard's member or an object becomes one."""
         if clip.start is not None:
             temporary = temporary.with_suffix(".mp4")
             temporary.touch()
             self._reader.transcode(clip.path, clip.start, clip.end_within(self._reader.duration(clip.path)), temporary)
-        elif Member.of(clip.path) is not None:
+        elif Member.of(clip.path) is not None or is_url(clip.path):
             temporary = copy_out(clip.path, temporary)
         else:
             return clip.path

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import copy
+from contextlib import closing
 from dataclasses import replace
 from itertools import groupby
-from typing import Callable, Iterable, Iterator, NamedTuple, Sequence
+from typing import Callable, Generator, Iterable, Iterator, NamedTuple, Sequence
 
 import numpy as np
 import torch
@@ -258,6 +259,56 @@ class EmbeddedVideos(NamedTuple):
     first_batch: tuple[VideoInputs, int] | None  # Inputs and their number of views, with which to time the runtime.
 
 
+class EmbeddedBatch(NamedTuple):
+    videos: list[int]  # Those that could be read.
+    errors: dict[int, MediaError]
+    # Each has an entry for each embedder, or none if no video could be read.
+    embeddings: list[Embeddings]
+    inputs: list[tuple[VideoInputs, int]]
+
+
+def embedded_batches(
+    embedders: Sequence[Embedder],
+    catalogue: Catalogue,
+    videos: np.ndarray,
+    with_tokens: bool = False,
+    reverse: bool = False,
+) -> Generator[EmbeddedBatch, None, None]:
+    """This process's pass over some of a catalogue's videos: in their order, but with any pictures after the rest."""
+    first, backend = embedders[0], embedders[0].backend
+    datasets = [embedder.dataset(catalogue) for embedder in embedders]
+    datasets[1:] = [replace(dataset, audio=None) for dataset in datasets[1:]]  # All share the first one's audio.
+    only_stored = all(isinstance(dataset.video, StoredVideo) for dataset in datasets)
+    workers = 0 if only_stored else backend.loader_workers(first.data.workers)
+    batch_size = first.runtime.options.batch_size
+    # Pictures are batched apart as single frames, unless every batch must have one shape.
+    is_picture = catalogue.is_picture[videos] & (not backend.capabilities.static_shapes)
+
+    def embed_batch(batch: FlatBatch, offsets: int) -> EmbeddedBatch:
+        readable = batch["error"][:, 0] == 0
+        embedded = EmbeddedBatch(batch["video_index"][readable].tolist(), errors_in(batch, catalogue), [], [])
+        if not readable.any():
+            return embedded
+        views = [EvalSamples.view_of(batch, number) for number in range(len(embedders))]
+        audio = audio_of(first.speech.encode_waveforms(views[0])) if first.speech else None
+        for embedder, view in zip(embedders, views):
+            embedded.inputs.append((video_of(view), offsets))
+            embeddings = embedder.encode_clips(video_of(view), audio, with_tokens, offsets)
+            embedded.embeddings.append(select(embeddings, readable))
+        return embedded
+
+    with ProgressBar("embedding video", len(videos)) as bar:
+        for pictures in np.unique(is_picture):
+            offsets = 1 if pictures else first.settings.offsets
+            positions = [uniform_positions(1 if pictures else one.frames, offsets) for one in embedders]
+            positions = [np.flip(own, axis=1) for own in positions] if reverse else positions
+            samples = EvalSamples([EvalView(*pair) for pair in zip(datasets, positions)], first.reader, batch_size)
+            with backend.eval_batches(samples, videos[is_picture == pictures].tolist(), batch_size, workers) as batches:
+                for batch in batches:
+                    yield embed_batch(batch, offsets)
+                    bar.advance(len(batch["error"]))
+
+
 def encode_videos(
     embedders: Sequence[Embedder],
     catalogue: Catalogue,
@@ -267,45 +318,19 @@ def encode_videos(
 ) -> list[EmbeddedVideos]:
     """One pass over a catalogue's videos, for one embedder or for all of a sweep's. `reverse` plays clips backwards."""
     first, backend = embedders[0], embedders[0].backend
-    datasets = [embedder.dataset(catalogue) for embedder in embedders]
-    datasets[1:] = [replace(dataset, audio=None) for dataset in datasets[1:]]  # All share the first one's audio.
-    only_stored = all(isinstance(dataset.video, StoredVideo) for dataset in datasets)
-    workers = 0 if only_stored else backend.loader_workers(first.data.workers)
     own = np.array(backend.distributed.shard(list(range(len(catalogue)))), np.int64)
-    # Pictures are batched apart as single frames, unless every batch must have one shape.
-    is_picture = catalogue.is_picture[own] & (not backend.capabilities.static_shapes)
-
     parts: list[list[_Part]] = [[] for _ in embedders]
     first_batches: dict[int, tuple[VideoInputs, int]] = {}
     errors: dict[int, MediaError] = {}
+    with backend.session(), closing(embedded_batches(embedders, catalogue, own, with_tokens, reverse)) as batches:
+        for batch in batches:
+            for index, error in batch.errors.items():
+                errors[index] = error
+                on_error(index, error)
+            for number, embeddings in enumerate(batch.embeddings):
+                first_batches.setdefault(number, batch.inputs[number])
+                parts[number].append(_Part(batch.videos, embeddings))
 
-    def embed_batch(batch: FlatBatch, offsets: int) -> None:
-        readable = batch["error"][:, 0] == 0
-        if not readable.any():
-            return
-        views = [EvalSamples.view_of(batch, number) for number in range(len(embedders))]
-        audio = audio_of(first.speech.encode_waveforms(views[0])) if first.speech else None
-        for number, (embedder, view) in enumerate(zip(embedders, views)):
-            first_batches.setdefault(number, (video_of(view), offsets))
-            embeddings = embedder.encode_clips(video_of(view), audio, with_tokens, offsets)
-            parts[number].append(_Part(batch["video_index"][readable].tolist(), select(embeddings, readable)))
-
-    with backend.session(), ProgressBar("embedding video", len(own)) as bar:
-        for pictures in np.unique(is_picture):
-            offsets = 1 if pictures else first.settings.offsets
-            positions = [uniform_positions(1 if pictures else one.frames, offsets) for one in embedders]
-            positions = [np.flip(own, axis=1) for own in positions] if reverse else positions
-            samples = EvalSamples(
-                [EvalView(*pair) for pair in zip(datasets, positions)], first.reader, first.runtime.options.batch_size
-            )
-            videos = own[is_picture == pictures].tolist()
-            with backend.eval_batches(samples, videos, first.runtime.options.batch_size, workers) as batches:
-                for batch in batches:
-                    for index, error in errors_in(batch, catalogue).items():
-                        errors[index] = error
-                        on_error(index, error)
-                    embed_batch(batch, offsets)
-                    bar.advance(len(batch["error"]))
     for shard_errors in backend.distributed.all_gather_object(errors):
         for index in shard_errors.keys() - errors.keys():
             on_error(index, shard_errors[index])

@@ -17,7 +17,9 @@ from torch import Tensor
 from freezeframe.batch import Processed, Text
 from freezeframe.core.clips import ClipRef
 from freezeframe.core.errors import ConfigError, DataError
-from freezeframe.core.paths import escape_name, expand
+from freezeframe.core.paths import escape_name
+from freezeframe.core.remote import objects
+from freezeframe.core.remote.paths import data_path
 from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.inference.embedder import Embedder
 from freezeframe.inference.inputs import eval_transform
@@ -51,6 +53,7 @@ class LoadedModel:
         array or a tensor, or a list of pictures. `start` and `end`, in seconds or as clock times, make segments of
         files: one time for all, or one for each.
         """
+        objects.forget()
         listed = _listed(paths)
         times = zip(_one_each(start, len(listed), "start"), _one_each(end, len(listed), "end"))
         with TemporaryDirectory(prefix="freezeframe-") as folder:
@@ -112,7 +115,7 @@ class _Videos:
             content, video = video, self._folder / f"bytes of video {number}{_suffix_of(bytes(video))}"
             video.write_bytes(content)
         if isinstance(video, (str, os.PathLike)):
-            return ClipRef.of(str(expand(video)), start, end).key
+            return ClipRef.of(str(data_path(os.fspath(video))), start, end).key
         if start is not None or end is not None:
             raise DataError(f"Video {number} is frames, which have no times. Slice them, in place of start and end.")
         frames = _as_frames(video, f"Video {number}")

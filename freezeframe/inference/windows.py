@@ -69,7 +69,9 @@ class WindowEmbedder:
             files = map_ahead(pool, lambda path: self._chunks_of(path, window, stride), paths, self._workers)
             yield from self.embed_chunks(chunk for chunks in files for chunk in chunks)
 
-    def embed_whole_files(self, paths: Iterable[str], settings: WindowSettings) -> Iterator[WindowVectors | MediaError]:
+    def embed_whole_files(
+        self, paths: Iterable[str], settings: WindowSettings
+    ) -> Generator[WindowVectors | MediaError, None, None]:
         """One result for each file, in order."""
         parts: list[tuple[Chunk, Embeddings | None]] = []
         for part in self.embed_files(paths, settings.window, settings.effective_stride):

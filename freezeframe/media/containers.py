@@ -18,6 +18,8 @@ from freezeframe.core import limits
 from freezeframe.core.archives import Member, StaleMemberError, locate, open_file, status_of
 from freezeframe.core.errors import MediaError, MediaErrorKind
 from freezeframe.core.fingerprints import file_state
+from freezeframe.core.remote.urls import is_url
+from freezeframe.core.tars import read_at
 from freezeframe.media.display import Crop, require_size_limits
 
 _MIN_COMPLETE_FRACTION = 0.98  # Some muxers misstate the file's size by a few bytes.
@@ -83,12 +85,16 @@ def inspect_file(path: str) -> ContainerFamily:
         if size == 0:
             raise MediaError(path, "the file is empty")
         with open_file(path) as file:
-            head = file.read(64)
-            family = ContainerFamily.of(head)
-            declared = _declared_size(file, family, size)
-            changes_pid = family is ContainerFamily.TRANSPORT_STREAM and _changes_video_pid(file, size)
+            return inspect_content(path, file, size)
     except (OSError, ValueError) as error:
         raise missing_error(path, error) from None
+
+
+def inspect_content(path: str, file: BinaryIO, size: int) -> ContainerFamily:
+    """`inspect_file`, for a file that is open already and is not empty."""
+    head = read_at(file, 0, 64)
+    family = ContainerFamily.of(head)
+    declared = _declared_size(file, family, size)
     text = head.lstrip(b"\xef\xbb\xbf \t\r\n").lower()
     if text.startswith((b"<", b'{"')):
         raise MediaError(path, "it holds a web page or other text, not video; a download may have failed")
@@ -98,7 +104,7 @@ def inspect_file(path: str) -> ContainerFamily:
         require_size_limits(path, int.from_bytes(head[6:8], "little"), int.from_bytes(head[8:10], "little"))
     if size < declared * _MIN_COMPLETE_FRACTION:  # It would decode, and pass for a shorter clip.
         raise MediaError(path, f"the file is cut short: {size:,} of {declared:,} bytes")
-    if changes_pid:
+    if family is ContainerFamily.TRANSPORT_STREAM and _changes_video_pid(file, size):
         raise MediaError(path, "it joins recordings with different stream ids (PIDs); use them as separate files")
     return family
 
@@ -112,7 +118,7 @@ def missing_error(path: str, error: Exception) -> MediaError:
     elif member := Member.of(path):
         reason = f"its {'Parquet file' if member.column else 'shard'} does not exist"
     else:
-        reason = f"the file does not exist{_similar_name(Path(path))}"
+        reason = f"the file does not exist{'' if is_url(path) else _similar_name(Path(path))}"
     return MediaError(path, reason, MediaErrorKind.MISSING)
 
 
@@ -133,8 +139,11 @@ def open_container(path: str, family: ContainerFamily) -> Any:
     # Given options, PyAV 12 crashes on a stream that appears after the header, as FLV's do.
     header_lists_streams = family in (ContainerFamily.MP4, ContainerFamily.MATROSKA, ContainerFamily.GIF)
     # With the whitelist, the protocol keeps FFmpeg from taking any name for a URL.
-    url, protocols = f"file:{Path(path).absolute()}", "file"
-    if member := Member.of(path):
+    url: Any = f"file:{Path(path).absolute()}"
+    protocols = "file"
+    if is_url(path):
+        url, protocols = open_file(path), "none"
+    elif member := Member.of(path):
         tar, (entry, *_) = locate(member)
         byte_range = f"start,{entry.offset},end,{entry.offset + entry.size}"
         url, protocols = f"subfile,,{byte_range},,:file:{Path(tar).absolute()}", "subfile,file"

@@ -10,6 +10,7 @@ import signal
 import sys
 from contextlib import contextmanager, suppress
 from datetime import date, datetime, timezone
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, Iterator, Sequence
 
@@ -20,12 +21,13 @@ from freezeframe.core.errors import MediaError, MediaErrorKind, first_line
 from freezeframe.core.fingerprints import file_state
 from freezeframe.core.paths import native_path
 from freezeframe.core.signals import ignore_signals
+from freezeframe.core.states import Relay, relays
 from freezeframe.media.containers import inspect_file, opened
 from freezeframe.media.display import display_size
 from freezeframe.media.frames import FrameTimes, ShortSides, has_picture_suffix, holds_frames, is_picture
 from freezeframe.media.pictures import Animation, read_exif_date, read_frame_sequence, read_picture
 from freezeframe.media.pyav_reader import Video, read_audio
-from freezeframe.media.reading import IDLE_DECODER_SECONDS
+from freezeframe.media.reading import IDLE_DECODER_SECONDS, BlockRequest
 from freezeframe.media.writing import transcode_clip
 
 _KEEP_OPEN_SECONDS = 2.0  # A file that stayed open for longer would keep its drive from being unmounted.
@@ -88,8 +90,8 @@ def decode(
         if keyframe_seconds is not None and isinstance(video, Video):
             positions = video.near_keyframes(positions, keyframe_seconds, earliest)
         # decord mishandles cover art, timestamp discontinuities, mirroring, crops and HDR, so PyAV reads those files.
-        # It also cannot open a shard's member.
-        is_for_decord = reader == "decord" and Member.of(path) is None
+        # It also cannot open a shard's member, or a long video that is fetched block by block.
+        is_for_decord = reader == "decord" and Member.of(path) is None and path not in relays
         if is_for_decord and isinstance(video, Video) and video.has_one_timeline and video.converter.only_rotates:
             return [_decode_with_decord(video, positions, side) for side in sides]
         ascending = sorted(set(positions))
@@ -175,7 +177,10 @@ def serve() -> None:
     os.dup2(2, 1)  # Anything that native code prints goes to stderr, where it cannot corrupt a reply.
     _reply(replies, None)  # This tells the parent that the process has started.
     while _request_arrives():
-        task, arguments, deadline = pickle.load(sys.stdin.buffer)
+        task, arguments, deadline, remote_status = pickle.load(sys.stdin.buffer)
+        relays.clear()
+        if remote_status is not None:
+            relays[arguments["path"]] = Relay(remote_status, partial(_ask_for_block, replies))
         # SIGALRM's default action ends a hung decoder even if its parent was killed meanwhile.
         signal.alarm(int(deadline) + 5)
         try:
@@ -186,6 +191,15 @@ def serve() -> None:
             reason = f"the decoder failed ({type(error).__name__}: {first_line(error)})"
             _reply(replies, MediaError(arguments["path"], reason, MediaErrorKind.CRASHED))
         signal.alarm(0)
+
+
+def _ask_for_block(replies: BinaryIO, position: int, wanted: int) -> tuple[int, bytes]:
+    seconds_left = signal.alarm(0)
+    _reply(replies, BlockRequest(position))
+    try:
+        return pickle.load(sys.stdin.buffer)
+    finally:
+        signal.alarm(seconds_left)
 
 
 def _request_arrives() -> bool:

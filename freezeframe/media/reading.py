@@ -13,7 +13,7 @@ import time
 import weakref
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Sequence
 
 import numpy as np
 
@@ -22,8 +22,12 @@ from freezeframe.core.archives import Member, locate
 from freezeframe.core.clips import ClipRef
 from freezeframe.core.console import logger
 from freezeframe.core.errors import ConfigError, FreezeframeError, MediaError, MediaErrorKind
-from freezeframe.core.paths import expand
 from freezeframe.core.plugins import require
+from freezeframe.core.remote import objects
+from freezeframe.core.remote.clips import local_clip
+from freezeframe.core.remote.files import Object
+from freezeframe.core.remote.paths import data_path
+from freezeframe.core.remote.urls import is_url
 from freezeframe.core.signals import blocked_signals
 from freezeframe.media.frames import Shortcuts, ShortSides, is_picture, uniform_positions
 
@@ -34,10 +38,17 @@ if TYPE_CHECKING:
 DECODER_COMMAND = [sys.executable, "-m", "freezeframe.media.decoding"]
 IDLE_DECODER_SECONDS = 120.0
 _STARTUP_TIMEOUT_SECONDS = 120.0
+_SHORTEST_TIMEOUT_SECONDS = 1e-3  # To a socket, zero would mean not to block.
 _TRANSCODE_TIMEOUT_FACTOR = 30.0  # Transcoding may take this many seconds for each second of video.
 _TOLERATED_OVERRUN_SECONDS = 0.5  # Annotators round their times.
 _MAX_OVERRUN_WARNINGS = 20
 _overruns: set[ClipRef] = set()
+
+
+class BlockRequest(NamedTuple):
+    """A decoder's question for the bytes of a remote video."""
+
+    position: int
 
 
 class _Decoder:
@@ -73,12 +84,21 @@ class _Decoder:
             process.kill()
             process.wait()
 
-    def ask(self, task: str, arguments: dict[str, Any], deadline: float) -> Any:
-        """What the function `task` of `decoding` returns, or the MediaError that it raises."""
-        self._socket.sendall(pickle.dumps((task, arguments, deadline)))
-        reply = self._receive(deadline)
-        self._last_used = time.monotonic()
-        return reply
+    def ask(self, task: str, arguments: dict[str, Any], deadline: float, remote: Object | None = None) -> Any:
+        """What the function `task` of `decoding` returns, or the MediaError that it raises.
+
+        Meanwhile it may ask for blocks of the `remote` object. Fetching those does not count against the deadline.
+        """
+        message: Any = (task, arguments, deadline, remote and remote.status)
+        while True:
+            self._socket.sendall(pickle.dumps(message))
+            start = time.monotonic()
+            reply = self._receive(deadline)
+            self._last_used = time.monotonic()
+            if remote is None or not isinstance(reply, BlockRequest):
+                return reply
+            deadline = max(deadline - (self._last_used - start), _SHORTEST_TIMEOUT_SECONDS)
+            message = remote.block_at(reply.position)
 
     def _receive(self, timeout: float) -> Any:
         self._socket.settimeout(timeout)
@@ -200,13 +220,28 @@ class Reader:
         """The decoder knows only the clip's file, but an error names the clip."""
         if self._closed:
             raise MediaError(clip.key, "the reader has been closed", MediaErrorKind.CRASHED)
-        _unpack_ahead(clip.path)
+        deadline = self.deadline + extra_seconds
+        if not is_url(clip.path):
+            _unpack_ahead(clip.path)
+            return self._ask_decoder(task, clip, {"path": str(Path(clip.path).absolute()), **arguments}, deadline)
+        try:
+            with local_clip(clip.path) as local:
+                if isinstance(local, Object):
+                    return self._ask_decoder(task, clip, {"path": local.url, **arguments}, deadline, local)
+                return self._ask_decoder(task, clip, {"path": local, **arguments}, deadline)
+        except OSError as error:
+            from freezeframe.media.containers import missing_error  # It imports PyAV.
+
+            raise MediaError(clip.key, missing_error(clip.path, error).reason, MediaErrorKind.MISSING) from None
+
+    def _ask_decoder(
+        self, task: str, clip: ClipRef, arguments: dict[str, Any], deadline: float, remote: Object | None = None
+    ) -> Any:
         decoder = _pool.acquire(clip.path)
         decoder.last_path = clip.path
         self._busy.add(decoder)
-        deadline = self.deadline + extra_seconds
         try:
-            reply = decoder.ask(task, {"path": str(Path(clip.path).absolute()), **arguments}, deadline)
+            reply = decoder.ask(task, arguments, deadline, remote)
         except socket.timeout:
             decoder.close()
             reason = f"the decoder did not finish within {deadline:g} s (data.deadline)"
@@ -215,6 +250,9 @@ class Reader:
             reason = f"the decoder crashed ({decoder.exit_reason()})"
             decoder.close()
             raise MediaError(clip.key, reason, MediaErrorKind.CRASHED) from None
+        except (OSError, FreezeframeError):  # It is still waiting for a block.
+            decoder.close()
+            raise
         finally:
             self._busy.discard(decoder)
         _pool.release(decoder)  # It is reused only after a complete reply, or unread bytes would remain.
@@ -255,5 +293,8 @@ def read_frames(
 
     if not isinstance(num_frames, (int, np.integer)) or not 1 <= num_frames <= limits.FRAMES:
         raise ConfigError(f"num_frames must be a whole number from 1 to {limits.FRAMES:,}, not {num_frames!r}.")
-    frames = Reader().read(ClipRef.of(str(expand(path)), start, end).key, uniform_positions(num_frames)[0])
+    objects.forget()
+    frames = Reader().read(
+        ClipRef.of(str(data_path(os.fspath(path))), start, end).key, uniform_positions(num_frames)[0]
+    )
     return torch.from_numpy(frames).permute(0, 3, 1, 2).contiguous()

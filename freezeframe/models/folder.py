@@ -69,7 +69,7 @@ class ModelSaver:
         }
         frozen = {name: value for name, value in own.items() if name in fixed}
         frozen_count, count = (sum(value.numel() for value in part.values()) for part in (frozen, own))
-        self._frozen = frozen if frozen_count > min(count / 2, _WORTH_SHARING) else {}
+        self._frozen = set(frozen) if frozen_count > min(count / 2, _WORTH_SHARING) else set()
         with replacing(scratch) as draft:
             (draft / _SPEECH).mkdir(parents=True)
             if self._frozen:
@@ -127,7 +127,7 @@ class ModelSaver:
         """Those that neither the base nor the frozen file has."""
         lora = self._model.architecture.lora if merged else None
         adapted = {f"{layer}.weight" for layer in (lora.layers if lora else ()) if not layer.startswith(SHARED)}
-        unchanged = (self._frozen.keys() | self._inherited) - adapted
+        unchanged = (self._frozen | self._inherited) - adapted
         all_weights = plain_weights(self._model.network)
         weights = {name: value for name, value in all_weights.items() if name not in unchanged}
         # A sum is non-finite if any term is, and needs no tensor of flags.

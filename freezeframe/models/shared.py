@@ -39,5 +39,8 @@ class SharedNetwork(nn.Module):
     def enable_recompute(self) -> None:
         """Turns on activation checkpointing, or raises if it has none."""
 
+    def forget_parameters(self) -> None:
+        """Drops any references to them that it keeps beside its layers', after they have been replaced."""
+
     def no_weight_decay(self) -> set[str]:
         return set()

@@ -8,7 +8,7 @@ import zipfile
 import zlib
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Mapping
+from typing import Any, Mapping
 
 import safetensors
 import safetensors.torch
@@ -87,6 +87,11 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
 def fingerprint_tensors(tensors: Mapping[str, Tensor]) -> str:
     """Tells whether two sets of weights are the same. Nobody forges them, so a fast checksum is enough."""
     return fingerprint_text(
-        f"{name} {tuple(value.shape)} {zlib.crc32(value.detach().float().cpu().reshape(-1).numpy().data)}\n"
+        f"{name} {tuple(value.shape)} {zlib.crc32(_whole(value.detach()).float().cpu().reshape(-1).numpy().data)}\n"
         for name, value in tensors.items()
     )
+
+
+def _whole(tensor: Any) -> Tensor:
+    """Under FSDP, every process must ask alike."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor

@@ -22,6 +22,7 @@ from freezeframe.core.probes import UNKNOWN
 from freezeframe.datasets.catalogue import Catalogue, file_names, strings, texts_of
 from freezeframe.datasets.content import file_probes
 from freezeframe.datasets.errors import SkippedClips
+from freezeframe.datasets.inputs import fetch_frames
 from freezeframe.datasets.loader import load_batches
 from freezeframe.datasets.settings import DataSettings
 from freezeframe.datasets.store import CAPTIONS, Store, read_captions
@@ -60,6 +61,14 @@ class _ExtractorInputs:
             return index, self.load(Clip(self.items.path(index), frames, self.files))
         except MediaError as error:
             return index, error
+
+    @property
+    def is_remote(self) -> bool:
+        return isinstance(self.items, Catalogue) and self.items.is_remote
+
+    def fetch(self, index: int) -> None:
+        assert isinstance(self.items, Catalogue)
+        fetch_frames(self.items, index)
 
     def collate(self, samples: list[Any]) -> _Loaded:
         errors = {index: item for index, item in samples if isinstance(item, MediaError)}

@@ -16,6 +16,8 @@ from freezeframe.core.errors import TrainingError
 from freezeframe.core.files import is_locked, locked, remove_drafts, remove_own, settled, write_text
 from freezeframe.core.fingerprints import checksum
 from freezeframe.core.paths import expand
+from freezeframe.core.remote.paths import as_path, data_path
+from freezeframe.core.remote.urls import is_url
 from freezeframe.datasets.record import training_content
 from freezeframe.datasets.registry import built_in_names
 from freezeframe.models.files import MODEL_FILES
@@ -23,11 +25,11 @@ from freezeframe.runs.settings import TrainConfig
 from freezeframe.storage.manifest import SPLITS
 
 _SECONDS_TO_WAIT_FOR_MAIN = 120.0
-_RECORDS = (
+RECORDS = (
     *("metrics.jsonl", "results.json", "report.html", "splits.parquet", "neighbours.npy"),
     *("partition.npz", "inherited.parquet", "start.json", "teacher.npz"),
 )
-_CONTENTS = ("config.yaml", "checkpoints", "model", "tensorboard", *_RECORDS)
+_CONTENTS = ("config.yaml", "checkpoints", "model", "tensorboard", *RECORDS)
 # The file that makes a folder a checkpoint goes first, so that a kill leaves no checkpoint that looks whole.
 CHECKPOINT_FILES = ("state.json", "optimizer.safetensors", *MODEL_FILES)
 _HEADER = "# Every setting of this freezeframe run.\n"
@@ -64,7 +66,8 @@ def migrated(settings: dict[str, Any]) -> dict[str, Any]:
 
 class RunFolder:
     def __init__(self, output: str) -> None:
-        self.path = expand(output)
+        self.path = data_path(output)
+        self.name = str(self.path)  # As users know it.
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.jsonl"
         self.results = self.path / "results.json"
@@ -80,7 +83,7 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         # Tells a run that was killed before its first checkpoint from one whose checkpoints were deleted.
         self.unsaved = self.checkpoints / ".none-yet"
-        self._launch = self.checkpoints / ".launch"
+        self.launch = self.checkpoints / ".launch"
 
     @contextmanager
     def claim(self, resume: bool, overwrite: bool) -> Iterator[None]:
@@ -129,9 +132,18 @@ class RunFolder:
         return config
 
     def was_begun_by(self, launch: str | None) -> bool:
-        return launch is not None and self._launch.is_file() and self._launch.read_text() == launch
+        return launch is not None and self.launch.is_file() and self.launch.read_text() == launch
 
-    def require_shared_with_main(self) -> None:
+    def name_of(self, path: Path) -> str:
+        return str(as_path(self.name) / path.relative_to(self.path))
+
+    def publish(self) -> None:
+        """The main process calls it whenever the folder is in a state that a run could resume from."""
+
+    def fetch(self) -> None:
+        """Another process calls it before it reads what the main one has published."""
+
+    def join_main(self) -> None:
         """To resume, another process must see the main one's very folder, and so its lock.
 
         From a copy it could start at another step, and the two sets of gradients would be averaged unnoticed.
@@ -165,14 +177,14 @@ class RunFolder:
 
     def begin(self, config: TrainConfig, afresh: bool, launch: str | None, bases: Sequence[str] = ()) -> None:
         """`bases` are the models that the starting one takes weights from."""
-        replaced = [self.path.resolve() / name for name in _CONTENTS]
+        replaced = [as_path(self.name).resolve() / name for name in _CONTENTS]
         for name in filter(None, [config.model.init, *bases] if afresh else []):
-            source = expand(name).resolve()
+            source = data_path(name).resolve()
             if source == self.path.resolve() or {source, *source.parents} & set(replaced):
                 role = "its model.init" if name == config.model.init else "which its model.init needs"
                 raise TrainingError(f"Starting this run would delete {name}, {role}. Set another output.")
         for data in filter(None, (*config.data.train, config.data.val, config.data.test)):
-            if expand(data.path).resolve() in replaced:
+            if data_path(data.path).resolve() in replaced:
                 raise TrainingError(f"Starting this run would replace {data.path}, its data. Set another output.")
         if settled(self.model) != self.model:
             settled(self.model).rename(self.model)
@@ -189,16 +201,16 @@ class RunFolder:
         _make_paths_absolute(settings)
         write_text(self.config, _HEADER + yaml.safe_dump(settings, sort_keys=False))
         if launch is not None:
-            write_text(self._launch, launch)
+            write_text(self.launch, launch)
 
     def _remove_earlier_run(self) -> None:
         """Only what a run writes goes. The user's own files stay, also inside `model/` and `checkpoints/`."""
         for checkpoint in self.steps():
             remove_own(checkpoint, CHECKPOINT_FILES)
-        self._launch.unlink(missing_ok=True)
+        self.launch.unlink(missing_ok=True)
         remove_own(self.model, MODEL_FILES)
         remove_own(self.path / "tensorboard", ["events.out.tfevents.*"])
-        for name in _RECORDS:
+        for name in RECORDS:
             (self.path / name).unlink(missing_ok=True)
 
 
@@ -215,8 +227,9 @@ def _make_paths_absolute(settings: dict[str, Any]) -> None:
         places.append((holder, key))
     for holder, key in places:
         value = holder.get(key)
-        if isinstance(value, str) and value not in ("auto", *built_in_names()) and expand(value).exists():
-            holder[key] = str(expand(value).absolute())
+        if isinstance(value, str) and value not in ("auto", *built_in_names()):
+            path = data_path(value)
+            holder[key] = str(path.absolute()) if is_url(path) or path.exists() else value
 
 
 def run_of(model: Path) -> Path | None:

@@ -34,6 +34,9 @@ class TrainSettings(Settings):
     """Activation (gradient) checkpointing: keep only each block's input, and run it again in the backward pass."""
     frozen_batch: PositiveInt = 32
     """Samples that a wholly frozen backbone encodes at once, without gradients. On IPUs it takes the micro-batch."""
+    fsdp: bool = False
+    """[Fully sharded data parallelism](scaling.md#fsdp): under torchrun, each process holds only its part of the
+    backbones' weights, gradients and optimizer state."""
     compile: bool = False
     """Pass the model through `torch.compile`."""
     lr: float = Field(3e-5, ge=0)
@@ -178,7 +181,7 @@ class LogSettings(Settings):
 
 class TrainConfig(MachineSettings):
     output: str = "runs/run"
-    """The run folder. Default: `runs/` and the config's name."""
+    """The run folder, which may be a [URL](remote.md#a-run-in-a-bucket). Default: `runs/` and the config's name."""
     imports: list[str] = []
     """Python files or modules to [import](extending.md#loading-your-code) first, for what they register."""
     seed: NonNegativeInt = 0
@@ -221,6 +224,7 @@ class TrainConfig(MachineSettings):
             Feature.RERANKER: self.model.reranker is not None or self.model.query_scoring is True,
             Feature.FOCUS: self.model.focus is True,
             Feature.STORED_FEATURES: uses_store and self.data.store is not None and self.train.freeze_video == "all",
+            Feature.FSDP: self.train.fsdp,
             Feature.COMPILE: self.train.compile,
             Feature.RECOMPUTE: self.train.recompute,
             Feature.AUTOCAST: self.train.precision != "auto",

@@ -19,6 +19,8 @@ from freezeframe.core.errors import ConfigError, DataError, StorageError
 from freezeframe.core.files import is_locked
 from freezeframe.core.fingerprints import file_state
 from freezeframe.core.paths import expand
+from freezeframe.core.remote import urls
+from freezeframe.core.remote.paths import as_path, data_path
 from freezeframe.inference.embedder import Embedder
 from freezeframe.inference.loaded import LoadedModel
 from freezeframe.inference.moments import Moment
@@ -84,7 +86,8 @@ class Index:
                 f"an earlier eval.precision=fast made {folder}, so a search may miss new text, small objects and "
                 "changes in dark footage. Run `freezeframe index` again, which mends it."
             )
-        self.library = expand(options.library).absolute() if options.library else Path(self._manifest.library)
+        self.library = data_path(options.library).absolute() if options.library else as_path(self._manifest.library)
+        urls.allow([str(self.library)] if urls.is_url(self.library) else [])  # Its maker named it.
         listing = read_listing(self._folder)
         self._lookup = lookup.load(self._folder, listing, options.exact)
         self.files, self.windows = len(self._lookup.files), len(self._lookup.windows)
@@ -93,7 +96,7 @@ class Index:
         present = {key for key, file in (listing or {}).items() if file.state}
         if not unfinished and (lost := present.difference(self._lookup.files, self._manifest.rejected)):
             raise StorageError(f"The index {folder} has lost the windows of {len(lost):,} file(s). {remedy}")
-        moved = self.library != Path(self._manifest.library)
+        moved = self.library != as_path(self._manifest.library)
         self.indexed_files = IndexedFiles(self._folder, self.library, self._lookup.files, listing, moved)
         self.facets = Facets(self.indexed_files)
 

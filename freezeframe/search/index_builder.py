@@ -23,6 +23,7 @@ from freezeframe.core.parallel import map_ahead
 from freezeframe.core.paths import expand, unescape_name
 from freezeframe.core.plugins import require
 from freezeframe.datasets.errors import require_few
+from freezeframe.datasets.library import Library, Scan
 from freezeframe.inference.commits import Commits
 from freezeframe.inference.embedder import Embedder
 from freezeframe.inference.rescoring import hubness
@@ -34,7 +35,6 @@ from freezeframe.models.names import find_model
 from freezeframe.preprocess.table_builder import BuildResult, Outcome, TableBuilder, UpdatePolicy
 from freezeframe.runs.settings import TrainConfig
 from freezeframe.search import lookup, staging
-from freezeframe.search.library import Scan, scan
 from freezeframe.search.manifest import FAST_VERSION, NAME, STAGING, WINDOWS, IndexManifest, IndexSettings
 from freezeframe.storage.listing import Listing, read_listing, update_listing, write_listing
 from freezeframe.storage.parquet import Row
@@ -51,13 +51,17 @@ class _Target(NamedTuple):
 @dataclass
 class IndexBuilder:
     model: str
-    library: Path
+    source: Library
     folder: Path
     config: TrainConfig
     settings: IndexSettings
     backend: Backend
     _file_count: int = 0
     _errors: dict[str, MediaError] = field(default_factory=dict)  # Those that this process knows of.
+
+    @property
+    def library(self) -> Path:
+        return self.source.root
 
     @cached_property
     def _embedder(self) -> Embedder:
@@ -74,7 +78,7 @@ class IndexBuilder:
             if not distributed.is_main:
                 self._build(self._table_in(self._share_decisions(self.folder)))
                 return {}
-            files = scan(self.library, self.config.data.strict)
+            files = self.source.files()
             if not (self.folder / NAME).is_file() and any(self.folder.glob("[!.]*")):
                 raise StorageError(f"{self.folder} holds files, and is not an index. Choose another folder.")
             stack.enter_context(locked(self.folder, StorageError(f"Another process is writing to {self.folder}.")))

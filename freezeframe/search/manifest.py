@@ -10,6 +10,7 @@ from freezeframe.core.errors import MediaError, MediaErrorKind, StorageError
 from freezeframe.core.files import write_json
 from freezeframe.core.paths import unescape_name
 from freezeframe.core.records import read_record
+from freezeframe.core.remote.paths import as_path
 from freezeframe.inference.settings import WindowSettings
 from freezeframe.storage.listing import LISTING
 from freezeframe.storage.manifest import differences
@@ -81,4 +82,4 @@ class IndexManifest:
         rejected_digest, reason, *kind = self.rejected.get(key, ["", ""])
         if not digest or rejected_digest != digest or _PERMANENT_ERRORS.isdisjoint(kind):
             return None
-        return MediaError(str(Path(self.library, unescape_name(key))), reason, MediaErrorKind(kind[0]))
+        return MediaError(str(as_path(self.library) / unescape_name(key)), reason, MediaErrorKind(kind[0]))

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import filecmp
 import os
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 from freezeframe.core import limits
+from freezeframe.core.archives import Member, open_file
 from freezeframe.core.errors import ConfigError, StorageError
 from freezeframe.core.files import replacing
+from freezeframe.core.remote.urls import is_url
 from freezeframe.media.frames import MEDIA_SUFFIXES
 from freezeframe.media.reading import Reader
 
@@ -44,6 +45,11 @@ class Segment:
         return self.end == 0
 
     @property
+    def is_local_file(self) -> bool:
+        """Not so a shard's member or an object."""
+        return not is_url(self.path) and Member.of(self.path) is None
+
+    @property
     def file_name(self) -> str:
         """It includes the content's version and the times, so that other clips get other names."""
         stem = f"{self.path.stem[:_MAX_STEM_CHARACTERS]}_{self.version[:8]}"
@@ -75,7 +81,8 @@ class Segment:
     def _write(self, target: Path) -> Path:
         with replacing(target) as draft:
             if self.is_picture:
-                shutil.copyfile(self.path, draft)
+                with open_file(self.path) as picture:
+                    draft.write_bytes(picture.read())
             else:
                 draft.touch()
                 Reader().transcode(str(self.path), self.start, self.end, draft)

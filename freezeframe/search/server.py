@@ -13,7 +13,8 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, AsyncIterator, Dict, List, Optional, Sequence, Tuple
+from typing import Any, AsyncIterator, Dict, Iterator, List, Mapping, Optional, Sequence, Tuple
+from urllib.parse import quote
 
 import uvicorn
 from fastapi import Depends, FastAPI, HTTPException, Query, Request, Response
@@ -21,9 +22,11 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, StreamingResponse
 
 from freezeframe.core import limits
+from freezeframe.core.archives import open_file
 from freezeframe.core.console import logger, printable
 from freezeframe.core.errors import ConfigError, FreezeframeError, MediaError
 from freezeframe.core.host import cores
+from freezeframe.core.remote.paths import as_path
 from freezeframe.media.frames import encode_jpeg
 from freezeframe.media.reading import Reader
 from freezeframe.search.access import Access, Guard, refusal
@@ -211,7 +214,7 @@ def make_app(index: Index, hosts: Sequence[str] = (), token: Optional[str] = Non
         find = partial(current.search, q) if like is None else partial(current.more_like, like, t)
         job = search_pool.submit(find, k, folder=folder, since=since, until=until, min_score=min_score)
         return [
-            {**hit, "path": _name_for_client(Path(hit["path"]), current.library), "picture": hit["end"] == 0}
+            {**hit, "path": _name_for_client(as_path(hit["path"]), current.library), "picture": hit["end"] == 0}
             for hit in await asyncio.wrap_future(job)
         ]
 
@@ -223,7 +226,7 @@ def make_app(index: Index, hosts: Sequence[str] = (), token: Optional[str] = Non
             "version": file.version,
             "duration": file.end,
             "picture": file.is_picture,
-            "plain": not file.is_picture and await media.has_plain_timeline(file.path),
+            "plain": not file.is_picture and file.is_local_file and await media.has_plain_timeline(file.path),
         }
 
     @app.get("/api/thumbnail/{file_id}")
@@ -235,9 +238,9 @@ def make_app(index: Index, hosts: Sequence[str] = (), token: Optional[str] = Non
 
     @app.get("/api/media/{file_id}")
     def original(file: Segment = checked, v: Optional[str] = None) -> Response:
-        guessed = mimetypes.guess_type(file.path)[0] or ""
+        guessed = mimetypes.guess_type(file.path.name)[0] or ""
         media_type = guessed if guessed.startswith(("video/", "image/")) else "application/octet-stream"
-        return FileResponse(file.path, media_type=media_type, headers=_CACHEABLE if v else None)
+        return _send_whole(file, media_type, _CACHEABLE if v else None)
 
     @app.get("/api/preview/{file_id}")
     async def preview(
@@ -260,10 +263,23 @@ def make_app(index: Index, hosts: Sequence[str] = (), token: Optional[str] = Non
         segment = file.cut(t, end or t + _PREVIEW_SECONDS)
         name = printable(segment.file_name)
         if segment.is_picture:
-            return FileResponse(file.path, media_type="application/octet-stream", filename=name)
+            disposition = {"Content-Disposition": f"attachment; filename*=utf-8''{quote(name)}"}
+            return _send_whole(file, "application/octet-stream", disposition)
         return await _send_mp4(media.transcode(segment, preview=False), request, complete=True, name=name)
 
     return app
+
+
+def _send_whole(file: Segment, media_type: str, headers: Optional[Mapping[str, str]]) -> Response:
+    """Only a local file can be asked for by ranges. The page plays the others through previews."""
+    if file.is_local_file:
+        return FileResponse(file.path, media_type=media_type, headers=headers)
+
+    def blocks() -> Iterator[bytes]:
+        with open_file(file.path) as content:
+            yield from iter(lambda: content.read(1 << 20), b"")
+
+    return StreamingResponse(blocks(), media_type=media_type, headers=headers)
 
 
 async def _send_mp4(transcode: Transcode, request: Request, complete: bool, name: Optional[str] = None) -> Response:

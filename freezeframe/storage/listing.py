@@ -7,8 +7,8 @@ from typing import Dict, Mapping, NamedTuple
 
 import pyarrow as pa
 
-from freezeframe.core.clips import clip_fingerprints, clip_state
-from freezeframe.core.fingerprints import content_digests, inode_of, modified_of, size_and_time_in
+from freezeframe.core.clips import clip_hashes, clip_states
+from freezeframe.core.fingerprints import inode_of, modified_of, size_and_time_in
 from freezeframe.storage.parquet import read_parquet, write_parquet
 
 LISTING = "files.parquet"
@@ -66,11 +66,11 @@ def update_listing(paths: Mapping[str, str], before: Listing, forget: bool = Fal
     Files of `before` that no longer exist stay listed as away, unless they were renamed or `forget` is set.
     `moved` says that the keys now stand for files in another place.
     """
-    states = {key: state for key, path in paths.items() if (state := clip_state(path))}
+    states = {key: state for key, state in zip(paths, clip_states(list(paths.values()))) if state}
     known = {key: file.state for key, file in before.items() if file.digest}
     changed = [key for key, state in states.items() if known.get(key) != state]
     clips = [paths[key] for key in changed]
-    hashes = dict(zip(changed, zip(clip_fingerprints(clips), clip_fingerprints(clips, content_digests))))
+    hashes = dict(zip(changed, clip_hashes(clips)))
     # Dates are looked up by content, so that a copy whose mtime was reset keeps them.
     earliest = {file.fingerprint: file for file in sorted(before.values(), key=lambda file: -file.modified)}
     listing = {}

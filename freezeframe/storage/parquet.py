@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Dict, Iterator, Sequence
+from typing import Any, BinaryIO, Dict, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -12,14 +12,22 @@ import pyarrow.parquet as pq
 
 from freezeframe.core.files import replacing
 from freezeframe.core.paths import native_path
+from freezeframe.core.remote.files import Object
+from freezeframe.core.remote.urls import is_url
 
 Row = Dict[str, Any]  # Its values are NumPy arrays, lists of bytes, or plain scalars.
 
 
 def open_parquet(path: Path) -> pq.ParquetFile:
     """Page checksums, if the file has any, are verified as it is read."""
+    if is_url(path):
+        return parquet_in(Object.at(str(path)).open_windows())
     with native_path(path) as name:
-        return pq.ParquetFile(name, pre_buffer=False, page_checksum_verification=True)
+        return parquet_in(name)
+
+
+def parquet_in(source: str | BinaryIO, metadata: pq.FileMetaData | None = None) -> pq.ParquetFile:
+    return pq.ParquetFile(source, metadata=metadata, pre_buffer=False, page_checksum_verification=True)
 
 
 def read_parquet(path: Path) -> pa.Table:

@@ -12,8 +12,9 @@ import os
 import re
 import time
 from collections import OrderedDict, defaultdict
+from functools import lru_cache
 from pathlib import Path
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +22,20 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from freezeframe.core.errors import StorageError, first_line
-from freezeframe.storage.parquet import Row, from_cell, open_parquet, parquet_writer, read_parquet, to_column
+from freezeframe.core.parallel import map_in_threads
+from freezeframe.core.remote import cache
+from freezeframe.core.remote.files import Object
+from freezeframe.core.remote.requests import IN_FLIGHT
+from freezeframe.core.remote.urls import is_url
+from freezeframe.storage.parquet import (
+    Row,
+    from_cell,
+    open_parquet,
+    parquet_in,
+    parquet_writer,
+    read_parquet,
+    to_column,
+)
 
 # A shard is buffered until one of these limits is reached, so they bound both memory and what a kill can lose.
 SHARD_ROWS = 512
@@ -173,17 +187,28 @@ class ShardWriter:
             _write(_new_shard_path(self._folder), table, self._by_row)
 
 
+def _keys_in(shard: Path) -> pa.Array:
+    return pa.array([row_id.key for row_id in read_ids(shard)], pa.large_string())
+
+
+def open_table(folder: Path) -> ShardReader:
+    return RemoteShardReader(folder) if is_url(folder) else ShardReader(folder)
+
+
 class ShardReader:
     """Reads rows by key. The keys are in Arrow and NumPy arrays, so forked workers share their memory."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._paths = shards_in(folder)
-        parts = [pa.array([row_id.key for row_id in read_ids(path)], pa.large_string()) for path in self._paths]
+        parts = list(self._keys_by_shard())
         self.keys = pa.concat_arrays([pa.array([], pa.large_string()), *parts])
         self._starts = np.cumsum([0, *map(len, parts)])
         self._order = pc.sort_indices(self.keys).to_numpy()
         self._open_files: OrderedDict[int, pq.ParquetFile] = OrderedDict()
+
+    def _keys_by_shard(self) -> Iterator[pa.Array]:
+        return map(_keys_in, self._paths)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_open_files": OrderedDict()}
@@ -218,3 +243,24 @@ class ShardReader:
             self._open_files[shard] = open_parquet(self._paths[shard])
         self._open_files.move_to_end(shard)
         return self._open_files[shard]
+
+
+class RemoteShardReader(ShardReader):
+    """Several threads may read at once. A table that fits the cache is fetched by shards, and any other by rows."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self._objects = [Object.at(str(path)) for path in self._paths]
+        self._fetches_whole = cache.fits(shard.status.size for shard in self._objects)
+
+    def _keys_by_shard(self) -> Iterator[pa.Array]:
+        return map_in_threads(_keys_in, self._paths, "opening shards", IN_FLIGHT)
+
+    def _file(self, shard: int) -> pq.ParquetFile:
+        remote = self._objects[shard]
+        return parquet_in(remote.open_copy() if self._fetches_whole else remote.open_windows(), _footer_of(remote))
+
+
+@lru_cache(maxsize=_MAX_OPEN_FILES)
+def _footer_of(shard: Object) -> pq.FileMetaData:
+    return parquet_in(shard.open_windows()).metadata

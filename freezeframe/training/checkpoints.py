@@ -10,7 +10,7 @@ from typing import Any, Mapping, NamedTuple
 
 from torch import Tensor
 
-from freezeframe.backends.distributed import DistributedContext
+from freezeframe.backends.weights import Weights
 from freezeframe.core.console import logger
 from freezeframe.core.errors import (
     ConfigError,
@@ -21,8 +21,9 @@ from freezeframe.core.errors import (
     TrainingError,
 )
 from freezeframe.core.files import remove_own, replacing
-from freezeframe.core.fingerprints import checksum
+from freezeframe.core.fingerprints import checksum, file_state
 from freezeframe.core.records import matches_checksum, read_versioned, with_checksum
+from freezeframe.core.remote.urls import is_url
 from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.splits import Splits
 from freezeframe.inference.commits import Commits
@@ -39,7 +40,7 @@ FORMAT_VERSION = 3
 # These change where, how fast or for how long a run goes, but not what its steps are.
 _FREE_ON_RESUME = (
     *("output", "imports", "backend", "threads", "tf32", "products", "log"),
-    *("train.precision", "train.compile", "train.recompute", "ipu.layout", "ipu.profile"),
+    *("train.precision", "train.compile", "train.recompute", "train.fsdp", "ipu.layout", "ipu.profile"),
     *("eval.batch_size", "eval.time_order", "train.bank_size", "train.zero_shot", "index", "model.accept_edits"),
     *("train.epochs", "train.max_steps", "train.max_minutes", "train.patience", "train.validate_every"),
     *("train.checkpoint_every", "train.keep_checkpoints", "train.self_check", "ipu.loss_scaling", "ipu.snapshot_every"),
@@ -48,8 +49,10 @@ _FREE_ON_RESUME = (
     *("eval.rescore", "eval.rescore_temperature", "eval.bank", "eval.max_skipped", "eval.runtime"),
     # The data are compared by their fingerprints, so that they may move.
     *("data.train", "data.val", "data.test", "data.videos", "data.metadata", "data.kind", "data.uncaptioned"),
-    *("data.workers", "data.deadline", "data.strict", "data.max_skipped"),
+    *("data.workers", "data.deadline", "data.strict", "data.max_skipped", "data.allow_urls", "ipu.replicas"),
 )
+# These may change as long as the global batch does not, which `resumed_layout` sees to.
+_BATCH_SETTINGS = ("train.batch_size", "train.accumulation", "train.cache_embeddings")
 
 
 @dataclass
@@ -93,7 +96,10 @@ class TrainState:
             path = catalogue.path(int(video))
             # Version 1 recorded no kinds. A file that is there and still bad is found again when it is drawn.
             kind = MediaErrorKind(self.skipped_kinds.get(video, MediaErrorKind.MISSING))
-            if not (kind is MediaErrorKind.MISSING and os.access(catalogue.clip(int(video)).path, os.R_OK)):
+            file = catalogue.clip(int(video)).path
+            if not (
+                kind is MediaErrorKind.MISSING and (file_state(file) if is_url(file) else os.access(file, os.R_OK))
+            ):
                 errors[int(video)] = MediaError(path, reason, kind)
         return errors
 
@@ -107,6 +113,7 @@ class RunIdentity(NamedTuple):
     batch_size: list[int]  # Of a step, and of a call.
     split_version: int
     hard_negatives: str | None
+    samples_per_loss: int
     extras: Mapping[str, int] = {}  # A checksum of each input that the loss `needs`.
 
     @classmethod
@@ -115,7 +122,8 @@ class RunIdentity(NamedTuple):
         negatives = None if train.negatives is None else replace(train, captions=train.negatives).fingerprint()
         batch_size = [layout.samples_per_step, layout.samples_per_call]
         val_fingerprint = val.fingerprint() if val else None
-        return cls(train.fingerprint(), val_fingerprint, optimizer_format, batch_size, split_version, negatives)
+        data = train.fingerprint(), val_fingerprint
+        return cls(*data, optimizer_format, batch_size, split_version, negatives, layout.samples_per_loss)
 
 
 # The keys under which checkpoints store those fields.
@@ -126,6 +134,7 @@ _IDENTITY_KEYS = {
     "batch_size": "number of rows in a step and in a call",
     "split_version": "version of the split rules",
     "hard_negatives": "hard negatives",
+    "samples_per_loss": "number of rows in a loss",
     "extras": "extras",
 }
 
@@ -142,6 +151,23 @@ class Checkpoint:
     def split_version(self) -> int:
         """The rules by which the run's videos were held out and subsampled."""
         return self.identity.get(_IDENTITY_KEYS["split_version"], 1)
+
+    @property
+    def samples_per_step(self) -> int:
+        return self.identity[_IDENTITY_KEYS["batch_size"]][0]
+
+    @property
+    def samples_per_loss(self) -> int:
+        """An older checkpoint has only the settings that decided it."""
+        settings = self.settings
+        if _IDENTITY_KEYS["samples_per_loss"] in self.identity:
+            return self.identity[_IDENTITY_KEYS["samples_per_loss"]]
+        if settings["train.cache_embeddings"]:
+            return self.samples_per_step
+        is_by_replica = "ipu.replicas" in settings
+        return (
+            settings["train.batch_size"] if is_by_replica else self.samples_per_step // settings["train.accumulation"]
+        )
 
     def has_data(self, splits: Splits) -> bool:
         stored = [self.identity[_IDENTITY_KEYS[name]] for name in ("training_data", "validation_data")]
@@ -172,7 +198,7 @@ class Checkpoint:
             f"{key} was {before[key]} and is now {value}"
             for key, value in _fixed_settings(self.completed(config)).items()
             # A key that is absent came with a later release, and its default keeps the old behaviour.
-            if _comparable(key, before.get(key, value)) != _comparable(key, value)
+            if key not in _BATCH_SETTINGS and _comparable(key, before.get(key, value)) != _comparable(key, value)
         ]
 
     def require_identity(self, identity: RunIdentity, folder: RunFolder, layout: BatchLayout) -> None:
@@ -182,43 +208,28 @@ class Checkpoint:
                 continue
             change = f"its {name.replace('_', ' ')} changed since the checkpoint"
             if name == "batch_size":
-                change = _describe_new_layout(before, layout)
+                change = f"ipu.device_iterations was {before[1] // before[0]} and is now {layout.steps_per_call}"
             elif name == "extras":
                 differing, _ = min(before.items() ^ identity.extras.items())
                 change = f"the loss's {differing!r} changed since the checkpoint"
             raise TrainingError(
-                f"Cannot resume {folder.path}: {change}. "
-                f"Put that back, or set model.init={folder.path} and another output."
+                f"Cannot resume {folder.name}: {change}. "
+                f"Put that back, or set model.init={folder.name} and another output."
             )
-
-
-def _describe_new_layout(before: list[int], layout: BatchLayout) -> str:
-    """The settings of the batch have been found equal, so the cause is in how it is spread."""
-    per_step, per_call = before
-    if per_step == layout.samples_per_step:
-        return f"ipu.device_iterations was {per_call // per_step} and is now {layout.steps_per_call}"
-    replicas = per_step // (layout.micro_batch * layout.accumulation)
-    return (
-        f"the number of {'replicas' if layout.on_ipus else 'processes'} was {replicas} and is now {layout.replicas}, "
-        f"so a step would have {layout.samples_per_step} clips and not {per_step}"
-    )
 
 
 class Checkpointer:
     """Saves a run's checkpoints and its best model. Every process calls it, and only the main one writes."""
 
     def __init__(
-        self,
-        config: TrainConfig,
-        folder: RunFolder,
-        model: ModelBundle,
-        identity: RunIdentity,
-        distributed: DistributedContext,
+        self, config: TrainConfig, folder: RunFolder, model: ModelBundle, identity: RunIdentity, weights: Weights
     ) -> None:
         self._folder = folder
+        self._weights = weights
         self._keep = config.train.keep_checkpoints
         scratch, only_trained = folder.checkpoints / ".unchanging", config.train.save == "trained"
-        self._saver = ModelSaver(model, scratch, only_trained) if distributed.is_main else None
+        with weights.whole_in_main() as is_main:
+            self._saver = ModelSaver(model, scratch, only_trained) if is_main else None
         self._description = {
             "format_version": FORMAT_VERSION,
             "identity": {_IDENTITY_KEYS[name]: value for name, value in identity._asdict().items()},
@@ -227,13 +238,17 @@ class Checkpointer:
         }
 
     def save_best(self, step: int, notes: Mapping[str, float]) -> None:
-        if self._saver is not None:
-            self._saver.save(self._folder.model, step, notes)
+        with self._weights.whole_in_main():
+            if self._saver is not None:
+                self._saver.save(self._folder.model, step, notes)
 
     def save(self, state: TrainState, learner_state: dict[str, Tensor]) -> Path:
         target = self._folder.checkpoints / f"step-{state.step:08d}"
+        with self._weights.whole_in_main():
+            if self._saver is not None:
+                self._write(target, state, learner_state)
         if self._saver is not None:
-            self._write(target, state, learner_state)
+            self._folder.publish()
         return target
 
     def _write(self, target: Path, state: TrainState, learner_state: dict[str, Tensor]) -> None:
@@ -260,12 +275,12 @@ def checkpoint_to_resume(config: TrainConfig, folder: RunFolder) -> Checkpoint |
     """The run's newest, if its settings are still those of `config`."""
     saved = load_newest(folder)
     if saved is None:
-        logger.info(f"{folder.path} has no checkpoint yet, so the run starts from its beginning.")
+        logger.info(f"{folder.name} has no checkpoint yet, so the run starts from its beginning.")
         return None
     if changes := saved.changed_settings(config):
         raise ConfigError(
-            f"Cannot resume {folder.path} with other settings: {'; '.join(changes)}. "
-            f"Put those back, or set model.init={folder.path} and another output."
+            f"Cannot resume {folder.name} with other settings: {'; '.join(changes)}. "
+            f"Put those back, or set model.init={folder.name} and another output."
         )
     state = saved.state
     if state.best_step is not None and find_model(folder.model) is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from freezeframe.backends.weights import Weights
 from freezeframe.core.files import write_json
 from freezeframe.evaluation.evaluator import Evaluator
 from freezeframe.evaluation.identity import training_record
@@ -26,15 +27,23 @@ def _chose_the_model(folder: RunFolder, data: RunData, monitor: str) -> bool:
 
 
 def score_best_model(
-    task: Task, folder: RunFolder, data: RunData, evaluator: Evaluator, start: Start, summary: dict[str, Any]
+    task: Task,
+    weights: Weights,
+    folder: RunFolder,
+    data: RunData,
+    evaluator: Evaluator,
+    start: Start,
+    summary: dict[str, Any],
 ) -> dict[str, Any]:
     """Scores the model as saved, not as held in memory, because that is the one that users will load."""
     splits = data.splits
     network, embedder = task.model.network, evaluator.embedder
     distributed = embedder.backend.distributed
-    if distributed.is_main:
-        network.load_merged_weights(load_saved(folder.model).network.merged_weights())
-    distributed.broadcast(network)
+    fingerprint = None
+    with weights.whole_in_main(to_change=True) as is_main:
+        if is_main:
+            network.load_merged_weights(load_saved(folder.model).network.merged_weights())
+            fingerprint = task.model.fingerprint()
     # The run's length caps the query bank, so that embedding it is always a small part of the run's time.
     bank_size = min(task.config.train.bank_size, summary["steps"] * task.layout.samples_per_step)
     bank = task.model.bank if start.was_kept else None  # Reranking reads it, so it is part of the starting model.
@@ -45,8 +54,8 @@ def score_best_model(
     evaluation: Any = None
     if catalogue := splits.test or splits.val:
         about = {
-            "model": str(folder.model),
-            "model_fingerprint": task.model.fingerprint(),
+            "model": folder.name_of(folder.model),
+            "model_fingerprint": fingerprint,
             "chose_the_model": _chose_the_model(folder, data, task.config.train.monitor),
         }
         evaluation = evaluator.evaluate(catalogue, about, bank, task.config.windows, may_skip=True)
@@ -61,5 +70,6 @@ def score_best_model(
     results["training"] = training_record(recipe_of(folder.path), task.config.seed, history)
     write_json(folder.results, results)
     before = start.outcomes if "zero_shot" in results else None
-    write_report(folder.report, str(folder.path), results, evaluation, embedder.reader, history, before)
+    write_report(folder.report, folder.name, results, evaluation, embedder.reader, history, before)
+    folder.publish()
     return results

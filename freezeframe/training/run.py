@@ -29,6 +29,7 @@ from freezeframe.inference.embedder import Embedder
 from freezeframe.inference.inputs import InputPlanner
 from freezeframe.models.losses import needs_of
 from freezeframe.runs.folder import RunFolder
+from freezeframe.runs.remote import run_folder
 from freezeframe.runs.settings import TrainConfig
 from freezeframe.training.automatic import as_decided_in, has_auto, with_choice, with_sizes, without_impossible_focus
 from freezeframe.training.baseline import Start, score_start
@@ -37,7 +38,15 @@ from freezeframe.training.checkpoints import Checkpointer, RunIdentity, TrainSta
 from freezeframe.training.conclusion import score_best_model
 from freezeframe.training.cross_validation import Candidate, Choice, cross_validate
 from freezeframe.training.data import TrainingData
-from freezeframe.training.learners import batch_layout, learner_type, make_learner, require_fit
+from freezeframe.training.elastic import resumed_layout
+from freezeframe.training.learners import (
+    batch_layout,
+    learner_type,
+    make_learner,
+    place_weights,
+    require_fit,
+    require_shardable,
+)
 from freezeframe.training.precomputing import from_stores, with_commits
 from freezeframe.training.preparation import mine_neighbours, read_neighbours, start_heads, write_neighbours
 from freezeframe.training.schedule import BatchLayout, Schedule, calls_per_epoch
@@ -64,7 +73,7 @@ def run_training(
     _require_possible(config, backend)
     if config.ipu and config.ipu.compile_only:
         return compile_programs(config, backend)
-    distributed, folder = backend.distributed, RunFolder(config.output)
+    distributed, folder = backend.distributed, run_folder(config.output)
     with ExitStack() as stack, backend.session(), quiet(not distributed.is_main, warnings=True):
         stack.enter_context(kept_heap())
         if distributed.is_main:
@@ -74,7 +83,7 @@ def run_training(
             stack.enter_context(folder.claim(resume, overwrite and not (restarted or is_torchrun_restart())))
         resume = distributed.all_gather_object(resume)[0]
         if resume and not distributed.is_main:
-            folder.require_shared_with_main()
+            folder.join_main()
         return _run(folder.with_own_store(config) if resume else config, folder, backend, resume, callbacks, like)
 
 
@@ -106,6 +115,7 @@ def _require_possible(config: TrainConfig, backend: Backend) -> None:
     for package in ("tensorboard", "wandb"):
         if getattr(config.log, package):
             require(package, f"log.{package}")
+    require_shardable(config, backend)
     if config.ipu and config.ipu.synthetic_data:
         raise ConfigError("With ipu.synthetic_data the device sends back no loss. Use it with `freezeframe bench`.")
 
@@ -121,16 +131,19 @@ def _run(
     deadline = time.monotonic() + 60 * (config.train.max_minutes or math.inf)
     distributed = backend.distributed
     batch_layout(config.train, backend)  # This refuses what it can before any data is read.
+    if like is not None and not distributed.is_main:
+        like.fetch()
     earlier = folder if resume and folder.steps() else like  # A run that has decided what this one would.
     config = as_decided_in(earlier, config) if earlier else config
     saved = checkpoint_to_resume(config, folder) if resume else None
     config = saved.completed(config) if saved else with_commits(config)
     split_version = saved.split_version if saved else SPLIT_VERSION
-    run_data = open_run_data(config, distributed, saved)
+    run_data = open_run_data(config, distributed, folder, saved)
     if not earlier:
         config = with_sizes(config, len(run_data.splits.train), distributed.world_size)
         config = without_impossible_focus(config, run_data.splits.train)
     layout = batch_layout(config.train, backend)
+    layout = resumed_layout(layout, saved, config, folder.name) if saved else layout
     _check_sizes(config, layout, run_data.splits)
     optimizer_format = learner_type(config.train, backend).optimizer_format
     identity = RunIdentity.of(run_data.splits, optimizer_format, layout, split_version)
@@ -155,6 +168,7 @@ def _run(
     if not earlier:
         data, start.cross_validation = _with_choices_made(data, teacher)
         task, config = data.task, data.task.config
+    weights = place_weights(task, backend)
 
     with closing(_evaluator(task, backend, data.planner)) as evaluator:
         for catalogue in filter(None, (splits.val, splits.test)):
@@ -188,10 +202,11 @@ def _run(
                 if data.neighbours is not None:
                     write_neighbours(folder.neighbours, data.neighbours)
                 callbacks = [*open_loggers(config, folder, state.step, stack), *callbacks]
-            checkpointer = stack.enter_context(closing(Checkpointer(config, folder, task.model, identity, distributed)))
+                folder.publish()
+            checkpointer = stack.enter_context(closing(Checkpointer(config, folder, task.model, identity, weights)))
             Trainer(data, learner, evaluator, splits.val, checkpointer, state, callbacks).fit(deadline)
         summary = {
-            "output": str(folder.path),
+            "output": folder.name,
             "steps": state.step,
             "planned_steps": data.schedule.last_step,
             "best_step": state.best_step,
@@ -200,7 +215,7 @@ def _run(
             "products": learner.matmul_library,
             "skipped": [{"path": splits.train.path(int(video)), "reason": why} for video, why in state.skipped.items()],
         }
-        return score_best_model(task, folder, run_data, evaluator, start, summary)
+        return score_best_model(task, weights, folder, run_data, evaluator, start, summary)
 
 
 def _teacher(task: Task, backend: Backend, splits: Splits, earlier: RunFolder | None) -> Teacher | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from freezeframe.backends.settings import IpuSettings
@@ -24,6 +24,7 @@ class BatchLayout:
     steps_per_call: int = 1
     grad_cache: bool = False  # Whether one loss spans the accumulated micro-batches.
     on_ipus: bool = False  # Or rehearsing them. The replicas are then `ipu.replicas`, and not processes.
+    cached_losses: int = 1  # Under `grad_cache`, the losses of a step. Only a run that is spread anew has several.
 
     @classmethod
     def of(cls, settings: TrainSettings, ipu: IpuSettings | None, world_size: int = 1) -> BatchLayout:
@@ -46,7 +47,7 @@ class BatchLayout:
     @property
     def samples_per_loss(self) -> int:
         replicas = self.replicas if self.gathers_negatives else 1
-        micro_batches = self.accumulation if self.grad_cache else 1
+        micro_batches = self.accumulation // self.cached_losses if self.grad_cache else 1
         return self.micro_batch * replicas * micro_batches
 
     @property
@@ -56,6 +57,26 @@ class BatchLayout:
     @property
     def samples_per_call(self) -> int:
         return self.samples_per_step * self.steps_per_call
+
+    def spreading(self, per_step: int, per_loss: int) -> BatchLayout | None:
+        """The layout in which its replicas take steps and losses of those sizes; None if they cannot share them evenly.
+
+        No micro-batch grows, since a device may not have the memory. Fewer replicas make up for that by GradCache.
+        """
+        if not self.gathers_negatives:
+            accumulation, left = divmod(per_step, self.micro_batch * self.replicas)
+            return None if left or per_loss != self.micro_batch else replace(self, accumulation=accumulation)
+        share, left = divmod(per_loss, self.replicas)
+        if left or (self.on_ipus and per_loss != per_step):
+            return None
+        size = max(size for size in range(1, self.micro_batch + 1) if share % size == 0)
+        return replace(
+            self,
+            micro_batch=size,
+            accumulation=per_step // (size * self.replicas),
+            grad_cache=self.on_ipus or share > size,
+            cached_losses=per_step // per_loss if share > size else 1,
+        )
 
 
 class Phase(NamedTuple):

@@ -64,10 +64,16 @@ class RunData:
         return list(filter(None, [None if self.is_from_record else whole.val, whole.test]))
 
 
-def open_run_data(config: TrainConfig, distributed: DistributedContext, resumed: Checkpoint | None = None) -> RunData:
-    if resumed is not None and resumed.split_version < 3:
-        data = _as_it_began(config, resumed)
-        has_history = RunFolder(config.output).inherited.exists()
+def open_run_data(
+    config: TrainConfig,
+    distributed: DistributedContext,
+    folder: RunFolder | None = None,
+    resumed: Checkpoint | None = None,
+) -> RunData:
+    """A `resumed` run comes with its `folder`."""
+    if folder and resumed and resumed.split_version < 3:
+        data = _as_it_began(config, folder, resumed)
+        has_history = folder.inherited.exists()
         return data if has_history else replace(data, inherited=history_of(config.model.init))
     sets = open_data_sets(config.data, config.split_seed)
     report_lost(sets.whole.train, config.data.strict)
@@ -77,7 +83,7 @@ def open_run_data(config: TrainConfig, distributed: DistributedContext, resumed:
     outcome: Partition | FreezeframeError | None = None
     if distributed.is_main:
         try:
-            outcome = (resumed and _saved_partition(RunFolder(config.output), sets)) or _draw(config, sets, inherited)
+            outcome = (resumed and folder and _saved_partition(folder, sets)) or _draw(config, sets, inherited)
         except FreezeframeError as error:
             outcome = error
     outcome = distributed.all_gather_object(outcome)[0]
@@ -101,9 +107,9 @@ def _saved_partition(folder: RunFolder, sets: DataSets) -> Partition | None:
     return partition
 
 
-def _as_it_began(config: TrainConfig, resumed: Checkpoint) -> RunData:
+def _as_it_began(config: TrainConfig, folder: RunFolder, resumed: Checkpoint) -> RunData:
     """For a run of version 1 or 2. Its files may have moved since, or may be read differently now."""
-    recorded = recorded_splits(RunFolder(config.output).splits)
+    recorded = recorded_splits(folder.splits)
     if recorded is None or not resumed.has_data(recorded):
         return _split_by_names(config, resumed.split_version)
     # Those versions read times only from columns called `start` and `end`.

@@ -11,7 +11,7 @@ from typing import Mapping, NamedTuple, Sequence
 
 from freezeframe.batch import FlatBatch
 from freezeframe.core.console import ProgressBar, logger
-from freezeframe.core.errors import DataError, DeviceError, FreezeframeError, TrainingError, some_of
+from freezeframe.core.errors import DataError, DeviceError, FreezeframeError, RemoteError, TrainingError, some_of
 from freezeframe.core.seeding import seed_for
 from freezeframe.core.signals import Interrupted, deferred_signals
 from freezeframe.datasets.catalogue import Catalogue
@@ -22,6 +22,7 @@ from freezeframe.models.dual_encoder import DualEncoder
 from freezeframe.training.callbacks import Callback, Run, watches_steps
 from freezeframe.training.checkpoints import Checkpointer, TrainState
 from freezeframe.training.data import TrainingData
+from freezeframe.training.learners import is_sharded
 from freezeframe.training.learners.base import Learner, PendingLosses
 from freezeframe.training.meter import Meter, mean_losses
 from freezeframe.training.schedule import Phase
@@ -57,7 +58,9 @@ class Trainer(Run):
         self.task, self.schedule, self.distributed = self.data.task, self.data.schedule, self.data.backend.distributed
         self._settings = self.task.config.train
         self._self_check: SelfCheck | None = None  # Until it has passed.
-        if self._settings.self_check and self.data.backend.name != "cpu":
+        backend = self.data.backend
+        # The check needs a whole copy of the network.
+        if self._settings.self_check and backend.name != "cpu" and not is_sharded(self._settings, backend):
             self._self_check = SelfCheck(self.task, self.learner, self.evaluator.embedder, is_resumed=self.step > 0)
         self._meter = Meter()
         self._unread: deque[_Call] = deque()
@@ -83,7 +86,7 @@ class Trainer(Run):
             if self.state.validated_at != self.step:  # For example, it was resumed with a limit that it had passed.
                 self._validate(scheduled=False)
                 self._checkpoint()
-        except (DataError, DeviceError) as error:
+        except (DataError, DeviceError, RemoteError) as error:
             self._checkpoint_after(error)
             raise
         if self._stops_early():

@@ -7,7 +7,7 @@ import sys
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Iterator, Sequence
 
 import numpy as np
 from torch import nn
@@ -25,7 +25,6 @@ class Instances(DistributedContext):
 
     replicas: int = 1  # Over all instances.
     communicator: Any = None
-    before_gathering: Callable[[], None] | None = None  # Where this instance may help others to finish their work.
 
     def all_gather_object(self, value: Value) -> list[Value]:
         if self.before_gathering is not None:
@@ -82,7 +81,7 @@ def find_instances() -> Instances | None:
             f"poprun made this instance {rank} of {count}, but mpi4py finds rank {world.rank} of {world.size}. "
             "It must use the Open MPI that poprun does: pip install --force-reinstall --no-binary mpi4py mpi4py"
         )
-    return Instances(rank, count, popdist.getNumTotalReplicas(), world)
+    return Instances(rank, count, replicas=popdist.getNumTotalReplicas(), communicator=world)
 
 
 def _mpi() -> Any:

@@ -15,6 +15,7 @@ from freezeframe.backends.ipu import sdk
 from freezeframe.batch import FlatBatch
 from freezeframe.core.signals import ignore_signals
 from freezeframe.datasets.loader import Samples, forking_workers
+from freezeframe.datasets.prefetching import with_prefetching
 from freezeframe.torch_internals import stop_workers
 
 _LOADER_MODES = {"sync": "Sync", "async": "Async", "async-rebatched": "AsyncRebatched"}
@@ -30,6 +31,7 @@ def load_batches(
     if len(keys) == 0:  # An asynchronous loader fails if it has no batch to load.
         yield iter(())
         return
+    samples, keys = with_prefetching(samples, keys, micro_batch, workers)
     with sdk.explained("starting its loader"), _no_short_batch_warning(), forking_workers():
         loader = poptorch.DataLoader(
             options,

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Collection, Iterator
 
@@ -11,7 +11,9 @@ import pyarrow as pa
 
 from freezeframe.core import limits
 from freezeframe.core.errors import DataError, first_line
-from freezeframe.core.paths import escape_name, expand
+from freezeframe.core.parallel import map_over_files
+from freezeframe.core.paths import escape_name
+from freezeframe.core.remote.paths import as_path, data_path, entries_in, walk
 from freezeframe.core.text import encoding_of
 from freezeframe.datasets.catalogue import Catalogue, strings
 from freezeframe.datasets.registry import register_dataset
@@ -32,7 +34,9 @@ _NOT_A_CAPTION = re.compile(r"readme|licen[sc]e|notes|requirements", re.IGNORECA
 
 def _pairs_in(folder: Path) -> Iterator[tuple[str, str]]:
     """The names of each clip and of its caption's file. One that is missing is empty."""
-    names = sorted(name for _, _, files in [next(os.walk(folder), ("", [], []))] for name in files if name[0] != ".")
+    names: list[str] = []
+    with suppress(OSError):
+        names = sorted(name for name, is_folder in entries_in(str(folder)) if not is_folder and name[0] != ".")
     texts = {
         name[: -len(suffix)]: name
         for suffix in reversed(_CAPTION_SUFFIXES)
@@ -65,27 +69,31 @@ def _has_pairs(folder: Path) -> bool:
 
 
 def _with_subfolders(top: Path, other_splits: Collection[Path]) -> Iterator[Path]:
-    for folder, names, _ in os.walk(top):
-        names[:] = sorted(name for name in names if name[0] != "." and Path(folder, name) not in other_splits)
-        if _has_pairs(Path(folder)):
-            yield Path(folder)
+    for folder, names, _ in walk(top):
+        names[:] = sorted(name for name in names if name[0] != "." and as_path(folder) / name not in other_splits)
+        if _has_pairs(as_path(folder)):
+            yield as_path(folder)
 
 
 @register_dataset("folder", detect=lambda root: bool(_folders(root)), options=_OPTIONS)
 def open_folder(source: Source, split: Split) -> Catalogue | None:
     """The clips may be in the folder itself, or in folders named for their splits."""
-    root = expand(source.path)
+    root = data_path(source.path)
     every_folder = _folders(root)
     if not every_folder:
         raise DataError(f"{root} holds no clip with a caption in a file of its name, such as a.mp4 with a.txt.")
     name, folders = parts_of_split(source.path, every_folder, split)
     other_splits = {folder.resolve() for folder in split_folders(root)}
+    subfolders = (below for top in folders for below in _with_subfolders(top.resolve(), other_splits))
+    pairs = [(folder, *pair) for folder in subfolders for pair in _pairs_in(folder)]
+    caption_files = [f"{folder}/{caption}" for folder, _, caption in pairs if caption]
+    read = map_over_files(lambda file: _rows_in(as_path(file), source), caption_files, "reading captions", 64)
+    rows_of = dict(zip(caption_files, list(read)))
     rows = []
-    for folder in (below for top in folders for below in _with_subfolders(top.resolve(), other_splits)):
-        for clip, caption in _pairs_in(folder):
-            own = _rows_in(folder / caption, source) if caption else [{}]
-            # A missing clip is reported under the name that both would share.
-            rows += [{**row, "video": escape_name(f"{folder}/{clip or _stem(caption)}")} for row in own]
+    for folder, clip, caption in pairs:
+        # A missing clip is reported under the name that both would share.
+        video = escape_name(f"{folder}/{clip or _stem(caption)}")
+        rows += [{**row, "video": video} for row in rows_of.get(f"{folder}/{caption}", [{}])]
     if not rows:
         return None
     roles = [role for role in _ROLES if role == "caption" or any(role in row for row in rows)]

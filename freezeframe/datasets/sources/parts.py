@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from contextlib import suppress
 from dataclasses import replace
@@ -12,6 +11,8 @@ from typing import Collection, Iterator, Sequence
 
 from freezeframe.core import limits
 from freezeframe.core.errors import DataError
+from freezeframe.core.remote.paths import as_path
+from freezeframe.core.remote.urls import is_url
 from freezeframe.datasets.catalogue import Catalogue, LostPart
 from freezeframe.datasets.split_lists import split_folders
 
@@ -29,7 +30,7 @@ def parts_at(path: Path, suffix: str) -> list[Path]:
         folders = [path, path / "data", path / "shards", *split_folders(path)]
         found = ((folder, list(folder.glob(f"[!.]*{suffix}"))) for folder in folders)
         return [part for folder, present in found for part in expected_parts(folder, present, suffix)]
-    if "{" not in str(path) or path.exists():
+    if "{" not in str(path) or (not is_url(path) and path.exists()):
         return [path]
     from braceexpand import braceexpand
 
@@ -40,7 +41,7 @@ def parts_at(path: Path, suffix: str) -> list[Path]:
     except ValueError:
         raise DataError(f"{path} does not exist, and its braces do not match.") from None
     _require_few(path, len(names))
-    return [Path(name) for name in names]
+    return [as_path(name) for name in names]
 
 
 def expected_parts(folder: Path, present: Sequence[Path], suffix: str) -> list[Path]:
@@ -66,7 +67,7 @@ def _missing_by_companions(folder: Path, stems: Collection[str]) -> Iterator[str
     """A gap in the numbers alone shows nothing, because people move shards aside to make a split of them."""
     shapes = set(map(_shape, stems))
     with suppress(OSError):
-        for match in filter(None, map(_COMPANION.fullmatch, os.listdir(folder) if stems else [])):  # noqa: PTH208
+        for match in filter(None, (_COMPANION.fullmatch(path.name) for path in (folder.iterdir() if stems else []))):
             if match[1] not in stems and _shape(match[1]) in shapes:
                 yield match[1]
 
@@ -83,7 +84,7 @@ def _require_few(path: Path, count: int) -> None:
 def unreadable(path: Path, error: OSError) -> LostPart:
     if not isinstance(error, FileNotFoundError):
         return LostPart(str(path), f"it cannot be read ({error.strerror or error})")
-    if path.suffix == ".tar" and any(os.path.lexists(f"{path.with_suffix('')}{end}") for end in COMPRESSED_SUFFIXES):
+    if path.suffix == ".tar" and any(path.with_name(path.stem + end).exists() for end in COMPRESSED_SUFFIXES):
         return LostPart(str(path), "it is there only compressed, and must be decompressed")
     return LostPart(str(path), "it does not exist")
 

@@ -49,6 +49,7 @@ class Fields(NamedTuple):
     video: str | None = None
     caption: str | None = None
     group: str | None = None
+    needs_captions: bool = True
 
 
 class Record(NamedTuple):
@@ -155,6 +156,8 @@ class Samples:
         runs = [_without_copies(list(run)) for _, run in groupby(self._files, key=lambda file: file.sample)]
         repeated = _repeated_names(file for run in runs for file in run)
         samples = _group(runs, is_joined=bool(repeated))
+        if not self._fields.needs_captions:
+            return self._uncaptioned_clips(samples)
         has_usual_captions = any(self._usual_captions(sample) for sample in samples)
         with_video = {_key_of(file.name) for file in self._files if file.is_video and not _is_auxiliary(file.field)}
         general = _general_records(samples)
@@ -181,6 +184,19 @@ class Samples:
                 clip = Clip(name, entries, frames, captions, *_origin(name, record))
                 found.append((_rank(files[0], media), clip))
         return [clip for _, clip in sorted(found, key=lambda pair: pair[0])]
+
+    def _uncaptioned_clips(self, samples: Sequence[Sequence[File]]) -> list[Clip]:
+        """Every sample's clip, with no captions. In a plain archive, `a.1.mp4` and `a.2.mp4` are two of them."""
+        clips = []
+        for sample in samples:
+            name, media = sample[0].sample, [file for file in sample if file.is_media]
+            videos = [file for file in media if file.is_video and not _is_auxiliary(file.field)]
+            if videos and len(media) == len(sample) and not self._fields.video:
+                choices = [("", [video]) for video in videos]
+            else:
+                choices = [self._choose_media(name, media)] if media else []
+            clips += [Clip(name, [file.entry for file in files], frames, (), "", "") for frames, files in choices]
+        return clips
 
     def _lose(self, sample: str, what: str) -> None:
         self._lost.setdefault(what, []).append(sample)

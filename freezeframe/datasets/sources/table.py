@@ -16,10 +16,19 @@ from freezeframe.core.clips import ClipRef
 from freezeframe.core.console import warn_once
 from freezeframe.core.errors import DataError, some_of
 from freezeframe.core.fingerprints import file_state
-from freezeframe.core.paths import expand, unescape_name
-from freezeframe.datasets.catalogue import Catalogue, LostPart, collect_strings, require_caption, strings, texts_of
-from freezeframe.datasets.locating import locate, locate_rows
-from freezeframe.datasets.registry import register_dataset, require_local, tables_in
+from freezeframe.core.paths import unescape_name
+from freezeframe.core.remote.paths import data_path
+from freezeframe.datasets.catalogue import (
+    NO_CAPTION,
+    Catalogue,
+    LostPart,
+    collect_strings,
+    require_caption,
+    strings,
+    texts_of,
+)
+from freezeframe.datasets.locating import locate, locate_rows, require_allowed
+from freezeframe.datasets.registry import register_dataset, tables_in
 from freezeframe.datasets.settings import Source, Split
 from freezeframe.datasets.split_lists import SPLIT_NAMES, read_split_lists, rows_in_list, rows_of_split
 from freezeframe.datasets.tables import DELIMITED_SUFFIXES, read_table
@@ -43,7 +52,7 @@ _OPTIONS = ["videos", "metadata", "video_column", "caption_column", "group_colum
 )
 def open_table(source: Source, split: Split) -> Catalogue | None:
     """Without a `split` column or split lists, a table is all one split, `train`, whatever role it is given."""
-    path = expand(source.path)
+    path = data_path(source.path)
     folder = path if path.is_dir() else path.parent
     if path.is_dir():
         tables = tables_in(option_folder(source, "metadata") or path)
@@ -73,12 +82,16 @@ def _video_folders(source: Source, folder: Path) -> list[Path]:
 def read_captions(path: Path, source: Source) -> Table:
     """Its videos and captions, and any times, splits, negatives, groups and other columns that the source names."""
     video, caption = VIDEO.named(source.video_column), CAPTION.named(source.caption_column)
+    caption = replace(caption, required=source.needs_captions)
     columns: tuple[Column, ...] = (video, caption, _SPLIT, _MAYBE_SPLIT, NEGATIVE, GROUP.named(source.group_column))
     columns += Column.others(source.columns)
     table = _read_cached(path, columns, source.encoding, source.sheet, TimeOptions.of(source), file_state(path))
-    if path.suffix.lower() in DELIMITED_SUFFIXES:
+    if path.suffix.lower() in DELIMITED_SUFFIXES and "caption" in table:
         _require_closed_quotes(path, table["caption"], _video_folders(source, path.parent))
-    return table
+    if source.needs_captions:
+        return table
+    table = rows_where(table, pc.not_equal(table["video"], ""))
+    return {**table, "caption": strings(pa.repeat(NO_CAPTION, len(table["video"])))}
 
 
 @lru_cache(maxsize=2)
@@ -130,10 +143,7 @@ def complete_rows(name: str, table: Table) -> tuple[Table, tuple[LostPart, ...]]
     return rows_where(table, is_complete), lost
 
 
-def _require_local(name: str, table: Table) -> None:
-    remote = table["video"].filter(pc.match_substring_regex(table["video"], r"^\w\w+://"))
-    if len(remote):
-        raise DataError(f"{name} has the address {remote[0]} for a video. Download it, and give its path.")
+def _require_no_windows_path(name: str, table: Table) -> None:
     windows = table["video"].filter(pc.match_substring_regex(table["video"], r"^([A-Za-z]:|\\)\\"))
     if len(windows):
         raise DataError(f"{name} has the Windows path {windows[0]}. Make paths relative to the table or data.videos.")
@@ -142,7 +152,8 @@ def _require_local(name: str, table: Table) -> None:
 def catalogue_of(name: str, table: Table, folders: Sequence[Path], lost: tuple[LostPart, ...] = ()) -> Catalogue:
     """From rows whose videos are named relative to one of `folders`."""
     table, incomplete = complete_rows(name, table)
-    _require_local(name, table)
+    _require_no_windows_path(name, table)
+    require_allowed(name, table["video"], folders)
     table, keys = locate_rows(table, folders)
     return catalogue_at(name, table, keys, lost + incomplete)
 
@@ -188,7 +199,6 @@ def _with_times(name: str, paths: pa.Array, table: Table) -> pa.Array:
 def option_folder(source: Source, option: str) -> Path | None:
     """The folder that `videos` or `metadata` names, if set."""
     value = getattr(source, option)
-    if value is not None and not expand(value).is_dir():
-        require_local(value)
+    if value is not None and not data_path(value).is_dir():
         raise DataError(f"The {option} folder {value} does not exist.")
-    return None if value is None else expand(value)
+    return None if value is None else data_path(value)

@@ -3,114 +3,65 @@
 from __future__ import annotations
 
 import json
-import os
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import BinaryIO, Callable, Iterator, Sequence
+from typing import Iterator, Sequence
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from freezeframe.core.archives import Member
-from freezeframe.core.console import ProgressBar
-from freezeframe.core.errors import DataError, StorageError, some_of
-from freezeframe.core.fingerprints import fingerprint_text
-from freezeframe.core.paths import cache_folder, escape_name, expand
-from freezeframe.core.tars import Entry, quick_state, read_entries, sampled_checksum
-from freezeframe.datasets.catalogue import Catalogue, LostPart, join_chunks, strings
+from freezeframe.core.errors import DataError, some_of
+from freezeframe.core.remote.paths import data_path
+from freezeframe.core.states import open_whole_file
+from freezeframe.core.tars import Entry, read_entries
+from freezeframe.datasets.catalogue import Catalogue, Looks, LostPart, join_chunks
 from freezeframe.datasets.registry import register_dataset
 from freezeframe.datasets.settings import Source, Split
 from freezeframe.datasets.sources.parts import COMPRESSED_SUFFIXES, expected_parts, parts_at, unreadable, with_lost
 from freezeframe.datasets.sources.samples import NO_CAPTION, Clip, Fields, Samples, pairs_caption
+from freezeframe.datasets.sources.shard_listings import (
+    TEXT_COLUMNS,
+    Listed,
+    ListShards,
+    each_listing,
+    list_shards,
+    listing_of,
+)
 from freezeframe.datasets.split_lists import parts_of_split
-from freezeframe.storage.parquet import open_parquet, read_parquet, write_parquet
+from freezeframe.storage.parquet import open_parquet
 
-_LISTING_VERSION = 4  # Raise it when the cached listing of a shard changes.
-_COLUMNS = ("video", "caption", "group", "source")
 _OPTIONS = ["video_column", "caption_column", "group_column"]
 # To tell shards from an archive of videos. A sample's caption may follow many frames.
 _SHARDS_PROBED = 3
 _MEMBERS_PROBED = 5000
 
 
-def _listing(samples: Samples, path_of: Callable[[Clip], str], faults: Sequence[str]) -> pa.Table:
-    """A row for each caption. Its metadata says what the shard loses."""
-    clips = samples.clips()
-    paths = (escape_name(path_of(clip)) for clip in clips)
-    rows = [(path, text, clip.group, clip.source) for path, clip in zip(paths, clips) for text in clip.captions]
-    columns = {name: strings([row[index] for row in rows]) for index, name in enumerate(_COLUMNS)}
-    summary = {"faults": [*faults, *samples.faults()], "has_groups": samples.has_groups}
-    return pa.table(columns, metadata={"summary": json.dumps(summary)})
-
-
-def _scan_shard(shard: Path, fields: Fields) -> pa.Table:
-    """Reads every header and caption, and a few kilobytes of each video."""
-    samples = Samples(shard, fields)
-    faults: list[str] = []
-    with shard.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        for entry in read_entries(file, faults=faults):
-            samples.add(entry, partial(_read_whole, file, entry, size))
-        return _listing(samples, partial(_member_path, shard, file), faults)
-
-
-def _read_whole(file: BinaryIO, entry: Entry, shard_size: int) -> bytes:
-    """Empty if the shard ends within it, because half a caption would pass for a whole one."""
-    return os.pread(file.fileno(), entry.size, entry.offset) if entry.offset + entry.size <= shard_size else b""
-
-
-def _member_path(shard: Path, file: BinaryIO, clip: Clip) -> str:
-    checksum = sampled_checksum(file, clip.entries)
-    if not clip.frames:
-        (entry,) = clip.entries
-        return Member(str(shard), entry.offset, entry.size, entry.name, checksum).path
-    start, size = min(entry.header for entry in clip.entries), sum(entry.size for entry in clip.entries)
-    member = Member(str(shard), start, size, clip.sample, checksum)
-    return member._replace(frames=f".{clip.frames}", frame_count=len(clip.entries)).path
-
-
-def _list_shard(shard: Path, fields: Fields) -> pa.Table:
-    """Cached, because scanning a shard takes a seek for each of its members. A new listing replaces the old one."""
-    state = quick_state(shard)
-    key = fingerprint_text([json.dumps([_LISTING_VERSION, str(shard), fields])])
-    cached = cache_folder() / "shards" / f"{key}.parquet"
-    with suppress(OSError, KeyError, pa.ArrowException):
-        table = read_parquet(cached)
-        if table.schema.metadata[b"state"].decode() == state:
-            return table
-    table = _scan_shard(shard, fields)
-    with suppress(StorageError):  # Without a cache, opening is only slower.
-        write_parquet(cached, table.replace_schema_metadata({**table.schema.metadata, b"state": state}))
-    return table
-
-
-def _catalogue(
-    name: str, source: Source, split: Split, shards: Sequence[Path], list_shard: Callable[[Path, Fields], pa.Table]
-) -> Catalogue:
-    fields = Fields(source.video_column, source.caption_column, source.group_column)
-    chunks: dict[str, list[pa.Array]] = {column: [] for column in _COLUMNS}
+def _catalogue(name: str, source: Source, split: Split, shards: Sequence[Path], list_shards: ListShards) -> Catalogue:
+    fields = Fields(source.video_column, source.caption_column, source.group_column, source.needs_captions)
+    chunks: dict[str, list[pa.Array]] = {column: [] for column in TEXT_COLUMNS}
+    probes, are_no_videos = [np.empty(0, np.uint64)], [np.empty(0, bool)]
     lost = []
     has_groups = False
-    with ProgressBar("listing shards", len(shards)) as bar:
-        for shard in shards:
-            bar.advance()
-            try:
-                table = list_shard(shard, fields)
-            except OSError as error:
-                lost.append(unreadable(shard, error))
-                continue
-            summary = json.loads(table.schema.metadata[b"summary"])
-            lost += [LostPart(str(shard), fault) for fault in summary["faults"]]
-            has_groups |= summary["has_groups"]
-            for column in _COLUMNS:
-                chunks[column] += table[column].chunks
-    videos, captions, groups, sources = (join_chunks(chunks[column]) for column in _COLUMNS)
+    for shard, table in zip(shards, list_shards(shards, fields)):
+        if isinstance(table, OSError):
+            lost.append(unreadable(shard, table))
+            continue
+        summary = json.loads(table.schema.metadata[b"summary"])
+        lost += [LostPart(str(shard), fault) for fault in summary["faults"]]
+        has_groups |= summary["has_groups"]
+        for column in TEXT_COLUMNS:
+            chunks[column] += table[column].chunks
+        probes.append(table["probe"].to_numpy())
+        are_no_videos.append(table["is_no_video"].to_numpy())
+    videos, captions, groups, sources = (join_chunks(chunks[column]) for column in TEXT_COLUMNS)
     if fields.group and len(videos) and not has_groups:
         raise DataError(f"No sample of {name} has the key '{fields.group}' (data.group_column) in its JSON.")
-    catalogue = replace(Catalogue.from_rows(name, videos, captions), groups=_groups(groups, sources))
+    looks = Looks(videos, np.concatenate(probes), np.concatenate(are_no_videos))
+    catalogue = replace(Catalogue.from_rows(name, videos, captions), groups=_groups(groups, sources), looks=(looks,))
     if not lost or len(catalogue) or not all(f" have {NO_CAPTION}: " in part.reason for part in lost):
         return with_lost(catalogue, lost)
     if split == "test":  # Its captions may be withheld, which must not keep a run from training.
@@ -130,13 +81,13 @@ def _groups(groups: pa.Array, sources: pa.Array) -> pa.Array | None:
 def _is_shard(path: Path) -> bool:
     if path.name.endswith(COMPRESSED_SUFFIXES):
         raise DataError(f"{path} is compressed, so it cannot be read in place. Decompress it to a .tar file.")
-    return path.suffix == ".tar" and any(map(Path.is_file, parts_at(path, ".tar")))
+    return path.suffix == ".tar" and any(part.is_file() for part in parts_at(path, ".tar"))
 
 
 def _first_names(shard: Path) -> list[str]:
     """Those of its members up to the first caption, or else of many. It is empty if the shard cannot be read."""
     names: list[str] = []
-    with suppress(OSError), shard.open("rb") as file:
+    with suppress(OSError), open_whole_file(str(shard)) as file:
         entries = read_entries(file)
         while len(names) < _MEMBERS_PROBED and not pairs_caption(names):
             more = [entry.name for entry in islice(entries, len(names) + 16)]
@@ -154,10 +105,10 @@ def _holds_shards(folder: Path) -> bool:
 
 @register_dataset("webdataset", _holds_shards, _OPTIONS, detect_file=_is_shard)
 def open_webdataset(source: Source, split: Split) -> Catalogue | None:
-    name, shards = parts_of_split(source.path, parts_at(expand(source.path), ".tar"), split)
+    name, shards = parts_of_split(source.path, parts_at(data_path(source.path), ".tar"), split)
     real_folders = {folder: folder.resolve() for folder in {shard.parent for shard in shards}}
     shards = [real_folders[shard.parent] / shard.name for shard in shards]
-    return _catalogue(name, source, split, shards, _list_shard) if shards else None
+    return _catalogue(name, source, split, shards, list_shards) if shards else None
 
 
 def _numbered_folders(root: Path) -> list[Path]:
@@ -171,7 +122,12 @@ def _is_video2dataset(root: Path) -> bool:
     )
 
 
+def _list_folders(folders: Sequence[Path], fields: Fields) -> Iterator[pa.Table | OSError]:
+    return each_listing(partial(_list_folder, fields=fields), folders)
+
+
 def _list_folder(folder: Path, fields: Fields) -> pa.Table:
+    folder.stat()  # A bucket lists a folder that is gone as an empty one.
     samples = Samples(folder, fields)
     paths = sorted(folder.iterdir())
     for path in paths:
@@ -182,7 +138,7 @@ def _list_folder(folder: Path, fields: Fields) -> pa.Table:
     faults = []
     if gone := sorted(set(_downloaded_keys(folder)).difference(path.name.partition(".")[0] for path in paths)):
         faults.append(f"{len(gone):,} sample(s) that {folder.name}.parquet lists are gone: {some_of(gone)}")
-    return _listing(samples, partial(_file_path, folder), faults)
+    return listing_of(samples, lambda clip: Listed(_file_path(folder, clip)), faults)
 
 
 def _downloaded_keys(folder: Path) -> Iterator[str]:
@@ -203,6 +159,6 @@ def open_video2dataset(source: Source, split: Split) -> Catalogue | None:
     """Its output format `files`: a numbered folder for each shard."""
     if split != "train":
         return None
-    root = expand(source.path).resolve()
+    root = data_path(source.path).resolve()
     folders = expected_parts(root, _numbered_folders(root), "")
-    return _catalogue(source.path, source, split, folders, _list_folder)
+    return _catalogue(source.path, source, split, folders, _list_folders)

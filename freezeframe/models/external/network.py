@@ -92,6 +92,9 @@ class ExternalNetwork(SharedNetwork, ABC):
         inputs = map_tensors(lambda tensor: tensor.to(device), self.processor.example(modality))
         return trace_stages(self.module, lambda: self.embed(modality, inputs), excluded)
 
+    def forget_parameters(self) -> None:
+        self._stages = {}
+
     def is_frozen(self) -> bool:
         return not any(parameter.requires_grad for parameter in self.parameters())
 

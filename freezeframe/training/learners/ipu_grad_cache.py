@@ -71,7 +71,7 @@ class GradCacheLearner(IpuLearner):
     def _embeddings_shape(self) -> tuple[int, int, int]:
         """Of one micro-batch: (captions, clips and any hard negatives; B; E)."""
         kinds = 3 if self._shape.has_negatives else 2
-        return kinds, self._settings.batch_size, self._host.network.architecture.embed_dim
+        return kinds, self._task.layout.micro_batch, self._host.network.architecture.embed_dim
 
     def _step(self, batch: FlatBatch, seed: int, lr_factor: float) -> Tensor:
         inputs = [batch[key] for key in self._module.keys]
@@ -131,5 +131,5 @@ class GradCacheLearner(IpuLearner):
         distributed = self._target.distributed
         instances = distributed.all_gather_object(map_tensors(lambda tensor: tensor.detach().clone(), own))
         instances[distributed.rank] = own
-        sizes = (distributed.world_size, self._settings.accumulation, -1)
+        sizes = (distributed.world_size, self._task.layout.accumulation, -1)
         return map_tensors(lambda rows: rows.unflatten(0, sizes).transpose(0, 1).flatten(0, 2), concatenate(instances))

@@ -112,15 +112,15 @@ class IpuLearner(Learner[IpuBackend]):
         return load_batches(options, samples, keys, task.layout.micro_batch, workers, mode)
 
     def _compile(self, shape: SampleShape, state: State | None) -> None:
-        settings, target, ipu = self._settings, self._target, self._target.ipu
+        target, ipu = self._target, self._target.ipu
         self._shape = shape
         self._memory_bank = self._host.new_memory_bank()
         pipeline = pipeline_for(replace(self._task, shape=shape), ipu, target.local_replicas)
-        options = target.training_options(settings.accumulation, pipeline.memory_proportion)
+        options = target.training_options(self._task.layout.accumulation, pipeline.memory_proportion)
         options.randomSeed(seed_for("ipu", self._host.seed))
         target.cache_executable(options, self._fingerprint_constants)
         self._micro_batches = ipu.device_iterations * options.Training.gradient_accumulation * target.local_replicas
-        example = self._example_batch(self._micro_batches * settings.batch_size)
+        example = self._example_batch(self._micro_batches * self._task.layout.micro_batch)
         self._module = self._new_module(list(example), pipeline.placement)
         self._optimizer = self._new_optimizer()
         if state is not None:
@@ -143,7 +143,7 @@ class IpuLearner(Learner[IpuBackend]):
         return list(batch.values())
 
     def _fingerprint_constants(self) -> str:
-        flat = self._example_batch(self._settings.batch_size)
+        flat = self._example_batch(self._task.layout.micro_batch)
         batch, bank = Batch.from_flat(flat), self._host.new_memory_bank()
         return fingerprint_constants(self._host, flat.values(), lambda probe: probe.train()(probe.encode(batch), bank))
 

@@ -73,8 +73,7 @@ class TorchLearner(Learner[Backend]):
     def __init__(self, task: Task, backend: Backend, frames: int, state: State | None) -> None:
         settings, device, width = task.config.train, backend.device, task.model.architecture.video.width
         self.precision = precision = device.resolve_precision(settings.precision, width)
-        # The compiler chooses its own matmuls.
-        kernels = Kernels() if settings.compile else device.kernels(precision, width, backend.settings.products, True)
+        kernels = self._choose_kernels(task, backend)
         if settings.recompute:
             kernels = replace(kernels, run_block=partial(checkpoint, use_reentrant=False))
         self.matmul_library = cpu_kernels.describe(kernels)
@@ -86,9 +85,9 @@ class TorchLearner(Learner[Backend]):
         self._clip_norm = settings.clip_norm
         self._frozen_batch_size = settings.frozen_batch
         encode = _Encode(objective, device, precision, settings.frozen_batch)
-        self._model = parallelize(encode, self._distributed, settings.compile)
+        self._model = self._parallelize(encode, settings.compile)
 
-        groups = parameter_groups(objective, task.model.new_parameters, settings)
+        groups = self._parameter_groups(task)
         self._peak_lrs = [group["lr"] for group in groups]
         self._parameters = [parameter for group in groups for parameter in group["params"]]
         fused = self._device.has_fused_adamw or None
@@ -103,6 +102,19 @@ class TorchLearner(Learner[Backend]):
         self._memory_banks = [bank.to(self._device.torch_device) for bank in banks if bank is not None]
         if state is not None:
             self._load_state(state)
+
+    def _choose_kernels(self, task: Task, backend: Backend) -> Kernels:
+        if task.config.train.compile:  # The compiler chooses its own matmuls.
+            return Kernels()
+        return backend.device.kernels(
+            self.precision, task.model.architecture.video.width, backend.settings.products, True
+        )
+
+    def _parallelize(self, encode: nn.Module, compiles: bool) -> ParallelModel:
+        return parallelize(encode, self._distributed, compiles)
+
+    def _parameter_groups(self, task: Task) -> list[dict[str, Any]]:
+        return parameter_groups(self._objective, task.model.new_parameters, task.config.train)
 
     @staticmethod
     def batches(
@@ -127,8 +139,7 @@ class TorchLearner(Learner[Backend]):
         with self._kernels.applied_to(self._objective):
             for start in range(0, len(micro_batches), per_step):
                 step = slice(start, start + per_step)
-                backward = self._backward_grad_cache if self._layout.grad_cache and per_step > 1 else self._backward
-                terms = backward(micro_batches[step], seeds[step])
+                terms = self._backward(micro_batches[step], seeds[step])
                 gradient_norm = self._update()
                 # The trainer checks only the loss, so a gradient that is not finite must show there.
                 loss = total_loss(terms).masked_fill(~gradient_norm.isfinite(), torch.nan)
@@ -136,21 +147,28 @@ class TorchLearner(Learner[Backend]):
         return PendingLosses(list(terms), self._device.download(torch.stack(losses).mean(dim=0)))
 
     def _backward(self, micro_batches: list[Batch], seeds: list[int]) -> LossTerms:
-        """Gradient accumulation: each micro-batch has a loss of its own. Returns the mean of each term."""
-        count = len(micro_batches)
+        """Gradient accumulation over a step's losses. Returns the mean of each term."""
+        count = self._layout.cached_losses if self._layout.grad_cache else len(micro_batches)
+        size = len(micro_batches) // count
         all_terms = []
-        for number, (micro_batch, seed) in enumerate(zip(micro_batches, seeds)):
-            with self._gradient_sync(number == count - 1):
-                terms = self._loss_terms(self._encode(micro_batch, seed), number)
-                self._scaler.scale(total_loss(terms) / count).backward()
+        for number in range(count):
+            own, ends_step = slice(number * size, (number + 1) * size), number == count - 1
+            if size > 1:
+                terms = self._backward_grad_cache(micro_batches[own], seeds[own], count, ends_step)
+            else:
+                with self._gradient_sync(ends_step):
+                    terms = self._loss_terms(self._encode(micro_batches[number], seeds[number]), number)
+                    self._scaler.scale(total_loss(terms) / count).backward()
             all_terms.append({name: term.detach() for name, term in terms.items()})
         return _mean_terms(all_terms)
 
-    def _backward_grad_cache(self, micro_batches: list[Batch], seeds: list[int]) -> LossTerms:
+    def _backward_grad_cache(
+        self, micro_batches: list[Batch], seeds: list[int], losses: int, ends_step: bool
+    ) -> LossTerms:
         """GradCache (Gao et al., 2021): one loss over all micro-batches, in the memory of one.
 
         It encodes all without a graph, and takes the loss's gradient for each output. Then it encodes each again,
-        and passes that gradient on into the model. A frozen backbone runs only once.
+        and passes that gradient on into the model. A frozen backbone runs only once. It is one of a step's `losses`.
         """
         with torch.no_grad():
             micro_batches = [self._with_frozen_features(*pair) for pair in zip(micro_batches, seeds)]
@@ -159,19 +177,19 @@ class TorchLearner(Learner[Backend]):
         pairs = concatenate([encoded.pairs for encoded in cached])
         terms = self._loss_terms(Encoded(pairs, _mean_terms([encoded.local_terms for encoded in cached])), 0)
         # The loss also uses some parameters directly, such as the temperature and any of its own.
-        loss = self._scaler.scale(total_loss(terms))
+        loss = self._scaler.scale(total_loss(terms) / losses)
         gradients = torch.autograd.grad(loss, [*outputs, *self._parameters], allow_unused=True)
         per_micro_batch = len(outputs) // len(micro_batches)
         for number, (micro_batch, seed) in enumerate(zip(micro_batches, seeds)):
             is_last = number == len(micro_batches) - 1
-            with self._gradient_sync(is_last):
+            with self._gradient_sync(is_last and ends_step):
                 values = _outputs(self._encode(micro_batch, seed))
                 if is_last:  # Those parameters get their gradient once, in the pass in which DDP reduces it.
                     values += self._parameters
                 own_gradients = gradients[number * per_micro_batch :]
                 products = [(value * grad).sum() for value, grad in zip(values, own_gradients) if grad is not None]
                 torch.stack(products).sum().backward()
-        return {name: term.detach() for name, term in terms.items()}
+        return terms
 
     def _encode(self, micro_batch: Batch, seed: int) -> Encoded:
         """The same seed gives the same dropout, and drops the same patches."""
@@ -194,9 +212,15 @@ class TorchLearner(Learner[Backend]):
 
     def _loss_terms(self, encoded: Encoded, micro_batch_number: int) -> LossTerms:
         if self._layout.gathers_negatives and isinstance(self._distributed, TorchDistributed):
-            encoded = encoded._replace(pairs=map_tensors(self._distributed.all_gather_with_grad, encoded.pairs))
+            encoded = encoded._replace(pairs=map_tensors(partial(self._gather, self._distributed), encoded.pairs))
         banks = self._memory_banks
         return self._objective(encoded, banks[micro_batch_number % len(banks)] if banks else None)
+
+    def _gather(self, distributed: TorchDistributed, own: Tensor) -> Tensor:
+        """All samples of a loss, in the order in which one process would have them, and a memory bank keep them."""
+        gathered = distributed.all_gather_with_grad(own)
+        size = self._layout.micro_batch * self._layout.replicas // distributed.world_size
+        return gathered.unflatten(0, (distributed.world_size, -1, size)).transpose(0, 1).flatten(0, 2)
 
     def _gradient_sync(self, enabled: bool) -> ContextManager[object]:
         """DDP reduces gradients only in a step's last backward pass."""
@@ -246,7 +270,8 @@ class TorchLearner(Learner[Backend]):
         moments = {}
         for number, parameter in enumerate(self._parameters):
             if f"step/{names[parameter]}" in state:
-                moments[number] = {key: state[f"{key}/{names[parameter]}"].clone() for key in _ADAM_STATE}
+                saved = {key: state[f"{key}/{names[parameter]}"] for key in _ADAM_STATE}
+                moments[number] = {key: self._own_part(value, parameter) for key, value in saved.items()}
         self._optimizer.load_state_dict({**self._optimizer.state_dict(), "state": moments})
         self._steps_when_loaded = self._optimizer_steps()
         for number, bank in enumerate(self._memory_banks):
@@ -254,6 +279,10 @@ class TorchLearner(Learner[Backend]):
         if "loss_scale" in state and self._scaler.is_enabled():
             scale, streak = state["loss_scale"].tolist()
             self._scaler.load_state_dict({**self._scaler.state_dict(), "scale": scale, GROWTH_TRACKER: int(streak)})
+
+    def _own_part(self, saved: Tensor, parameter: Tensor) -> Tensor:
+        """What this process keeps of one of a parameter's moments, or of its count of steps."""
+        return saved.clone()
 
     def close(self) -> None:
         self._optimizer.state.clear()

@@ -1,0 +1,1 @@
+"""Object storage, through fsspec. docs/remote.md says what users see of it."""

@@ -1,0 +1,1 @@
+"""`freezeframe embed`: plain vectors of a whole collection, as Parquet files."""
