@@ -64,12 +64,13 @@ class Server:
 
 
 @contextmanager
-def s3_server(folder):
+def s3_server(folder, is_public=False):
     parts = ("master", "volume", "filer", "s3")
     ports = iter(free_ports(2 * len(parts)))
     port_of = {f"{part}.port{kind}": next(ports) for part in parts for kind in ("", ".grpc")}
     user = {"name": "test", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
-    (folder / "users.json").write_text(json.dumps({"identities": [user]}))
+    anybody = [{"name": "anonymous", "actions": ["Read"]}] if is_public else []
+    (folder / "users.json").write_text(json.dumps({"identities": [user, *anybody]}))
     command = ["weed", "server", "-s3", "-s3.config=users.json", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
     command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=512", "-volume.max=100"]
     command += ["-s3.port.iceberg=0", "-s3.localSocket=s3.sock", "-filer.localSocket=filer.sock"]

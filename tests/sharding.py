@@ -4,6 +4,9 @@ import csv
 import io
 import tarfile
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
 from freezeframe.core.archives import open_file
 from freezeframe.datasets import Source
 from freezeframe.datasets.opening import open_split
@@ -52,4 +55,12 @@ def pack(table, folder, count=3, with_captions=True):
             members.append((name, (table.parent / name).read_bytes()))
             members += [(name.replace(".mp4", ".txt"), captions[name])] if with_captions else []
         write_shard(folder / f"{shard:03d}.tar", members)
+    return folder
+
+
+def as_parquet(clips, folder):
+    folder.mkdir()
+    files = sorted(clips.parent.glob("*.mp4"))
+    rows = {"video": [file.read_bytes() for file in files], "caption": [file.stem for file in files]}
+    pq.write_table(pa.table(rows), folder / "train-0.parquet", row_group_size=5)
     return folder

@@ -18,8 +18,7 @@ import freezeframe
 from freezeframe.core.errors import ConfigError, DataError, StorageError
 from freezeframe.embedding.parts import Item, parts_of
 from tests import tiny, videos
-from tests.sharding import pack, write_shard
-from tests.test_remote import as_parquet
+from tests.sharding import as_parquet, pack, write_shard
 from tests.tiny import assert_same
 
 QUIET = ["data.workers=0"]
@@ -135,13 +134,14 @@ def test_texts(trained, content):
     assert_same(torch.tensor(rows["embedding"]), freezeframe.load(trained).encode_text(rows["text"]), atol=1e-5)
 
 
-def test_changes_cost_only_their_own_parts_and_nothing_is_dropped_unasked(table, trained, siglip):
+def test_changes_cost_only_their_own_parts_and_nothing_is_dropped_unasked(table, trained, siglip, monkeypatch):
+    monkeypatch.setattr("freezeframe.embedding.parts._SMALLEST_PART", 1)
     folder = table.parent
     embed(trained, folder)
     videos.write(folder / "clip04.mp4", 30)
     (folder / "new.mp4").write_bytes(b"<html>")
     result = embed(trained, folder)
-    assert 0 < result["added"] < 24 == result["added"] + result["kept"]
+    assert (result["added"], result["kept"]) == (1, 23)
     assert [Path(clip["path"]).name for clip in result["skipped"]] == ["new.mp4"]
     assert embed(trained, folder) == {**result, "added": 0, "kept": 24}
     (folder / "new.mp4").unlink()

@@ -10,8 +10,6 @@ import threading
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -27,7 +25,7 @@ from freezeframe.datasets.content import are_no_videos, file_probes
 from freezeframe.datasets.prefetching import with_prefetching
 from freezeframe.media.reading import Reader
 from tests import buckets, tiny, videos
-from tests.sharding import losses_of, opened, pack, rows_of, write_shard
+from tests.sharding import as_parquet, losses_of, opened, pack, rows_of, write_shard
 from tests.tiny import assert_same, last_weights
 
 pytestmark = pytest.mark.xdist_group("s3")
@@ -57,14 +55,6 @@ def jpeg(number):
 
 def as_table(clips, folder):
     return shutil.copytree(clips.parent, folder) / "captions.csv"
-
-
-def as_parquet(clips, folder):
-    folder.mkdir()
-    files = sorted(clips.parent.glob("*.mp4"))
-    rows = {"video": [file.read_bytes() for file in files], "caption": [file.stem for file in files]}
-    pq.write_table(pa.table(rows), folder / "train-0.parquet", row_group_size=5)
-    return folder
 
 
 def as_pairs(clips, folder):

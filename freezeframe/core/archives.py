@@ -155,12 +155,12 @@ def open_file(path: str | Path) -> BinaryIO:
     if member is None:
         return open_whole_file(str(path))
     tar, entries = locate(member)
-    return open_entries(open_whole_file(tar), entries)
+    return io.BufferedReader(_MemberFile(open_whole_file(tar), entries, closes_shard=True), _BUFFER_BYTES)
 
 
-def open_entries(shard: BinaryIO, entries: Sequence[Entry], closes_shard: bool = True) -> BinaryIO:
-    """Their bytes as one file."""
-    return io.BufferedReader(_MemberFile(shard, entries, closes_shard), _BUFFER_BYTES)
+def view_of(shard: BinaryIO, entries: Sequence[Entry]) -> BinaryIO:
+    """Their bytes as one file, which reads no more of the open shard than it is asked for."""
+    return io.BufferedReader(_MemberFile(shard, entries, closes_shard=False), buffer_size=1)
 
 
 def copy_out(path: str, target: Path) -> Path:

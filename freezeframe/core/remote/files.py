@@ -14,7 +14,7 @@ from freezeframe.core.remote.objects import Status
 # From a position and the number of bytes wanted there, to some bytes that include that position, and their start.
 Fetch = Callable[[int, int], Tuple[int, bytes]]
 
-_WINDOW_BYTES = 8 << 10
+_WINDOW_BYTES = 2 << 10  # It holds a tar member's headers.
 _BLOCK_BYTES = 1 << 20
 _REQUEST_BYTES = 4 << 20  # A longer range takes several requests, so that a fault repeats little and memory is bounded.
 
@@ -82,7 +82,7 @@ def open_fetching(url: str, size: int, fetch: Fetch) -> Any:
 class _FetchingFile(io.BufferedIOBase):
     """It keeps its last few fetches, since a parser often goes back to a header."""
 
-    _FETCHES_KEPT = 4
+    _FETCHES_KEPT = 6
 
     def __init__(self, name: str, size: int, fetch: Fetch) -> None:
         self.name = name

@@ -12,7 +12,7 @@ from typing import BinaryIO, Callable, Iterator, NamedTuple, Sequence, Union
 
 import pyarrow as pa
 
-from freezeframe.core.archives import open_entries
+from freezeframe.core.archives import view_of
 from freezeframe.core.errors import MediaError, MediaErrorKind, StorageError
 from freezeframe.core.fingerprints import file_state, fingerprint_text, size_of
 from freezeframe.core.parallel import map_in_threads, map_over_files
@@ -187,7 +187,7 @@ def _look_at(shard: BinaryIO, entries: Sequence[Entry]) -> _Look:
     size = sum(entry.size for entry in entries)
     if not size or max(entry.offset + entry.size for entry in entries) > size_of_open(shard):
         return _Look(sampled_checksum(shard, entries), UNKNOWN, True)
-    with open_entries(shard, entries, closes_shard=False) as file:
+    with view_of(shard, entries) as file:
         probe = probe_open(file, size)  # It comes first, since its blocks cover most of what the others read.
         is_no_video = False
         try:

@@ -90,7 +90,7 @@ def _first_names(shard: Path) -> list[str]:
     with suppress(OSError), open_whole_file(str(shard)) as file:
         entries = read_entries(file)
         while len(names) < _MEMBERS_PROBED and not pairs_caption(names):
-            more = [entry.name for entry in islice(entries, len(names) + 16)]
+            more = [entry.name for entry in islice(entries, len(names) + 2)]
             if not more:
                 break
             names += more

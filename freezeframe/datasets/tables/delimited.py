@@ -63,7 +63,8 @@ def _without_cut_captions(
     rows: Iterator[Row], header: list[str], columns: Sequence[Column], path: Path, encoding: str, delimiter: str
 ) -> Iterator[Row]:
     """Passes the rows on. If some leave out their last cells, a comma in a caption can fill them and go unnoticed."""
-    caption = next((column.find(header)[0] for column in columns if column.role == "caption"), len(header))
+    captions = (index for column in columns if column.role == "caption" for index in column.find(header))
+    caption = next(captions, len(header))
     has_short_rows = False
     for row in rows:
         has_short_rows = has_short_rows or (caption < len(row[1]) < len(header) and any(row[1]))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import re
 from abc import ABC, abstractmethod
 from pathlib import Path
@@ -65,8 +64,8 @@ class ExternalNetwork(SharedNetwork, ABC):
         """(N, E) from the processor's output. An image model gives a row for each frame of each clip."""
 
     @abstractmethod
-    def _save(self, module: Any, folder: Path) -> None:
-        """Writes a copy of its module, and its processor."""
+    def _save(self, folder: Path) -> None:
+        """Writes its module, and its processor."""
 
     def encode(self, modality: Modality, batch: Processed) -> Tensor:
         """(B, 1, E), or (B, T, E) from an image model."""
@@ -156,15 +155,17 @@ class ExternalNetwork(SharedNetwork, ABC):
 
     def save(self, folder: Path) -> None:
         """As its own library would, with any adapters merged."""
-        # `deepcopy` takes whatever its memo lists as already copied, so the copy costs only the merged layers.
-        memo: dict[int, Any] = {id(weight): weight for weight in self.state_dict(keep_vars=True).values()}
         weights = self._merged_weights()
-        for name in self._lora.layers if self._lora else ():
-            adapted: Any = self.get_submodule(name)
-            merged = Linear(adapted.in_features, adapted.out_features, device="meta")
-            merged.weight, merged.bias = nn.Parameter(weights[f"{name}.weight"]), adapted.base_layer.bias
-            memo[id(adapted)] = merged
-        self._save(copy.deepcopy(self.module, memo), folder)
+        adapted: dict[str, Any] = {name: self.get_submodule(name) for name in (self._lora.layers if self._lora else ())}
+        try:  # The merged layers stand in for a moment, since a sharded network cannot be copied.
+            for name, layer in adapted.items():
+                merged = Linear(layer.in_features, layer.out_features, device="meta")
+                merged.weight, merged.bias = nn.Parameter(weights[f"{name}.weight"]), layer.base_layer.bias
+                self.set_submodule(name, merged)
+            self._save(folder)
+        finally:
+            for name, layer in adapted.items():
+                self.set_submodule(name, layer)
         for file in folder.rglob("*.safetensors"):  # They are written as private files, unlike all the others.
             file.chmod(folder.stat().st_mode & 0o666)
 

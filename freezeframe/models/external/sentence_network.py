@@ -86,8 +86,8 @@ class SentenceTransformersNetwork(ExternalNetwork):
         # Our own exports expect the mean of the frames' vectors as they are, without normalising each.
         return vectors.mean(dim=1, keepdim=True) if self.processor.takes_video else vectors
 
-    def _save(self, module: Any, folder: Path) -> None:
-        module.save(str(folder), create_model_card=False)
+    def _save(self, folder: Path) -> None:
+        self.module.save(str(folder), create_model_card=False)
 
 
 def _require_all_weights(network: nn.Module | None, repository: Repository) -> None:

@@ -81,8 +81,8 @@ class TransformersNetwork(ExternalNetwork):
         output = self.module(**inputs, **other)
         return next(value for name, value in output.items() if name.startswith(kind) and name.endswith("_embeds"))
 
-    def _save(self, module: Any, folder: Path) -> None:
-        module.save_pretrained(folder)
+    def _save(self, folder: Path) -> None:
+        self.module.save_pretrained(folder)
         self.processor.processor.save_pretrained(folder)
 
 
