@@ -135,7 +135,9 @@ def time_loading(scratch: Path, server: Any, proxy: Any, arguments: argparse.Nam
 def measure_memory(scratch: Path, server: Any) -> None:
     clip = videos.write(scratch / "clip.mp4", 4).read_bytes()
     for count in (10_000, 100_000):
-        size = write_shards(scratch / str(count), [(clip, "a caption of about the usual length")], count, 1000)
+        size = write_shards(
+            scratch / str(count), [(clip, "a caption of about the usual length")], count, CLIPS_PER_SHARD
+        )
         url = server.put(scratch / str(count), f"s3://{buckets.BUCKET}/{count}")
         os.environ["FREEZEFRAME_CACHE_GB"] = f"{size / 10 / 1e9:f}"
         with apart(peak_memory, LOADER_CORE, url) as measure:

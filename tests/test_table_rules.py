@@ -373,9 +373,8 @@ def test_groups_come_from_their_column(suffix):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["s3://bucket/t.csv"], "address (s3://), and only local files are read"),
-        (["s3://bucket/t.csv", "data.kind=table"], "address (s3://)"),
-        (["t.csv", "data.videos=gs://bucket"], "address (gs://)"),
+        (["pipe:curl https://127.0.0.1/0.tar"], "no command is run to read it"),
+        (["nosuch://bucket/t.csv", "data.kind=table"], "nosuch:// cannot be read"),
         (["bare"], "holds videos or pictures, but no captions"),
         (["two"], "holds 2 tables: a.csv, b.csv"),
         (["t.csv", "data.cut=miech"], "does not read data.cut"),

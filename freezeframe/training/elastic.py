@@ -31,12 +31,10 @@ def resumed_layout(asked: BatchLayout, saved: Checkpoint, config: TrainConfig, r
         )
     if config.loss.queue and not layout.gathers_negatives:
         raise TrainingError(f"Cannot resume {run} on other {unit}: each has a memory bank (loss.queue) of its own.")
-    if layout.micro_batch != saved.settings["train.batch_size"] and (
-        config.train.mixup or saved.model.network.reranker
-    ):
+    if layout.micro_batch == 1 and (config.train.mixup or saved.model.network.reranker):
         raise TrainingError(
-            f"Cannot resume {run} with micro-batches of {layout.micro_batch}: mixup and the reranker pair the clips "
-            f"within one, which had {saved.settings['train.batch_size']}. Resume on fewer {unit}."
+            f"Cannot resume {run} on {layout.replicas} {unit}: each would have micro-batches of one clip, and mixup "
+            "and the reranker pair the clips within one."
         )
     if layout.on_ipus and config.ipu and config.backend.startswith("ipu"):
         require_full_pipeline(config.ipu, layout.accumulation)

@@ -34,6 +34,7 @@ from freezeframe.storage.parquet import read_parquet, write_parquet
 _VERSION = 5  # Raise it when the cached listing of a shard changes.
 TEXT_COLUMNS = ("video", "caption", "group", "source")
 _BYTES_BETWEEN_CLIPS = 7 << 10
+_WHOLE_SHARDS_AT_ONCE = 8
 _UNREADABLE = (OSError, KeyError, pa.ArrowException)
 
 ListShards = Callable[[Sequence[Path], Fields], Iterator[Union[pa.Table, OSError]]]
@@ -65,8 +66,10 @@ def listing_of(samples: Samples, describe: Callable[[Clip], Listed], faults: Seq
     return pa.table(columns, metadata={"summary": json.dumps(summary)})
 
 
-def each_listing(list_one: Callable[[Path], pa.Table | None], shards: Sequence[Path]) -> Iterator[pa.Table | OSError]:
-    """In order. A local shard keeps a core busy, and a remote one mostly waits."""
+def each_listing(
+    list_one: Callable[[Path], pa.Table | None], shards: Sequence[Path], threads: int = 1
+) -> Iterator[pa.Table | OSError]:
+    """In order. More threads help only while they wait for a store."""
 
     def listing_or_error(shard: Path) -> pa.Table | OSError:
         try:
@@ -74,20 +77,19 @@ def each_listing(list_one: Callable[[Path], pa.Table | None], shards: Sequence[P
         except OSError as error:
             return error
 
-    return map_in_threads(listing_or_error, shards, "listing shards", IN_FLIGHT if any(map(is_url, shards)) else 1)
+    return map_in_threads(listing_or_error, shards, "listing shards", threads)
 
 
 def list_shards(shards: Sequence[Path], fields: Fields) -> Iterator[pa.Table | OSError]:
     if not any(map(is_url, shards)):
         return each_listing(_Listings(fields).of, shards)
     states = map_over_files(file_state, list(map(str, shards)), "finding shards")
+    fetches_whole = cache.fits(size_of(state) or 0 for state in states)
     shared = os.environ.get("FREEZEFRAME_LISTINGS")
-    listings = _Listings(
-        fields, cache.fits(size_of(state) or 0 for state in states), data_path(shared) if shared else None
-    )
+    listings = _Listings(fields, fetches_whole, data_path(shared) if shared else None)
     # Each process takes them in an order of its own and skips what another is at, so that they divide the work.
-    for _ in each_listing(listings.make_unless_taken, random.SystemRandom().sample(list(shards), len(shards))):
-        pass
+    order = random.SystemRandom().sample(list(shards), len(shards))
+    list(each_listing(listings.make_unless_taken, order, _WHOLE_SHARDS_AT_ONCE if fetches_whole else IN_FLIGHT))
     return each_listing(listings.of, shards)
 
 

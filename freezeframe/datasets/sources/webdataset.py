@@ -16,6 +16,8 @@ import pyarrow.compute as pc
 
 from freezeframe.core.errors import DataError, some_of
 from freezeframe.core.remote.paths import data_path
+from freezeframe.core.remote.requests import IN_FLIGHT
+from freezeframe.core.remote.urls import is_url
 from freezeframe.core.states import open_whole_file
 from freezeframe.core.tars import Entry, read_entries
 from freezeframe.datasets.catalogue import Catalogue, Looks, LostPart, join_chunks
@@ -123,7 +125,7 @@ def _is_video2dataset(root: Path) -> bool:
 
 
 def _list_folders(folders: Sequence[Path], fields: Fields) -> Iterator[pa.Table | OSError]:
-    return each_listing(partial(_list_folder, fields=fields), folders)
+    return each_listing(partial(_list_folder, fields=fields), folders, IN_FLIGHT if any(map(is_url, folders)) else 1)
 
 
 def _list_folder(folder: Path, fields: Fields) -> pa.Table:
