@@ -111,6 +111,7 @@ def test_pictures_segments_parquet_and_dotted_names(table, trained):
     assert embed(trained, as_parquet(table, Path("parquet")), out="of parquet")["added"] == 24
     members = [(f"talk.{n}.mp4", table.with_name(f"clip0{n}.mp4").read_bytes()) for n in range(2)]
     embed(trained, write_shard(Path("talks.tar"), members), out="talks")
+    embed(trained, write_shard(Path("talks.tar"), members[::-1]), out="talks")
     assert_holds_each_clip_once(rows_in("talks"), trained, ["talk.0.mp4", "talk.1.mp4"])
 
 
@@ -191,7 +192,7 @@ def test_two_ranks_that_are_killed_and_run_again_embed_every_clip_once(table, tr
         for copy in range(5):
             os.link(table.with_name(name), table.with_name(f"{copy}-{name}"))
     Path("worker.py").write_text(IS_KILLED)
-    arguments = ["embed", str(trained), str(table.parent), *QUIET, "--out", "vectors", "--json", "-"]
+    arguments = ["embed", str(trained), str(table.parent), *QUIET, "--out", "vectors", "--overwrite", "--json", "-"]
     result = json.loads(tiny.torchrun(*arguments, restarts=1, program=["worker.py"]).stdout)
     assert 0 < result["kept"] < 144 == result["kept"] + result["added"]
     assert_holds_each_clip_once(rows_in(), trained, names_in(table))
@@ -223,3 +224,15 @@ def test_the_manuals_faiss_example_gives_our_ranking(clips, trained, capsys):
     scores = model.scores(model.encode_text([found["query"]]), model.encode_video(files))[0]
     printed = [line.split()[-1] for line in capsys.readouterr().out.splitlines()]
     assert printed == [files[number] for number in scores.topk(10).indices]
+
+
+def test_a_lost_shard_leaves_the_folder_incomplete_and_a_damaged_file_is_made_again(clips, trained, run):
+    shards = pack(clips, Path("data")) / "{000..003}.tar"
+    with pytest.raises(DataError, match=r"003\.tar: it does not exist\. How many"):
+        embed(trained, shards, "data.max_skipped=0.1")
+    assert "1 part(s) of the data are lost" in run("embed", trained, shards, "--out", "vectors", *QUIET)[1]
+    assert not json.loads(Path("vectors/_embeddings.json").read_text())["complete"]
+    os.truncate(next(Path("vectors").glob("*.parquet")), 1)
+    assert embed(trained, "data")["added"]
+    assert json.loads(Path("vectors/_embeddings.json").read_text())["complete"]
+    assert_holds_each_clip_once(rows_in(), trained, names_in(clips))

@@ -5,6 +5,7 @@ import http.server
 import io
 import json
 import os
+import resource
 import shutil
 import threading
 from pathlib import Path
@@ -24,7 +25,7 @@ from freezeframe.core.remote.paths import RemotePath
 from freezeframe.datasets.content import are_no_videos, file_probes
 from freezeframe.datasets.prefetching import with_prefetching
 from freezeframe.media.reading import Reader
-from tests import buckets, tiny, videos
+from tests import apart, buckets, tiny, videos
 from tests.sharding import as_parquet, losses_of, opened, pack, rows_of, write_shard
 from tests.tiny import assert_same, last_weights
 
@@ -235,7 +236,8 @@ def test_consent_lets_a_table_name_urls_and_a_remote_table_names_no_local_file(s
     [
         "https://me:hunter2@127.0.0.1/t.csv",
         "https://127.0.0.1/t.csv?X-Amz-Signature=hunter2",
-        "s3://me:hunter2@b/t.csv",
+        "s3://me:hunter2/+x@b/t.csv",
+        "s3://b/t.csv?X-Amz-Signature=hunter2",
     ],
 )
 def test_a_url_with_a_secret_is_refused_without_showing_it(run, url):
@@ -247,9 +249,25 @@ def test_a_url_with_a_secret_is_refused_without_showing_it(run, url):
         assert "hunter2" not in output + messages
 
 
+def test_a_datasets_row_has_no_url_fetched_and_no_variable_filled_in(s3, trained):
+    with pytest.raises(DataError, match=r"\$AWS_SECRET_ACCESS_KEY/a.mp4, and only what you name"):
+        freezeframe.load(trained).encode_video({"bytes": None, "path": f"{s3.url}/$AWS_SECRET_ACCESS_KEY/a.mp4"})
+    assert s3.proxy.requests == []
+
+
+def test_a_full_cache_is_no_missing_clip(s3, clips):
+    url = s3.put(clips.parent / "clip01.mp4", f"{s3.url}/a.mp4")
+    no_room = functools.partial(resource.setrlimit, resource.RLIMIT_FSIZE, (100, 100))
+    error = apart.call(no_room, freezeframe.read_frames, url, 1)
+    assert isinstance(error, StorageError)
+    assert "Cannot write in the cache" in str(error)
+
+
 def test_what_must_be_local_says_so(trained, clips):
     with pytest.raises(ConfigError, match="s3://b/index is a URL, and only a local path"):
         freezeframe.make_index(trained, clips.parent, "s3://b/index")
+    with pytest.raises(ConfigError, match="needs two slashes, as in s3://b/run"):
+        tiny.train(clips, Path("s3://b/run"))
     assert not Path("s3:").exists()
 
 
@@ -275,8 +293,14 @@ def test_a_web_server_serves_tables_and_shards_through_faults(web, table, monkey
     pack(table, Path("data"))
     web.fail_one_in(5)
     assert rows_of(opened(f"{web.endpoint}/clips/captions.csv")) == rows_of(opened(table))
-    assert rows_of(opened(web.endpoint + "/data/{000..002}.tar")) == rows_of(opened("data"))
+    assert rows_of(opened(web.endpoint + "/{data,data}/{000..002}.tar"))[:24] == rows_of(opened("data"))
     assert web.faults > 5
+
+    web.reset()
+    os.truncate("data/000.tar", 9 << 20)
+    objects.forget()
+    with pytest.raises(RemoteError, match="does not answer requests for a range"):
+        opened(f"{web.endpoint}/data/000.tar")
 
     objects.forget()
     web.spoil = lambda method, path: "503"

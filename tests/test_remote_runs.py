@@ -1,6 +1,7 @@
 """Runs whose data and output are in a bucket, on hosts that share no disk."""
 
 import itertools
+import json
 import os
 import signal
 from functools import partial
@@ -10,6 +11,7 @@ import pytest
 
 import freezeframe
 from freezeframe.core.errors import RemoteError, TrainingError
+from freezeframe.runs.remote import RemoteRunFolder
 from tests import apart, buckets, tiny
 from tests.sharding import pack
 from tests.tiny import assert_same, history, last_weights
@@ -70,7 +72,12 @@ def test_remote_shards_give_the_local_weights_across_a_kill_while_requests_fail(
     assert buckets.KEY.encode() not in everything
 
     s3.proxy.reset()
-    assert freezeframe.evaluate(f"{s3.url}/run", shards)["t2v"] == freezeframe.evaluate(unbroken, shards)["t2v"]
+    scored = freezeframe.evaluate(f"{s3.url}/run", shards)
+    assert scored["t2v"] == freezeframe.evaluate(unbroken, shards)["t2v"]
+    assert scored["protocol"]["model"] == f"{s3.url}/run"
+    compared = json.dumps(freezeframe.compare([f"{s3.url}/run", unbroken]))
+    assert f"{s3.url}/run" in compared
+    assert os.environ["FREEZEFRAME_CACHE"] not in compared
 
 
 @pytest.mark.parametrize(
@@ -130,6 +137,22 @@ def test_a_job_stops_once_another_has_taken_over(s3, shards):
     with pytest.raises(TrainingError, match="Another job has taken over"):
         tiny.train(shards, url, RUN, callbacks=[TakesOver()])
     assert not [key for key in s3.keys(url) if "step-00000004" in key]
+
+
+def test_a_job_does_not_take_over_from_checkpoints_that_another_has_since_replaced(s3, shards, monkeypatch):
+    url, real = f"{s3.url}/run", RemoteRunFolder.begin
+    tiny.train(shards, url, {**RUN, "train.max_steps": 2})
+
+    def begin_late(*arguments):
+        monkeypatch.setattr(RemoteRunFolder, "begin", real)
+        move_to_new_host(monkeypatch)
+        tiny.train(shards, url, RUN, resume=True)
+        real(*arguments)
+
+    monkeypatch.setattr(RemoteRunFolder, "begin", begin_late)
+    with pytest.raises(TrainingError, match="Another job is still writing"):
+        tiny.train(shards, url, RUN, resume=True)
+    assert "checkpoints/step-00000010/state.json" in s3.keys(url)
 
 
 def test_an_output_that_cannot_be_written_is_refused_before_training(s3, shards):

@@ -17,7 +17,7 @@ from freezeframe.evaluation.comparison import Results, checked_results, compare_
 from freezeframe.evaluation.grouping import Entry
 from freezeframe.evaluation.paper_table import write_comparison
 from freezeframe.runs.folder import RunFolder
-from freezeframe.runs.remote import local_model
+from freezeframe.runs.remote import local_model, shown_name
 
 
 def compare(
@@ -92,11 +92,11 @@ def _entries(
     for number, (model, name, results) in enumerate(zip(models, names, saved)):
         label = labels[number] if labels else None
         if results is not None:
-            entries.append(Entry(name, results, label))
+            entries.append(Entry(shown_name(name), results, label))
             continue
         for data in opened:
             evaluation = score(model, data, configs[number])
-            entries.append(Entry(name, evaluation.results if evaluation else {}, label))
+            entries.append(Entry(shown_name(name), evaluation.results if evaluation else {}, label))
     return entries
 
 

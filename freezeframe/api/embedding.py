@@ -11,11 +11,11 @@ from freezeframe.config.loading import Overrides
 from freezeframe.core.console import logger, quiet
 from freezeframe.core.errors import ConfigError, did_you_mean
 from freezeframe.core.remote import objects
-from freezeframe.core.remote.paths import data_path
+from freezeframe.core.remote.paths import user_path
 from freezeframe.datasets.library import Library
 from freezeframe.embedding.folder import EmbeddingFolder
 from freezeframe.inference.commits import Commits
-from freezeframe.runs.remote import local_model
+from freezeframe.runs.remote import local_model, shown_name
 
 _SUBJECTS = ("clips", "windows", "texts")
 
@@ -44,8 +44,12 @@ def embed(
         raise ConfigError("index.window and index.stride are for windows. Pass --of windows.")
     if config.eval.offsets > 1 and of != "clips":
         raise ConfigError(f"eval.offsets is for clips, not {of}.")
-    folder = EmbeddingFolder(data_path(os.fspath(out)))
+    folder = EmbeddingFolder(user_path(os.fspath(out)))
     earlier = folder.read_manifest()
+    if of != "texts" and os.fspath(data).lower().endswith(".txt") and not config.data.video_column:
+        raise ConfigError(
+            f"For the lines of {data}, pass --of texts. If it is a table of clips, set data.video_column."
+        )
     library = None if of == "texts" else Library.find(os.fspath(data), config.data)
 
     from freezeframe.embedding.job import EmbedJob
@@ -58,13 +62,12 @@ def embed(
         subject = Texts(os.fspath(data), config.data)
     else:
         subject = Clips(library.clips()) if of == "clips" else Windows(library.clips(), config.index)
+    lost = library.dataset.lost if library and library.dataset else ()
     backend = inference_backend(config, use_torchrun=True, use_poprun=True)
     pinned = Commits([earlier.model] if earlier and not overwrite else []).pin(name)
     with backend.session(), quiet(not backend.distributed.is_main):
         logger.info(f"Back end: {backend.summary()}")
         built = build_model(config.model.model_copy(update={"init": pinned}), config.seed)
         with closing(Embedder(built, backend.alone(), config.eval, config.data)) as embedder:
-            recorded = pinned if name == os.fspath(model) else os.fspath(model)
-            result = EmbedJob(recorded, embedder, subject, folder, backend.distributed).run(overwrite, prune)
-    lost = library.dataset.lost if library and library.dataset else ()
-    return result and {**result, "lost": [part._asdict() for part in lost]}
+            job = EmbedJob(shown_name(pinned), embedder, subject, folder, backend.distributed, lost)
+            return job.run(overwrite, prune)

@@ -14,6 +14,7 @@ from freezeframe.config.loading import Overrides
 from freezeframe.core.errors import DataError
 from freezeframe.core.fingerprints import fingerprint_text
 from freezeframe.core.plugins import require
+from freezeframe.runs.remote import shown_name
 
 if TYPE_CHECKING:
     from freezeframe.inference.loaded import LoadedModel
@@ -39,7 +40,8 @@ class MtebEncoder:
         # mteb reuses any result that it has for a name and a revision, so this must change with all that counts.
         settings = {**embedder.spec.for_index(), **embedder.spec.for_results(), "offsets": embedder.settings.offsets}
         known = {
-            "name": "freezeframe/" + re.sub(r"[^\w.-]+", "_", model.name.partition("@")[0]).strip("_.")[-100:],
+            "name": "freezeframe/"
+            + re.sub(r"[^\w.-]+", "_", shown_name(model.name).partition("@")[0]).strip("_.")[-100:],
             "revision": fingerprint_text([json.dumps(settings, sort_keys=True)]),
             "modalities": ["text", "image", "video"],
             "embed_dim": model.dim,

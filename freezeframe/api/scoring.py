@@ -14,7 +14,7 @@ from freezeframe.config.loading import Overrides, load_config
 from freezeframe.core.console import logger, quiet
 from freezeframe.core.errors import ConfigError
 from freezeframe.core.paths import expand
-from freezeframe.core.remote.paths import data_path
+from freezeframe.core.remote.paths import user_path
 from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.content import merge_copies
 from freezeframe.datasets.opening import open_for_scoring
@@ -32,7 +32,7 @@ from freezeframe.models.names import find_model, has_commit
 from freezeframe.models.revisions import is_on_hub, split_revision
 from freezeframe.runs.folder import run_of
 from freezeframe.runs.history import history_of
-from freezeframe.runs.remote import local_model
+from freezeframe.runs.remote import local_model, shown_name
 
 if TYPE_CHECKING:
     from freezeframe.evaluation.scoring import Evaluation, MomentEvaluation, Scored
@@ -108,7 +108,7 @@ def open_scored_data(data: str | os.PathLike[str], config: RunConfig, reads_file
         LeftOut.before_reading(catalogue, config.data.strict, config.eval.max_skipped)
     if config.eval.bank is not None:
         open_bank(config.eval.bank, catalogue)
-    path = data_path(source.path)
+    path = user_path(source.path)
     return ScoredData(listed, catalogue, provenance.frames_of_splits(path), Commits.of_stores([path]))
 
 
@@ -133,7 +133,7 @@ def score(model: Any, data: ScoredData, config: RunConfig) -> Evaluation | Momen
 
     is_main = embedder.backend.distributed.is_main
     fingerprint = embedder.model.fingerprint()
-    about: dict[str, Any] = {"model": name, "model_fingerprint": fingerprint}
+    about: dict[str, Any] = {"model": shown_name(name), "model_fingerprint": fingerprint}
     if is_on_hub(source) and has_commit(source):
         about["commit"] = split_revision(source)[1]
     is_resized = bool(config.model.model_fields_set)

@@ -23,7 +23,7 @@ from freezeframe.models.dual_encoder import DualEncoder
 _NO_UNIT = -1
 
 
-def is_sharded(tensor: Tensor) -> bool:
+def is_shard(tensor: Tensor) -> bool:
     return isinstance(tensor, DTensor)
 
 
@@ -93,7 +93,7 @@ class ShardedWeights(Weights):
         """Whole tensors on the host stand in for the shards, so that a model is saved as any other is."""
         self._join_others_until(_NO_UNIT)
         named = self.network.named_parameters(remove_duplicate=False)
-        shards: dict[str, Any] = {name: weight for name, weight in named if is_sharded(weight)}
+        shards: dict[str, Any] = {name: weight for name, weight in named if is_shard(weight)}
         state: Any = get_model_state_dict(
             self.network, options=StateDictOptions(full_state_dict=True, cpu_offload=True)
         )

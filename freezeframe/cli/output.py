@@ -12,7 +12,7 @@ from typing import Any, Callable, Iterable, Mapping
 from freezeframe.core.console import printable
 from freezeframe.core.files import write_json
 from freezeframe.core.paths import expand
-from freezeframe.core.remote.paths import data_path
+from freezeframe.core.remote.paths import user_path
 
 _HIT_FORMATS = {"path": "{}", "start": "{:.1f}", "end": "{:.1f}", "score": "{:.3f}"}
 _MOST_LOST_LISTED = 20
@@ -150,7 +150,8 @@ def describe_embeddings(result: Mapping[str, Any]) -> str:
     faults = [f"{one['path']}: {one['reason']}" for one in (*result["lost"], *result["skipped"])]
     unit = {"texts": "text(s)", "windows": "file(s)"}.get(result["of"], "clip(s)")
     total = f"{result['embeddings']}: {result['added']:,} {unit} embedded, {result['kept']:,} kept"
-    return "\n".join([*faults, f"{total}; {len(result['skipped']):,} unreadable."])
+    lost = f", and {len(result['lost']):,} part(s) of the data are lost" if result["lost"] else ""
+    return "\n".join([*faults, f"{total}; {len(result['skipped']):,} unreadable{lost}."])
 
 
 def describe_hits(hits: list[dict[str, Any]]) -> str:
@@ -258,7 +259,7 @@ def _is_result(content: Any) -> bool:
 
 def _is_listing(content: Any, text: str, path: Path, data: str) -> bool:
     """Whether `check --list` wrote exactly this, and is not reading it now."""
-    if data_path(data).resolve() in (path.resolve(), path.resolve().parent) or not isinstance(content, list):
+    if user_path(data).resolve() in (path.resolve(), path.resolve().parent) or not isinstance(content, list):
         return False
     if not all(isinstance(row, dict) and list(row)[:2] == ["video", "caption"] for row in content):
         return False

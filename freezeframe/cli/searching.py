@@ -50,9 +50,9 @@ def embed(
 ) -> None:
     """Write plain vectors as Parquet files. Run it again to resume, or to take in changes."""
     from freezeframe.api import embedding
-    from freezeframe.core.remote.paths import data_path
+    from freezeframe.core.remote.paths import user_path
 
-    output.require_json_target(json_file, reserved=[data_path(out)])
+    output.require_json_target(json_file, reserved=[user_path(out)])
     result = embedding.embed(model, data, out, overrides or [], of=of, overwrite=overwrite, prune=prune)
     output.emit(result, json_file, output.describe_embeddings)
 

@@ -19,7 +19,7 @@ from freezeframe.core.errors import ConfigError, DataError, did_you_mean
 from freezeframe.core.fingerprints import file_state
 from freezeframe.core.paths import expand
 from freezeframe.core.plugins import import_code
-from freezeframe.core.remote.paths import data_path
+from freezeframe.core.remote.paths import user_path
 from freezeframe.core.remote.urls import is_url
 from freezeframe.core.text import json_values, read_text
 from freezeframe.models.settings import LossSettings
@@ -109,7 +109,7 @@ def _imports_in(values: Mapping[str, Any]) -> list[str]:
 
 def _find(name: str, folder: Path, exclude: Path | None = None) -> Path:
     """A config's file. It skips `exclude`, so that a config may extend a recipe of its own name."""
-    path = data_path(name) if is_url(name) and exclude is None else folder / expand(name)
+    path = user_path(name) if is_url(name) and exclude is None else folder / expand(name)
     for candidate in (path, path / "config.yaml"):
         if file_state(candidate) and candidate.is_file() and candidate.resolve() != exclude:
             return candidate

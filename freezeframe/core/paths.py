@@ -17,6 +17,7 @@ from freezeframe.core.remote.urls import is_url, without_secrets
 _TO_PRIVATE_USE = {0xDC00 + byte: 0x10FE00 + byte for byte in range(0x80, 0x100)}
 _TO_SURROGATES = {escaped: surrogate for surrogate, escaped in _TO_PRIVATE_USE.items()}
 
+_ONE_SLASH = re.compile(r"(s3a?|gs|gcs|az|abfs|hf|https?):/")
 _VARIABLE = re.compile(r"\$([A-Za-z_]\w*)|\$\{([A-Za-z_]\w*)\}")
 
 
@@ -76,6 +77,9 @@ def expand(path: str | os.PathLike[str]) -> Path:
     if is_url(path):
         raise not_local_error(str(path))
     literal = Path(path)
+    if _ONE_SLASH.match(str(literal)) and not os.path.lexists(literal):  # `Path` makes that of a URL.
+        url = without_secrets(str(literal).replace(":/", "://", 1))
+        raise ConfigError(f"A URL needs two slashes, as in {url}, and in Python must be a string.")
     if "\0" in str(literal):
         raise ConfigError(f"{str(literal)!r} is not a path: it holds a null character.")
 

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from freezeframe.batch import EXTRA, GivenColumn, Needs, StoreColumn, TableColumn
 from freezeframe.core.errors import DataError, some_of
-from freezeframe.core.remote.paths import data_path
+from freezeframe.core.remote.paths import user_path
 from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.content import changed_files
 from freezeframe.datasets.store import Store, store_of
@@ -138,7 +138,7 @@ class _StoredRows:
 
 def reading_from_store(folder: str, catalogue: Catalogue) -> Catalogue:
     """Nothing brings another store up to date, so it may describe files that have been replaced since."""
-    store = Store(data_path(folder) if is_store(data_path(folder)) else data_path(folder) / "train")
+    store = Store(user_path(folder) if is_store(user_path(folder)) else user_path(folder) / "train")
     if len(changed := changed_files(catalogue, store.probes(catalogue.files[0]))):
         raise DataError(f"{store.folder} was filled from other content of {some_of(changed, 3)}. Fill it again.")
     return catalogue.reading_from(store)

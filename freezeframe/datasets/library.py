@@ -14,12 +14,12 @@ from freezeframe.core.errors import DataError, some_of
 from freezeframe.core.fingerprints import file_state
 from freezeframe.core.paths import escape_name, shared_folder_length, unescape_name
 from freezeframe.core.remote import objects
-from freezeframe.core.remote.paths import as_path, data_path, walk
+from freezeframe.core.remote.paths import as_path, user_path, walk
 from freezeframe.core.remote.urls import is_url
 from freezeframe.core.suffixes import MEDIA_SUFFIXES, VIDEO_SUFFIXES
 from freezeframe.core.tars import Member
 from freezeframe.datasets.catalogue import NO_CAPTION, Catalogue, paths_of
-from freezeframe.datasets.errors import report_lost
+from freezeframe.datasets.errors import describe_lost, report_lost
 from freezeframe.datasets.opening import open_first, open_whole
 from freezeframe.datasets.registry import kinds, warn_unread_options
 from freezeframe.datasets.settings import DataSettings, Source
@@ -61,7 +61,7 @@ class Library:
         objects.forget()
         if name in ("shapes", "montage") and not Path(name).exists():  # The generated test clips.
             return cls(name, Path(open_first(Source(path=name), ["test"])[0].path(0)).parent, data)
-        path = data_path(name)
+        path = user_path(name)
         if path.name.lower().endswith(MEDIA_SUFFIXES) and path.is_file():
             file = path.parent.resolve() / path.name
             return cls(name, file.parent, data, _without_captions(name, [escape_name(str(file))]))
@@ -74,6 +74,11 @@ class Library:
             source = source.model_copy(update={"kind": kind})
         warn_unread_options(data, [Source(path=name, kind=source.kind)])
         dataset = open_whole(source, data.split_seed or 0)
+        if dataset.lost and data.max_skipped is not None and data.max_skipped < 1:
+            fix = (
+                "How many clips that loses is not known, so data.max_skipped cannot be kept to. Unset it to go without."
+            )
+            raise DataError(f"{describe_lost(dataset.lost)}. {fix}")
         report_lost(dataset, data.strict)
         return cls(name, path.resolve() if path.is_dir() else path.parent.resolve(), data, dataset)
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from freezeframe.core.errors import DataError, NewerFormatError, reported_as, some_of
-from freezeframe.core.remote.paths import data_path
+from freezeframe.core.remote.paths import user_path
 from freezeframe.datasets.catalogue import Catalogue, strings, texts_of
 from freezeframe.datasets.content import changed_files
 from freezeframe.datasets.locating import require_allowed
@@ -85,7 +85,7 @@ def training_content(path: Path) -> str | None:
 
 @register_dataset("splits", detect=lambda folder: False, options=[], detect_file=_is_record)
 def open_record(source: Source, split: Split) -> Catalogue | None:
-    path = data_path(source.path)
+    path = user_path(source.path)
     facts = _facts_in(path)
     if facts is None:
         raise DataError(f"{path} is not the splits.parquet of a run.")

@@ -10,8 +10,8 @@ from typing import Callable, Iterable, Optional, Sequence
 from freezeframe.core.console import logger
 from freezeframe.core.errors import DataError, did_you_mean, some_of
 from freezeframe.core.plugins import HOW_TO_REGISTER, load_plugins
-from freezeframe.core.remote.paths import data_path
-from freezeframe.core.remote.urls import is_web
+from freezeframe.core.remote.paths import user_path
+from freezeframe.core.remote.urls import is_url, is_web
 from freezeframe.datasets.catalogue import Catalogue
 from freezeframe.datasets.settings import DataSettings, Source, SourceOptions, Split
 from freezeframe.datasets.tables import TABLE_SUFFIXES
@@ -69,7 +69,7 @@ def built_in_names() -> list[str]:
 
 def kind_of(source: Source) -> str:
     name = source.kind or source.path
-    if name not in kinds() and (source.kind or not data_path(source.path).exists()):
+    if name not in kinds() and (source.kind or not user_path(source.path).exists()):
         load_plugins(PLUGIN_GROUP)
     if source.kind is not None:
         if source.kind not in _kinds:
@@ -81,7 +81,7 @@ def kind_of(source: Source) -> str:
     built_in = built_in_names()
     if source.path in built_in:
         return source.path
-    path = data_path(source.path)
+    path = user_path(source.path)
     if not path.is_dir():
         for known, kind in _kinds.items():
             if kind.detect_file is not None and kind.detect_file(path):
@@ -90,13 +90,18 @@ def kind_of(source: Source) -> str:
         return "table"
     if not path.is_dir():
         _require_no_command(source.path)
+        if is_url(path):
+            wildcards = (
+                " In place of `*`, name the folder, or a range such as {000..099}.tar." if "*" in path.name else ""
+            )
+            raise DataError(f"{path} does not exist. Check its bucket or host, and its name.{wildcards}")
         hint = " Write several as [a.csv,b.csv]." if "," in source.path else ""
         raise DataError(
             f"{source.path} does not exist. Give a caption table, a dataset's folder, "
             f"or a built-in's name: {', '.join(built_in)}.{hint}"
         )
     load_plugins(PLUGIN_GROUP)
-    return _kind_of_folder(data_path(source.metadata or source.path))
+    return _kind_of_folder(user_path(source.metadata or source.path))
 
 
 def _kind_of_folder(folder: Path) -> str:

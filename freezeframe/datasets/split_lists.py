@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from freezeframe.core.console import warn_once
 from freezeframe.core.errors import DataError, some_of
-from freezeframe.core.remote.paths import data_path
+from freezeframe.core.remote.paths import user_path
 from freezeframe.core.text import read_text
 from freezeframe.datasets.catalogue import strings, texts_of
 from freezeframe.datasets.locating import video_id
@@ -51,7 +51,7 @@ def split_folders(root: Path) -> list[Path]:
 
 def parts_of_split(path: str, parts: Sequence[Path], split: Split) -> tuple[str, list[Path]]:
     """The catalogue's name, and those files of the dataset at `path` that belong to the split, by their names."""
-    root = data_path(path)
+    root = user_path(path)
     splits = [split_in_name(str(part.relative_to(root))) if root.is_dir() else None for part in parts]
     name = f"{path} ({split})" if any(splits) else path
     return name, [part for part, own in zip(parts, splits) if (own or "train") == split]

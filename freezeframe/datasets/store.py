@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from freezeframe.core.errors import DataError, MediaError, StorageError, reported_as, some_of
 from freezeframe.core.paths import escape_name
 from freezeframe.core.probes import UNKNOWN
-from freezeframe.core.remote.paths import data_path
+from freezeframe.core.remote.paths import user_path
 from freezeframe.core.remote.urls import is_url
 from freezeframe.datasets.catalogue import Catalogue, is_in, strings, without_times
 from freezeframe.datasets.registry import register_dataset
@@ -153,7 +153,7 @@ def holds_stores(folder: Path) -> bool:
 @register_dataset("store", detect=holds_stores, options=[])
 def open_store(source: Source, split: Split) -> Catalogue | None:
     """What `freezeframe preprocess` wrote: one store, or a folder of `train`, `val` and `test` stores."""
-    root = data_path(source.path)
+    root = user_path(source.path)
     # One store is all of a piece, and answers to its folder's name only if that split is asked for.
     is_this_store = is_store(root) and (split == "train" or root.name == split == source.split)
     if is_this_store or split in read_splits(root):

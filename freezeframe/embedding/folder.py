@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import re
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Collection, Iterator, Sequence
 
@@ -29,7 +30,8 @@ class Manifest:
     model: str
     signature: dict[str, Any]  # All that the vectors depend on, beside their items.
     part_size: int
-    complete: bool = False
+    complete: bool = False  # Whether a job has ended, and could list all its data.
+    lost: list[dict[str, str]] = field(default_factory=list)  # Each shard that it could not, and why.
 
 
 class EmbeddingFolder:
@@ -49,6 +51,11 @@ class EmbeddingFolder:
 
     def parts(self) -> set[str]:
         return self._names_like(_PART)
+
+    def damaged(self, names: Collection[str]) -> set[str]:
+        """Those that a copy has cut short, for example."""
+        are_whole = map_over_files(_has_footer, [str(self._part(name)) for name in names], "checking")
+        return {name for name, is_whole in zip(names, are_whole) if not is_whole}
 
     def skipped(self) -> dict[str, list[MediaError]]:
         """By part, the items that it lacks."""
@@ -92,6 +99,12 @@ def _read_skipped(path: str) -> list[MediaError]:
     ):
         listed = json.loads(as_path(path).read_text(encoding="utf-8"))
         return [MediaError(one["path"], one["reason"], MediaErrorKind(one["kind"])) for one in listed]
+
+
+def _has_footer(path: str) -> bool:
+    with suppress(OSError, pa.ArrowException), open_parquet(as_path(path)):
+        return True
+    return False
 
 
 def _read_keys(path: str) -> pa.ChunkedArray:

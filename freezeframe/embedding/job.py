@@ -10,14 +10,14 @@ from typing import Any, NamedTuple, Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from freezeframe.backends.distributed import DistributedContext
+from freezeframe.backends.distributed import DistributedContext, is_torchrun_restart
 from freezeframe.core.clips import clip_state
 from freezeframe.core.errors import DataError, MediaError, StorageError, some_of
 from freezeframe.core.files import locked, remove_drafts
 from freezeframe.core.probes import digest_of_texts
 from freezeframe.core.remote.urls import is_url
 from freezeframe.core.signals import deferred_signals
-from freezeframe.datasets.catalogue import strings, texts_of
+from freezeframe.datasets.catalogue import LostPart, strings, texts_of
 from freezeframe.datasets.errors import require_few
 from freezeframe.embedding.folder import EmbeddingFolder, Manifest
 from freezeframe.embedding.parts import Part, part_size_for, parts_of
@@ -40,6 +40,7 @@ class EmbedJob:
     subject: Subject
     folder: EmbeddingFolder
     distributed: DistributedContext
+    lost: Sequence[LostPart]  # Of the data.
 
     def run(self, overwrite: bool, prune: bool) -> dict[str, Any]:
         """What was `kept`, `added` and `skipped`; nothing in any process but the main one."""
@@ -74,11 +75,14 @@ class EmbedJob:
         parts = [part for items in series for part in parts_of(items, manifest.part_size, json.dumps(signature))]
 
         present, skipped = folder.parts(), folder.skipped()
-        stale = present if overwrite else present.difference(part.name for part in parts)
+        stale = present.difference(part.name for part in parts)
+        if overwrite and not is_torchrun_restart():  # A restart repeats the command, and must keep what that has done.
+            stale = present
+        damaged = folder.damaged(present)
         if not (overwrite or prune):
-            self._require_nothing_lost(stale)
+            self._require_nothing_lost(stale - damaged)
         retried = {name for name, errors in skipped.items() if any(map(_may_pass, errors))}
-        done = present - stale - retried
+        done = present - stale - retried - damaged
         folder.write_manifest(manifest)
         folder.remove_parts(present - done)
         folder.forget_skipped(skipped.keys() - done)
@@ -87,8 +91,8 @@ class EmbedJob:
     def _require_nothing_lost(self, stale: set[str]) -> None:
         """A drive that is not mounted, or other data by mistake, must not cost what took days to compute."""
         chunks = [strings(column) for column in self.folder.keys_in(stale)]
-        had = pc.unique(pa.chunked_array(chunks, pa.large_string()))
-        if len(gone := had.filter(pc.invert(pc.is_in(had, value_set=self.subject.present)))):
+        had = _without_places(pc.unique(pa.chunked_array(chunks, pa.large_string())))
+        if len(gone := had.filter(pc.invert(pc.is_in(had, value_set=_without_places(self.subject.present))))):
             raise StorageError(
                 f"{self.folder.path} has vectors of {len(gone):,} item(s) that the data now lacks: "
                 f"{some_of((key[:200] for key in texts_of(gone)), 3)}. "
@@ -125,7 +129,8 @@ class EmbedJob:
             raise DataError(f"None of the {total:,} clips can be read. The first is {errors[0]}.")
         if errors:
             self._require_few(errors[-1], len(errors), total)
-        folder.write_manifest(replace(plan.manifest, complete=True))
+        lost = [part._asdict() for part in self.lost]
+        folder.write_manifest(replace(plan.manifest, complete=not lost, lost=lost))
         added = sum(len(part.indices) - len(skipped.get(part.name, ())) for part in plan.to_do)
         return {
             "embeddings": str(folder.path),
@@ -134,7 +139,13 @@ class EmbedJob:
             "kept": total - added - len(errors),
             "added": added,
             "skipped": [{"path": error.path, "reason": error.reason} for error in errors],
+            "lost": lost,
         }
+
+
+def _without_places(keys: pa.Array) -> pa.Array:
+    """A clip that has moved within its shard, or has changed there, is still the one of that name."""
+    return pc.replace_substring_regex(keys, r"@\d+\+\d+(;[^/]*)?/", "/")
 
 
 def _may_pass(error: MediaError) -> bool:

@@ -15,7 +15,7 @@ from freezeframe.core.clips import clip_states
 from freezeframe.core.errors import DataError, MediaError
 from freezeframe.core.fingerprints import size_and_time_in, size_of
 from freezeframe.core.paths import escape_name
-from freezeframe.core.remote.paths import data_path
+from freezeframe.core.remote.paths import user_path
 from freezeframe.core.remote.urls import is_url
 from freezeframe.core.tars import Member
 from freezeframe.core.text import read_text
@@ -132,7 +132,7 @@ class Texts(Subject):
     """The distinct lines of a text file, or the distinct captions of a table or of any other dataset."""
 
     def __init__(self, name: str, data: DataSettings) -> None:
-        path, source = data_path(name), data.complete(Source(path=name))
+        path, source = user_path(name), data.complete(Source(path=name))
         if path.suffix.lower() == ".txt" and path.is_file() and not source.caption_column:
             texts = strings([line.strip() for line in read_text(path).split("\n")])
         elif kind_of(source) == "table" and path.is_file() and not source.split:

@@ -19,8 +19,9 @@ from freezeframe.core.clips import ClipRef
 from freezeframe.core.errors import ConfigError, DataError
 from freezeframe.core.paths import escape_name
 from freezeframe.core.remote import objects
-from freezeframe.core.remote.paths import data_path
-from freezeframe.datasets.catalogue import Catalogue
+from freezeframe.core.remote.paths import user_path
+from freezeframe.datasets.catalogue import Catalogue, strings
+from freezeframe.datasets.locating import require_allowed
 from freezeframe.inference.embedder import Embedder
 from freezeframe.inference.inputs import eval_transform
 from freezeframe.inference.rescoring import query_bank_scorers
@@ -109,13 +110,16 @@ class _Videos:
     def add(self, number: int, video: Any, start: Any, end: Any) -> str:
         if isinstance(video, Mapping):  # As Hugging Face's datasets give it.
             video = video.get("bytes") or video.get("path")
+            if isinstance(video, str):  # A dataset has named it and not the user, so no variable is filled in either.
+                require_allowed(f"Video {number}", strings([video]))
+                return ClipRef.of(video, start, end).key
         if isinstance(video, io.IOBase):
             video = video.read()
         if isinstance(video, (bytes, bytearray, memoryview)):
             content, video = video, self._folder / f"bytes of video {number}{_suffix_of(bytes(video))}"
             video.write_bytes(content)
         if isinstance(video, (str, os.PathLike)):
-            return ClipRef.of(str(data_path(os.fspath(video))), start, end).key
+            return ClipRef.of(str(user_path(os.fspath(video))), start, end).key
         if start is not None or end is not None:
             raise DataError(f"Video {number} is frames, which have no times. Slice them, in place of start and end.")
         frames = _as_frames(video, f"Video {number}")

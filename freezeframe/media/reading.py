@@ -26,7 +26,7 @@ from freezeframe.core.plugins import require
 from freezeframe.core.remote import objects
 from freezeframe.core.remote.clips import local_clip
 from freezeframe.core.remote.files import Object
-from freezeframe.core.remote.paths import data_path
+from freezeframe.core.remote.paths import user_path
 from freezeframe.core.remote.urls import is_url
 from freezeframe.core.signals import blocked_signals
 from freezeframe.media.frames import Shortcuts, ShortSides, is_picture, uniform_positions
@@ -295,6 +295,6 @@ def read_frames(
         raise ConfigError(f"num_frames must be a whole number from 1 to {limits.FRAMES:,}, not {num_frames!r}.")
     objects.forget()
     frames = Reader().read(
-        ClipRef.of(str(data_path(os.fspath(path))), start, end).key, uniform_positions(num_frames)[0]
+        ClipRef.of(str(user_path(os.fspath(path))), start, end).key, uniform_positions(num_frames)[0]
     )
     return torch.from_numpy(frames).permute(0, 3, 1, 2).contiguous()

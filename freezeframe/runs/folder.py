@@ -16,7 +16,7 @@ from freezeframe.core.errors import TrainingError
 from freezeframe.core.files import is_locked, locked, remove_drafts, remove_own, settled, write_text
 from freezeframe.core.fingerprints import checksum
 from freezeframe.core.paths import expand
-from freezeframe.core.remote.paths import as_path, data_path
+from freezeframe.core.remote.paths import as_path, user_path
 from freezeframe.core.remote.urls import is_url
 from freezeframe.datasets.record import training_content
 from freezeframe.datasets.registry import built_in_names
@@ -66,7 +66,7 @@ def migrated(settings: dict[str, Any]) -> dict[str, Any]:
 
 class RunFolder:
     def __init__(self, output: str) -> None:
-        self.path = data_path(output)
+        self.path = user_path(output)
         self.name = str(self.path)  # As users know it.
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.jsonl"
@@ -163,7 +163,7 @@ class RunFolder:
         if found == ["checkpoints"] and only_marked:  # The run was killed before it wrote anything else.
             return
         if found and not is_run_config(self.config):
-            raise TrainingError(f"{self.path} holds a {found[0]} that no run wrote. Set another output.")
+            raise TrainingError(f"{self.path} holds {found[0]}, which no run wrote. Set another output.")
         if found and not (resume or overwrite):
             raise TrainingError(
                 f"{self.path} already holds a run. Pass --resume to carry it on or --overwrite to replace it, "
@@ -179,12 +179,12 @@ class RunFolder:
         """`bases` are the models that the starting one takes weights from."""
         replaced = [as_path(self.name).resolve() / name for name in _CONTENTS]
         for name in filter(None, [config.model.init, *bases] if afresh else []):
-            source = data_path(name).resolve()
+            source = user_path(name).resolve()
             if source == self.path.resolve() or {source, *source.parents} & set(replaced):
                 role = "its model.init" if name == config.model.init else "which its model.init needs"
                 raise TrainingError(f"Starting this run would delete {name}, {role}. Set another output.")
         for data in filter(None, (*config.data.train, config.data.val, config.data.test)):
-            if data_path(data.path).resolve() in replaced:
+            if user_path(data.path).resolve() in replaced:
                 raise TrainingError(f"Starting this run would replace {data.path}, its data. Set another output.")
         if settled(self.model) != self.model:
             settled(self.model).rename(self.model)
@@ -228,7 +228,7 @@ def _make_paths_absolute(settings: dict[str, Any]) -> None:
     for holder, key in places:
         value = holder.get(key)
         if isinstance(value, str) and value not in ("auto", *built_in_names()):
-            path = data_path(value)
+            path = user_path(value)
             holder[key] = str(path.absolute()) if is_url(path) or path.exists() else value
 
 

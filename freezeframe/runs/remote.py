@@ -17,7 +17,7 @@ from freezeframe.core.errors import ModelError, TrainingError
 from freezeframe.core.files import locked, write_text
 from freezeframe.core.remote import objects
 from freezeframe.core.remote.mirror import Mirror
-from freezeframe.core.remote.paths import data_path
+from freezeframe.core.remote.paths import user_path
 from freezeframe.core.remote.urls import is_url
 from freezeframe.models.files import MODEL_FILES
 from freezeframe.runs.folder import CHECKPOINT_FILES, RECORDS, RunFolder
@@ -30,10 +30,12 @@ _LOOSE_FILES = ("config.yaml", *RECORDS, ".wandb-id", "checkpoints/.launch", "te
 _CHECKPOINT = re.compile(r"checkpoints/step-\d{8}/")
 _CHECKPOINTS_PULLED = 2  # The newest, and one to fall back on.
 
+_urls_of_copies: dict[str, str] = {}
+
 
 def run_folder(output: str) -> RunFolder:
     """The folder that a run writes to."""
-    path = data_path(output)
+    path = user_path(output)
     return RemoteRunFolder(str(path)) if is_url(path) else RunFolder(output)
 
 
@@ -47,6 +49,7 @@ class RemoteRunFolder(RunFolder):
         self._token = uuid.uuid4().hex
         self._must_be_empty = False
         self._keep = 1
+        self._fetched: list[str] | None = None  # The checkpoints that there were when it was last fetched.
 
     def was_begun_by(self, launch: str | None) -> bool:
         return self._remote.was_begun_by(launch)
@@ -75,13 +78,15 @@ class RemoteRunFolder(RunFolder):
 
     def fetch(self) -> None:
         keys = self._mirror.remote_keys()
-        whole = [folder for folder in _checkpoints_in(keys) if folder + _CHECKPOINT_MARKER in keys]
+        self._fetched = whole = _whole_checkpoints(keys)
         checkpoints = [key for folder in whole[:_CHECKPOINTS_PULLED] for key in _in(folder, CHECKPOINT_FILES, keys)]
         self._mirror.pull([*_matching(keys, [_UNSAVED, *_LOOSE_FILES]), *_whole_model(keys), *checkpoints])
 
     def begin(self, config: TrainConfig, afresh: bool, launch: str | None, bases: Sequence[str] = ()) -> None:
         if self._must_be_empty:  # Preparing may have taken hours.
             self.require_permission(resume=False, overwrite=False)
+        if self._fetched is not None and self._fetched != _whole_checkpoints(self._mirror.remote_keys()):
+            raise TrainingError(f"Another job is still writing to {self.name}. Stop it, or set another output.")
         super().begin(config, afresh, launch, bases)
         self._keep = config.train.keep_checkpoints
         write_text(self._writer, self._token)
@@ -105,9 +110,7 @@ class RemoteRunFolder(RunFolder):
         for folder in own:
             self._push(folder, CHECKPOINT_FILES, local, remote)
         # Those that resuming passed over go too: later ones, and any that lack their marker.
-        earlier = [
-            one for one in _checkpoints_in(remote) if own and one < own[-1] and one + _CHECKPOINT_MARKER in remote
-        ]
+        earlier = [folder for folder in _whole_checkpoints(remote) if own and folder < own[-1]]
         for folder in set(_checkpoints_in(remote)).difference([*own, *earlier][: self._keep]):
             self._delete(folder, CHECKPOINT_FILES, remote)
         mirror.delete(set(_matching(remote, [_UNSAVED, *_LOOSE_FILES])) - local)
@@ -117,7 +120,7 @@ class RemoteRunFolder(RunFolder):
         if _MODEL + _MODEL_MARKER not in local:
             return
         backup = _in(_BACKUP, MODEL_FILES, remote)
-        if _MODEL + _MODEL_MARKER in remote and self._mirror.unpushed([_MODEL + _MODEL_MARKER]):
+        if _MODEL + _MODEL_MARKER in remote and self._mirror.unequal([_MODEL + _MODEL_MARKER]):
             self._mirror.delete(backup)
             backup = [_BACKUP + key[len(_MODEL) :] for key in _in(_MODEL, MODEL_FILES, remote)]
             for key in reversed(backup):
@@ -127,7 +130,7 @@ class RemoteRunFolder(RunFolder):
 
     def _push(self, folder: str, own: Sequence[str], local: Collection[str], remote: Collection[str]) -> None:
         marker, *others = _in(folder, own, local)
-        if self._mirror.unpushed([marker]):
+        if self._mirror.unequal([marker]):
             self._mirror.delete(key for key in _in(folder, own, remote) if key == marker or key not in local)
         self._mirror.push(others)
         self._mirror.push([marker])
@@ -151,6 +154,10 @@ def _checkpoints_in(keys: Collection[str]) -> list[str]:
     return sorted({found[0] for key in keys if (found := _CHECKPOINT.match(key))}, reverse=True)
 
 
+def _whole_checkpoints(keys: Collection[str]) -> list[str]:
+    return [folder for folder in _checkpoints_in(keys) if folder + _CHECKPOINT_MARKER in keys]
+
+
 def _whole_model(keys: Collection[str]) -> list[str]:
     whole = [folder for folder in (_MODEL, _BACKUP) if folder + _MODEL_MARKER in keys]
     return _in(whole[0], MODEL_FILES, keys) if whole else []
@@ -160,7 +167,7 @@ def local_model(model: Any) -> Any:
     """For a MODEL that is the URL of a run, a model or a pretrained model, the path of a copy; else the same."""
     if not (isinstance(model, (str, os.PathLike)) and is_url(os.path.expandvars(str(model)))):
         return model
-    url = str(data_path(str(model)))
+    url = str(user_path(str(model)))
     if not is_url(url):
         return url
     objects.forget()
@@ -175,5 +182,11 @@ def local_model(model: Any) -> Any:
     elif "config.json" in keys:
         mirror.pull(keys)
     else:
-        raise ModelError(f"{url} holds no model. Give the URL of a run, or of a model's folder.")
+        raise ModelError(f"{url} holds no model. Give the URL of one run or model's folder, without wildcards.")
+    _urls_of_copies[str(mirror.folder)] = url
     return str(mirror.folder)
+
+
+def shown_name(model: str) -> str:
+    """The URL, for a path that `local_model` gave."""
+    return _urls_of_copies.get(model, model)

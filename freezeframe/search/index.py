@@ -20,7 +20,7 @@ from freezeframe.core.files import is_locked
 from freezeframe.core.fingerprints import file_state
 from freezeframe.core.paths import expand
 from freezeframe.core.remote import urls
-from freezeframe.core.remote.paths import as_path, data_path
+from freezeframe.core.remote.paths import as_path, user_path
 from freezeframe.inference.embedder import Embedder
 from freezeframe.inference.loaded import LoadedModel
 from freezeframe.inference.moments import Moment
@@ -86,7 +86,7 @@ class Index:
                 f"an earlier eval.precision=fast made {folder}, so a search may miss new text, small objects and "
                 "changes in dark footage. Run `freezeframe index` again, which mends it."
             )
-        self.library = data_path(options.library).absolute() if options.library else as_path(self._manifest.library)
+        self.library = user_path(options.library).absolute() if options.library else as_path(self._manifest.library)
         urls.allow([str(self.library)] if urls.is_url(self.library) else [])  # Its maker named it.
         listing = read_listing(self._folder)
         self._lookup = lookup.load(self._folder, listing, options.exact)

@@ -13,7 +13,7 @@ from freezeframe.core.console import logger, quiet
 from freezeframe.core.errors import ConfigError, StorageError
 from freezeframe.core.fingerprints import fingerprint_text
 from freezeframe.core.paths import cache_folder, expand
-from freezeframe.core.remote.paths import data_path
+from freezeframe.core.remote.paths import user_path
 from freezeframe.datasets.loader import own_cores
 from freezeframe.datasets.registry import kind_of
 from freezeframe.datasets.splits import DataSets, Splits, open_data_sets
@@ -51,7 +51,7 @@ def with_commits(config: TrainConfig) -> TrainConfig:
     if not config.model.init:
         require_no_backbone_names(config.model)
     stores = [source.path for source in config.data.train] + ([config.data.store] if config.data.store else [])
-    commits = Commits.of_stores(map(data_path, stores))
+    commits = Commits.of_stores(map(user_path, stores))
     return config.model_copy(update={"model": config.model.pinned(commits.pin)})
 
 
@@ -145,7 +145,7 @@ def _extractors(config: TrainConfig, context: Context) -> dict[str, Extractor]:
 def _cached_folder(config: TrainConfig, split: str, extractors: Mapping[str, Extractor]) -> Path:
     """By the data and by what is made of it, so that any run over the same finds it."""
     own = {"val": config.data.val, "test": config.data.test}.get(split)
-    sources = [str(data_path(source.path).resolve()) for source in ([own] if own else config.data.train)]
+    sources = [str(user_path(source.path).resolve()) for source in ([own] if own else config.data.train)]
     signatures = {name: extractor.signature() for name, extractor in extractors.items()}
     key = json.dumps([sources, "" if own else split, signatures], sort_keys=True)
     return cache_folder() / "stores" / fingerprint_text([key])

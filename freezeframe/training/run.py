@@ -12,7 +12,7 @@ from freezeframe.backends.choosing import choose_backend
 from freezeframe.backends.distributed import is_torchrun_restart, torchrun_launch
 from freezeframe.core import limits
 from freezeframe.core.console import logger, quiet
-from freezeframe.core.errors import ConfigError
+from freezeframe.core.errors import ConfigError, TrainingError
 from freezeframe.core.host import kept_heap
 from freezeframe.core.plugins import require
 from freezeframe.datasets.catalogue import SPLIT_VERSION, Catalogue
@@ -136,6 +136,10 @@ def _run(
     earlier = folder if resume and folder.steps() else like  # A run that has decided what this one would.
     config = as_decided_in(earlier, config) if earlier else config
     saved = checkpoint_to_resume(config, folder) if resume else None
+    if len(set(distributed.all_gather_object(saved and saved.state.step))) > 1:
+        raise TrainingError(
+            f"The processes found different checkpoints in {folder.name}. Is another job writing there?"
+        )
     config = saved.completed(config) if saved else with_commits(config)
     split_version = saved.split_version if saved else SPLIT_VERSION
     run_data = open_run_data(config, distributed, folder, saved)

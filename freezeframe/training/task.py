@@ -9,7 +9,7 @@ from freezeframe.backends.base import SampleShape
 from freezeframe.backends.settings import IPU_CAPABILITIES, Feature
 from freezeframe.core.console import logger
 from freezeframe.core.errors import ConfigError
-from freezeframe.core.remote.paths import data_path
+from freezeframe.core.remote.paths import user_path
 from freezeframe.datasets.catalogue import Catalogue, texts_of
 from freezeframe.datasets.opening import open_first
 from freezeframe.datasets.settings import Source
@@ -107,6 +107,6 @@ def synthetic_catalogue(size: int) -> Catalogue:
 
 def catalogue_for_shapes(config: TrainConfig) -> Catalogue:
     """The training data, whose hard negatives would double the text batch; or a stand-in, if it is not here."""
-    if config.data.train and all(data_path(source.path).exists() for source in config.data.train):
+    if config.data.train and all(user_path(source.path).exists() for source in config.data.train):
         return open_data_sets(config.data, config.split_seed).whole.train
     return synthetic_catalogue(64)

@@ -59,7 +59,8 @@ def held(entry: Path, fetch: Callable[[], Iterable[bytes]]) -> Iterator[Path]:
             status = os.fstat(file.fileno())
             if status.st_nlink and status.st_size == _size_in(entry.name):
                 if time.time() - status.st_mtime > _SECONDS_BETWEEN_TOUCHES:
-                    os.utime(entry)
+                    with _writing(entry.parent):
+                        os.utime(entry)
                 yield entry
                 return
             # Waiting for this lock could mean waiting until another user of the finished entry has done with it.
@@ -113,7 +114,7 @@ def _open(path: Path) -> BinaryIO:
     with _writing(path.parent):
         if not path.parent.is_dir():
             path.parent.mkdir(0o700, parents=True, exist_ok=True)  # It holds what only this user may have access to.
-        return os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b")
+        return os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b", buffering=0)
 
 
 def _fill(entry: Path, file: BinaryIO, fetch: Callable[[], Iterable[bytes]]) -> bool:
@@ -123,11 +124,13 @@ def _fill(entry: Path, file: BinaryIO, fetch: Callable[[], Iterable[bytes]]) -> 
         return False
     try:
         _make_room(entry.parent, size)
-        file.truncate(0)
+        with _writing(entry.parent):
+            file.truncate(0)
         for data in fetch():
             with _writing(entry.parent):
-                file.write(data)
-                file.flush()
+                written = 0
+                while written < len(data):  # A buffer would fail once more as it closed, with a plain OSError.
+                    written += file.write(memoryview(data)[written:])
     except BaseException:
         entry.unlink(missing_ok=True)
         raise

@@ -48,8 +48,7 @@ class Mirror:
                 with suppress(OSError):
                     path.rmdir()
             self._equal = {key: equal for key, equal in self._equal.items() if key in keys}
-            stale = [key for key in keys if self._equal.get(key) != self._now(key)]
-            list(map_in_threads(self._download, stale, "downloading", _TRANSFERS_AT_ONCE))
+            list(map_in_threads(self._download, self.unequal(keys), "downloading", _TRANSFERS_AT_ONCE))
             self._save()
 
     def _download(self, key: str) -> None:
@@ -58,27 +57,28 @@ class Mirror:
             file.writelines(remote.pieces(0, remote.status.size))
         self._equal[key] = [remote.status.version, self._identity(key)]
 
-    def unpushed(self, keys: Iterable[str]) -> list[str]:
-        """Those that have been written here since they were last pulled or pushed."""
-        return [key for key in keys if self._equal.get(key, ["", ""])[1] != self._identity(key)]
+    def unequal(self, keys: Iterable[str]) -> list[str]:
+        """Those that have changed on either side since they were last pulled or pushed."""
+        return [key for key in keys if key not in self._equal or self._equal[key] != self._now(key)]
 
     def push(self, keys: Iterable[str]) -> None:
-        list(map_in_threads(self._upload, self.unpushed(keys), "uploading", _TRANSFERS_AT_ONCE))
+        list(map_in_threads(self._upload, self.unequal(keys), "uploading", _TRANSFERS_AT_ONCE))
         self._save()
 
     def _upload(self, key: str) -> None:
         """Frozen weights are one file with a link in each checkpoint, and so are uploaded only once."""
         identity, url = self._identity(key), f"{self.url}/{key}"
-        twins = [
-            other for other, (_, own) in list(self._equal.items()) if own == identity and self._is_linked(other, key)
+        linked = [
+            other for other, (_, own) in list(self._equal.items()) if own == identity and self._are_one(other, key)
         ]
+        twins = [other for other in linked if not self.unequal([other])]
         if twins:
             objects.copy(f"{self.url}/{twins[0]}", url)
         else:
             objects.upload(self.folder / key, url)
         self._equal[key] = [objects.status(url).version, identity]
 
-    def _is_linked(self, key: str, other: str) -> bool:
+    def _are_one(self, key: str, other: str) -> bool:
         return (self.folder / key).exists() and (self.folder / key).samefile(self.folder / other)
 
     def copy(self, key: str, target: str) -> None:
@@ -91,7 +91,9 @@ class Mirror:
             objects.delete(f"{self.url}/{key}")
 
     def _now(self, key: str) -> list[str]:
-        return [objects.status(f"{self.url}/{key}").version, self._identity(key)]
+        with suppress(FileNotFoundError):
+            return [objects.status(f"{self.url}/{key}").version, self._identity(key)]
+        return []
 
     def _identity(self, key: str) -> str:
         """Unlike a file's state, it stays when a link to the file is made."""

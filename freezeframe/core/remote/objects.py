@@ -10,6 +10,7 @@ import os
 import uuid
 from contextlib import suppress
 from datetime import datetime
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, Iterator, Mapping, NamedTuple
 
@@ -133,10 +134,6 @@ def read(url: str, expected: Status, start: int, end: int) -> bytes:
 
     def send(client: Any) -> bytes:
         data = _get(client, url, expected, start, end)
-        if len(data) == expected.size > end - start:
-            if expected.size > _MOST_BYTES_WITHOUT_RANGES:
-                raise RemoteError(f"Cannot read {url}: its server does not answer requests for a range of bytes.")
-            return data[start:end]
         if len(data) != end - start:
             raise ConnectionError(f"it sent {len(data):,} bytes in place of {end - start:,}")
         return data
@@ -150,23 +147,43 @@ def read(url: str, expected: Status, start: int, end: int) -> bytes:
 
 def _get(client: Any, url: str, expected: Status, start: int, end: int) -> bytes:
     if is_s3(url):
-        from fsspec.asyn import sync
-
-        bucket, key, _ = client.split_path(url)
-        options = {"Range": f"bytes={start}-{end - 1}", "IfMatch": expected.version, **client.req_kw}
-        body = client.call_s3("get_object", Bucket=bucket, Key=key, **options)["Body"]
-        try:
-            return sync(client.loop, body.read)
-        finally:
-            client.loop.call_soon_threadsafe(body.close)
+        return _get_from_s3(client, url, expected, start, end)
     if urls.is_web(url):
-        condition = {"If-Match": expected.version} if expected.version.startswith('"') else {}
-        headers = {**client.kwargs.get("headers", {}), "Accept-Encoding": "identity", **condition}
-        return client.cat_file(url, start, end, headers=headers)
+        return _run(client, _get_from_web, client, url, expected, start, end)
     data = client.cat_file(url, start=start, end=end)
     if Status.of(client.info(url)).version != expected.version:  # fsspec has no conditions for other stores.
         raise ChangedError(f"{url} changed while it was being read. Run the command again.")
     return data
+
+
+def _run(client: Any, coroutine: Any, *arguments: Any) -> bytes:
+    from fsspec.asyn import sync
+
+    return sync(client.loop, coroutine, *arguments)
+
+
+def _get_from_s3(client: Any, url: str, expected: Status, start: int, end: int) -> bytes:
+    bucket, key, _ = client.split_path(url)
+    options = {"Range": f"bytes={start}-{end - 1}", "IfMatch": expected.version, **client.req_kw}
+    body = client.call_s3("get_object", Bucket=bucket, Key=key, **options)["Body"]
+    try:
+        return _run(client, body.read)
+    finally:
+        client.loop.call_soon_threadsafe(body.close)
+
+
+async def _get_from_web(client: Any, url: str, expected: Status, start: int, end: int) -> bytes:
+    """A server that knows no ranges sends everything, which must not be read if that is large."""
+    headers = {**client.kwargs.get("headers", {}), "Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+    headers.update({"If-Match": expected.version} if expected.version.startswith('"') else {})
+    session = await client.set_session()
+    async with session.get(client.encode_url(url), **{**client.kwargs, "headers": headers}) as response:
+        response.raise_for_status()
+        if response.status == HTTPStatus.PARTIAL_CONTENT:
+            return await response.read()
+        if expected.size > _MOST_BYTES_WITHOUT_RANGES:
+            raise RemoteError(f"Cannot read {url}: its server does not answer requests for a range of bytes.")
+        return (await response.read())[start:end]
 
 
 def upload(path: Path, url: str) -> None:

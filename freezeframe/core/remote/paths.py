@@ -88,8 +88,11 @@ def as_path(path: str | Path) -> Path:
     return RemotePath(str(path)) if urls.is_url(path) else Path(path)
 
 
-def data_path(typed: str | Path) -> Path:
-    """`expand`, for what may also be a URL. The user has then named it, and if it is a file, the folder around it."""
+def user_path(typed: str | Path) -> Path:
+    """`expand`, for what may also be a URL. It allows that URL, and the folder around a file, to be requested.
+
+    So it takes only what the user has typed. `as_path` is for all else.
+    """
     text = os.path.expandvars(str(typed))
     if text.startswith("file://"):
         return expand(text[len("file://") :])

@@ -121,6 +121,8 @@ def _raise_if_lasting(url: str, verb: str, error: BaseException) -> str:
     if type(error).__name__ == "NoCredentialsError":
         fix = "Set AWS_PROFILE or AWS_ACCESS_KEY_ID, or for a public bucket FSSPEC_S3_ANON=true."
         raise RemoteError(f"Cannot {verb} {url}: there are no credentials. {fix}") from None
+    if type(error).__name__ == "ParamValidationError":
+        raise RemoteError(f"Cannot {verb} {url}: that is not a valid name of a bucket.") from None
     if code in _DENIED or isinstance(error, PermissionError):
         raise DeniedError(f"Cannot {verb} {url}: access is denied ({cause}). Check your credentials.") from None
     if code == _CHANGED:

@@ -10,8 +10,9 @@ from freezeframe.core.errors import ConfigError
 
 URL = r"^[A-Za-z][A-Za-z0-9+]+://"  # A single letter would be a Windows drive.
 _URL = re.compile(URL)
-_PASSWORD = re.compile(r"^https?://[^/]*@|^\w+://[^/]*:[^/]*@|^https?://.*\?", re.IGNORECASE)
-_SECRET_PARTS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s'\"]+")
+# A password may hold slashes. A colon before digits alone starts a port, and an `@` elsewhere may start a revision.
+_USER = r"(?<=://)[^/:\s]*:(?!\d+(?:/|$))\S*?@|(?:(?<=http://)|(?<=https://))[^/\s]*@"
+_SECRET = re.compile(rf"{_USER}|\?[\w.-]+=[^\s'\"]*", re.IGNORECASE)
 
 _named: set[str] = set()
 
@@ -42,12 +43,12 @@ def normalized(url: str) -> str:
 
 def without_secrets(text: str) -> str:
     """A message without the user names, passwords and queries of its URLs. A server may redirect to a signed one."""
-    return _SECRET_PARTS.sub("", text)
+    return re.sub(r"(https?://[^\s?]*)\?[^\s'\"]*", r"\1", _SECRET.sub("", text))
 
 
 def require_no_secret(url: str) -> None:
     """A URL is written into configs, records and reports, so it must not be what grants access."""
-    if _PASSWORD.match(url):
+    if without_secrets(url) != url:
         raise ConfigError(
             f"The URL {without_secrets(url)} has a password or a query, which would be written into the results. "
             "Give credentials through the environment or ~/.netrc, and the URL without them."

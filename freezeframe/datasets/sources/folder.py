@@ -13,7 +13,7 @@ from freezeframe.core import limits
 from freezeframe.core.errors import DataError, first_line
 from freezeframe.core.parallel import map_over_files
 from freezeframe.core.paths import escape_name
-from freezeframe.core.remote.paths import as_path, data_path, entries_in, walk
+from freezeframe.core.remote.paths import as_path, entries_in, user_path, walk
 from freezeframe.core.text import encoding_of
 from freezeframe.datasets.catalogue import Catalogue, strings
 from freezeframe.datasets.registry import register_dataset
@@ -78,7 +78,7 @@ def _with_subfolders(top: Path, other_splits: Collection[Path]) -> Iterator[Path
 @register_dataset("folder", detect=lambda root: bool(_folders(root)), options=_OPTIONS)
 def open_folder(source: Source, split: Split) -> Catalogue | None:
     """The clips may be in the folder itself, or in folders named for their splits."""
-    root = data_path(source.path)
+    root = user_path(source.path)
     every_folder = _folders(root)
     if not every_folder:
         raise DataError(f"{root} holds no clip with a caption in a file of its name, such as a.mp4 with a.txt.")

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from freezeframe.core.errors import DataError, first_line
-from freezeframe.core.remote.paths import data_path
+from freezeframe.core.remote.paths import user_path
 from freezeframe.core.remote.urls import is_url
 from freezeframe.core.unpacking import Copy, byte_columns, make_room_for, remove_stale_copies, unpacked
 from freezeframe.datasets.catalogue import Catalogue, LostPart, strings, texts_of
@@ -43,7 +43,7 @@ def _metadata_files(root: Path) -> list[Path]:
 
 @register_dataset("videofolder", lambda folder: bool(_metadata_files(folder)), [*_OPTIONS, "encoding"])
 def open_videofolder(source: Source, split: Split) -> Catalogue | None:
-    root = data_path(source.path)
+    root = user_path(source.path)
     parts = []
     for path in _metadata_files(root) or _metadata_in(root):
         table = read_captions(path, source)
@@ -85,7 +85,7 @@ def _holds_bytes(path: Path) -> bool:
 @register_dataset("parquet", _holds_bytes, _OPTIONS, detect_file=_holds_bytes)
 def open_parquet_with_bytes(source: Source, split: Split) -> Catalogue | None:
     remove_stale_copies()
-    all_files = parts_at(data_path(source.path), ".parquet")
+    all_files = parts_at(user_path(source.path), ".parquet")
     name, files = parts_of_split(source.path, all_files, split)
     splits_by_column = name == source.path  # No file is named for a split.
     if remote := [file for file in all_files if is_url(file) and file.is_file()]:

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from freezeframe.core.clips import ClipRef
 from freezeframe.core.errors import DataError, did_you_mean
 from freezeframe.core.paths import unescape_name
-from freezeframe.core.remote.paths import data_path
+from freezeframe.core.remote.paths import user_path
 from freezeframe.datasets.catalogue import Catalogue, LostPart, Queries, Size, collect_strings, factorize, texts_of
 from freezeframe.datasets.locating import locate_by_id, video_id
 from freezeframe.datasets.registry import register_dataset
@@ -107,7 +107,7 @@ class Benchmark:
         return could_be and file in self._files_in(file.parent)
 
     def open(self, source: Source, split: Split) -> Catalogue | None:
-        path = data_path(source.path)
+        path = user_path(source.path)
         root = path if path.is_dir() else path.parent
         is_renamed = path.is_file() and not self._has_standard_name(path)
         folder = root if is_renamed else self._folder_in(option_folder(source, "metadata") or root)

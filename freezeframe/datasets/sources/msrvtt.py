@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from freezeframe.core.errors import DataError, did_you_mean, reported_as, some_of
 from freezeframe.core.pickles import DataUnpickler
-from freezeframe.core.remote.paths import data_path
+from freezeframe.core.remote.paths import user_path
 from freezeframe.core.text import read_json, read_text
 from freezeframe.datasets.catalogue import Catalogue, Size, strings, texts_of
 from freezeframe.datasets.registry import register_dataset
@@ -130,7 +130,7 @@ def _layouts_in(folder: Path) -> list[_Layout]:
 
 @register_dataset("msrvtt", detect=lambda folder: bool(_layouts_in(folder)), options=["videos", "metadata", "cut"])
 def open_msrvtt(source: Source, split: Split) -> Catalogue | None:
-    root = data_path(source.path)
+    root = user_path(source.path)
     if root.is_file():
         return _open_file(root, source, split)
     folder = option_folder(source, "metadata") or root

@@ -12,7 +12,7 @@ from typing import Collection, Iterator, Sequence
 from freezeframe.core import limits
 from freezeframe.core.errors import DataError
 from freezeframe.core.remote.paths import as_path
-from freezeframe.core.remote.urls import is_url
+from freezeframe.core.remote.urls import allow, is_url
 from freezeframe.datasets.catalogue import Catalogue, LostPart
 from freezeframe.datasets.split_lists import split_folders
 
@@ -41,6 +41,8 @@ def parts_at(path: Path, suffix: str) -> list[Path]:
     except ValueError:
         raise DataError(f"{path} does not exist, and its braces do not match.") from None
     _require_few(path, len(names))
+    if is_url(path):  # The braces may be in a folder's name.
+        allow(names)
     return [as_path(name) for name in names]
 
 

@@ -20,7 +20,7 @@ from freezeframe.core.paths import cache_folder, escape_name
 from freezeframe.core.probes import BLOCK_BYTES, UNKNOWN, probe_open
 from freezeframe.core.remote import cache
 from freezeframe.core.remote.files import Object
-from freezeframe.core.remote.paths import data_path
+from freezeframe.core.remote.paths import user_path
 from freezeframe.core.remote.requests import IN_FLIGHT
 from freezeframe.core.remote.urls import is_url
 from freezeframe.core.states import quick_state
@@ -86,7 +86,7 @@ def list_shards(shards: Sequence[Path], fields: Fields) -> Iterator[pa.Table | O
     states = map_over_files(file_state, list(map(str, shards)), "finding shards")
     fetches_whole = cache.fits(size_of(state) or 0 for state in states)
     shared = os.environ.get("FREEZEFRAME_LISTINGS")
-    listings = _Listings(fields, fetches_whole, data_path(shared) if shared else None)
+    listings = _Listings(fields, fetches_whole, user_path(shared) if shared else None)
     # Each process takes them in an order of its own and skips what another is at, so that they divide the work.
     order = random.SystemRandom().sample(list(shards), len(shards))
     list(each_listing(listings.make_unless_taken, order, _WHOLE_SHARDS_AT_ONCE if fetches_whole else IN_FLIGHT))

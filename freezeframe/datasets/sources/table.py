@@ -17,7 +17,7 @@ from freezeframe.core.console import warn_once
 from freezeframe.core.errors import DataError, some_of
 from freezeframe.core.fingerprints import file_state
 from freezeframe.core.paths import unescape_name
-from freezeframe.core.remote.paths import data_path
+from freezeframe.core.remote.paths import user_path
 from freezeframe.datasets.catalogue import (
     NO_CAPTION,
     Catalogue,
@@ -52,7 +52,7 @@ _OPTIONS = ["videos", "metadata", "video_column", "caption_column", "group_colum
 )
 def open_table(source: Source, split: Split) -> Catalogue | None:
     """Without a `split` column or split lists, a table is all one split, `train`, whatever role it is given."""
-    path = data_path(source.path)
+    path = user_path(source.path)
     folder = path if path.is_dir() else path.parent
     if path.is_dir():
         tables = tables_in(option_folder(source, "metadata") or path)
@@ -199,6 +199,6 @@ def _with_times(name: str, paths: pa.Array, table: Table) -> pa.Array:
 def option_folder(source: Source, option: str) -> Path | None:
     """The folder that `videos` or `metadata` names, if set."""
     value = getattr(source, option)
-    if value is not None and not data_path(value).is_dir():
+    if value is not None and not user_path(value).is_dir():
         raise DataError(f"The {option} folder {value} does not exist.")
-    return None if value is None else data_path(value)
+    return None if value is None else user_path(value)

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from freezeframe.core.errors import DataError, some_of
-from freezeframe.core.remote.paths import data_path
+from freezeframe.core.remote.paths import user_path
 from freezeframe.core.remote.requests import IN_FLIGHT
 from freezeframe.core.remote.urls import is_url
 from freezeframe.core.states import open_whole_file
@@ -107,7 +107,7 @@ def _holds_shards(folder: Path) -> bool:
 
 @register_dataset("webdataset", _holds_shards, _OPTIONS, detect_file=_is_shard)
 def open_webdataset(source: Source, split: Split) -> Catalogue | None:
-    name, shards = parts_of_split(source.path, parts_at(data_path(source.path), ".tar"), split)
+    name, shards = parts_of_split(source.path, parts_at(user_path(source.path), ".tar"), split)
     real_folders = {folder: folder.resolve() for folder in {shard.parent for shard in shards}}
     shards = [real_folders[shard.parent] / shard.name for shard in shards]
     return _catalogue(name, source, split, shards, list_shards) if shards else None
@@ -161,6 +161,6 @@ def open_video2dataset(source: Source, split: Split) -> Catalogue | None:
     """Its output format `files`: a numbered folder for each shard."""
     if split != "train":
         return None
-    root = data_path(source.path).resolve()
+    root = user_path(source.path).resolve()
     folders = expected_parts(root, _numbered_folders(root), "")
     return _catalogue(source.path, source, split, folders, _list_folders)

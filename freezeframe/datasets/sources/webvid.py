@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from freezeframe.core.errors import DataError, did_you_mean
 from freezeframe.core.paths import escape_name
-from freezeframe.core.remote.paths import data_path
+from freezeframe.core.remote.paths import user_path
 from freezeframe.datasets.catalogue import Catalogue, strings
 from freezeframe.datasets.registry import register_dataset
 from freezeframe.datasets.settings import Source, Split
@@ -33,7 +33,7 @@ def _tables_in(folder: Path) -> dict[tuple[str, str], Path]:
     "webvid", detect=lambda folder: bool(_tables_in(folder)), options=["videos", "metadata", "cut", "encoding"]
 )
 def open_webvid(source: Source, split: Split) -> Catalogue | None:
-    root = data_path(source.path)
+    root = user_path(source.path)
     if root.is_file():  # One table, under any name.
         if split != (source.split or split_in_name(root.name) or "train"):
             return None

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from freezeframe.backends.base import Backend
-from freezeframe.backends.fsdp import is_sharded, own_shard, whole_on_main_host
+from freezeframe.backends.fsdp import is_shard, own_shard, whole_on_main_host
 from freezeframe.models.layers import Kernels
 from freezeframe.training.learners.torch_learner import ParallelModel, TorchLearner
 from freezeframe.training.task import Task
@@ -23,13 +23,17 @@ class FsdpLearner(TorchLearner):
         return Kernels()  # The CPU's other libraries keep packed copies of whole weights.
 
     def _parallelize(self, encode: nn.Module, compiles: bool) -> ParallelModel:
+        # As DDP does. Each process has started the heads itself, and hosts may differ in rounding.
+        for tensor in (*encode.parameters(), *encode.buffers()):
+            if not is_shard(tensor):
+                dist.broadcast(tensor.detach(), 0)
         # Every micro-batch is reduced, since putting that off would keep whole gradients.
         return ParallelModel(encode, nullcontext)
 
     def _parameter_groups(self, task: Task) -> list[dict[str, Any]]:
         """AdamW's kernels cannot take shards and whole tensors together."""
         parts = (
-            {**group, "params": [parameter for parameter in group["params"] if is_sharded(parameter) == sharded]}
+            {**group, "params": [parameter for parameter in group["params"] if is_shard(parameter) == sharded]}
             for group in super()._parameter_groups(task)
             for sharded in (True, False)
         )
@@ -37,8 +41,8 @@ class FsdpLearner(TorchLearner):
 
     def _update(self) -> Tensor:
         gradients: list[Any] = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
-        shards = [gradient.to_local() for gradient in gradients if is_sharded(gradient)]
-        whole = [gradient for gradient in gradients if not is_sharded(gradient)]
+        shards = [gradient.to_local() for gradient in gradients if is_shard(gradient)]
+        whole = [gradient for gradient in gradients if not is_shard(gradient)]
         # One collective averages the whole gradients and adds up the shards' squares.
         world_size = self._distributed.world_size
         flat = torch.cat([self._squares(shards)[None], *(gradient.flatten() / world_size for gradient in whole)])
@@ -63,4 +67,4 @@ class FsdpLearner(TorchLearner):
         return whole_on_main_host(super().state_dict())
 
     def _own_part(self, saved: Tensor, parameter: Tensor) -> Tensor:
-        return own_shard(saved, parameter) if is_sharded(parameter) and saved.ndim else saved.clone()
+        return own_shard(saved, parameter) if is_shard(parameter) and saved.ndim else saved.clone()
