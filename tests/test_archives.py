@@ -19,7 +19,7 @@ from freezeframe.datasets.errors import check_clips
 from freezeframe.datasets.opening import open_split
 from freezeframe.datasets.registry import kind_of
 from freezeframe.datasets.settings import DataSettings
-from freezeframe.datasets.sources import webdataset
+from freezeframe.datasets.sources import shard_listings
 from freezeframe.media.reading import Reader
 from tests import tiny, videos
 from tests.sharding import losses_of, opened, write_shard
@@ -108,8 +108,8 @@ def test_damage_costs_only_the_damaged_members(samples):
 
 def test_a_shard_is_scanned_once_until_it_changes(samples, monkeypatch):
     write_shard(Path("s.tar"), members_of(samples[:2]))
-    scans, scan = [], webdataset._scan_shard
-    monkeypatch.setattr(webdataset, "_scan_shard", lambda *arguments: scans.append(1) or scan(*arguments))
+    scans, scan = [], shard_listings._scan
+    monkeypatch.setattr(shard_listings, "_scan", lambda *arguments: scans.append(1) or scan(*arguments))
     assert [len(open_split(Source(path="s.tar"), "train")) for _ in range(2)] == [2, 2]
     assert len(scans) == 1
     write_shard(Path("s.tar"), members_of(samples[:5]))

@@ -120,7 +120,7 @@ def test_a_setting_that_is_not_read_is_named(run, config, clips, trained, argume
         ("preprocess tiny.yaml data.train=nope.csv --out s", "nope.csv does not exist"),
         ("eval MODEL nope.csv", "nope.csv does not exist"),
         ("eval MODEL TABLE --report t.md", "is an HTML page"),
-        ("index MODEL nope --out i", "nope is not a folder"),
+        ("index MODEL nope --out i", "nope does not exist"),
         ("search nope dog", "nope is not an index"),
         ("search nope --queries queries.txt", "queries.txt, line 3: a query may have 2,000"),
     ],

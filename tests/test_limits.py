@@ -189,7 +189,7 @@ def test_no_file_or_name_makes_the_reader_open_an_address(tmp_path, library):
             for read in (partial(reader.read, positions=[0.5]), partial(reader.read_audio, seconds=1), reader.duration):
                 with pytest.raises(MediaError):
                     read(name)
-        with pytest.raises(DataError, match="Download it"):
+        with pytest.raises(DataError, match="only what you name is fetched"):
             rows_in(videos.write_table(tmp_path / "t.csv", [(f"http://{place}/a.mp4", "x")]))
         trap.setblocking(False)
         with pytest.raises(BlockingIOError):

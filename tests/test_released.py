@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import torch
 
 import freezeframe
 from freezeframe.core.errors import NewerFormatError
@@ -149,6 +150,15 @@ def test_a_later_version_is_refused_and_left_alone(stored, name, use):
     with pytest.raises(NewerFormatError, match="Upgrade"):
         use()
     assert (stored / name).read_text() == later
+
+
+def test_released_embeddings_are_kept_and_still_right():
+    shutil.copytree(RELEASED / "embeddings-v3", "vectors")
+    Path("t.txt").write_text("a red ball\nrain\n")
+    assert freezeframe.embed(RELEASED / "v3/run", "t.txt", "vectors", of="texts")["kept"] == 2
+    rows = pq.read_table("vectors").to_pydict()
+    expected = freezeframe.load(RELEASED / "v3/run").encode_text(rows["text"])
+    torch.testing.assert_close(torch.tensor(rows["embedding"]), expected)
 
 
 def test_the_interface_keeps_all_that_was_promised():

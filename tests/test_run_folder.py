@@ -8,7 +8,7 @@ import pytest
 import freezeframe
 from freezeframe.config.loading import load_config
 from freezeframe.core import limits
-from freezeframe.core.errors import ConfigError, DataError, TrainingError
+from freezeframe.core.errors import ConfigError, DataError
 from freezeframe.core.files import replacing
 from freezeframe.core.records import with_checksum
 from tests import videos
@@ -57,14 +57,15 @@ def test_clips_chose_the_model_only_among_several(clips, settings, chose):
     assert train(clips, RUN, settings)["protocol"]["chose_the_model"] is chose
 
 
-def test_another_number_of_processes_is_named_as_such(clips):
+def test_an_older_checkpoint_of_two_processes_resumes_as_one(clips, capsys):
     train(clips, RUN, {"train.max_steps": 1})
     path = RUN / "checkpoints/step-00000001/state.json"
     state = json.loads(path.read_text())
     state["identity"]["number of rows in a step and in a call"] = [8, 8]  # As two processes leave it.
+    del state["identity"]["number of rows in a loss"]
     path.write_text(json.dumps(with_checksum(state)))
-    with pytest.raises(TrainingError, match="the number of processes was 2 and is now 1"):
-        train(clips, RUN, resume=True)
+    assert train(clips, RUN, resume=True)["run"]["steps"] == 2
+    assert "2 micro-batch(es) of 4, through GradCache" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

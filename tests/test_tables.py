@@ -326,7 +326,7 @@ def test_columns_and_sheets_can_be_named(tmp_path):
         ("t.csv", "video,text,sentence\na,b,c\n", "data.caption_column"),
         ("t.csv", "video,caption,split\na,b,fold1\n", "fold1"),
         ("t.csv", "video,caption,set\na,b,train\nc,d,test\ne,f,spare\n", "spare"),
-        ("t.csv", "video,caption\nscheme://a.mp4,b\n", "Download it"),
+        ("t.csv", "video,caption\nscheme://a.mp4,b\n", "only what you name is fetched"),
         ("t.csv", "video,caption\nC:\\clips\\a.mp4,b\n", "Windows path"),
         ("t.json", '{"a.mp4": "one", "a.mp4": "another"}', "set twice"),
         ("t.json", '[{"video": "a",', "not valid JSON"),

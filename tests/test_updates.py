@@ -102,7 +102,7 @@ def test_a_large_file_is_found_in_an_index_that_has_lost_its_listing(trained, la
 @pytest.mark.parametrize(("change", "expected"), [("none", 0), ("copied", 0), ("edited", 1)])
 def test_version_2_rows_of_a_large_file_stay_unless_it_was_written_to(target, large_file, change, expected):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("freezeframe.storage.listing.content_digests", fingerprints.content_fingerprints)
+        patch.setattr("freezeframe.core.clips.content_digest", fingerprints.content_fingerprint)
         target.update(OUT)
     (listing,) = OUT.rglob("files.parquet")
     pq.write_table(pq.read_table(listing).drop_columns(["digest", "edited"]), listing)

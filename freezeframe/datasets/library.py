@@ -21,9 +21,9 @@ from freezeframe.core.tars import Member
 from freezeframe.datasets.catalogue import NO_CAPTION, Catalogue, paths_of
 from freezeframe.datasets.errors import describe_lost, report_lost
 from freezeframe.datasets.opening import open_first, open_whole
+from freezeframe.datasets.parts import parts_at
 from freezeframe.datasets.registry import kinds, warn_unread_options
 from freezeframe.datasets.settings import DataSettings, Source
-from freezeframe.datasets.sources.parts import parts_at
 from freezeframe.datasets.store import holds_stores
 
 # Where NAS boxes and operating systems keep thumbnails, snapshots and deleted files, in lower case.

@@ -37,7 +37,7 @@ def open_first(
         catalogue = open_split(source, split, seed, version)
         if catalogue is not None:
             if len(catalogue) == 0:
-                raise DataError(f"{catalogue.name} has no captions.")
+                raise DataError(f"{catalogue.name} has no {'captions' if source.needs_captions else 'clips'}.")
             return catalogue, split
     raise DataError(
         f"{source.path} has no {' or '.join(wanted)} split. Check that its annotation files are all "

@@ -16,9 +16,9 @@ from freezeframe.core.remote.paths import user_path
 from freezeframe.core.remote.urls import is_url
 from freezeframe.core.unpacking import Copy, byte_columns, make_room_for, remove_stale_copies, unpacked
 from freezeframe.datasets.catalogue import Catalogue, LostPart, strings, texts_of
+from freezeframe.datasets.parts import parts_at, unreadable, with_lost
 from freezeframe.datasets.registry import register_dataset
 from freezeframe.datasets.settings import Source, Split
-from freezeframe.datasets.sources.parts import parts_at, unreadable, with_lost
 from freezeframe.datasets.sources.samples import captions_in_text, source_of_clip
 from freezeframe.datasets.sources.table import catalogue_of, read_captions
 from freezeframe.datasets.split_lists import parts_of_split, rows_of_split, split_folders, split_in_name

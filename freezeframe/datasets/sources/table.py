@@ -191,7 +191,8 @@ def _with_times(name: str, paths: pa.Array, table: Table) -> pa.Array:
             try:
                 yield ClipRef.of(path, start, end).key
             except DataError as error:
-                raise DataError(f"{name}, in the row of {caption[:80]!r}: {error}") from None
+                row = path if caption == NO_CAPTION else caption[:80]
+                raise DataError(f"{name}, in the row of {row!r}: {error}") from None
 
     return collect_strings(keys())
 

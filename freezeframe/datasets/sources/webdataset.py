@@ -21,9 +21,9 @@ from freezeframe.core.remote.urls import is_url
 from freezeframe.core.states import open_whole_file
 from freezeframe.core.tars import Entry, read_entries
 from freezeframe.datasets.catalogue import Catalogue, Looks, LostPart, join_chunks
+from freezeframe.datasets.parts import COMPRESSED_SUFFIXES, expected_parts, parts_at, unreadable, with_lost
 from freezeframe.datasets.registry import register_dataset
 from freezeframe.datasets.settings import Source, Split
-from freezeframe.datasets.sources.parts import COMPRESSED_SUFFIXES, expected_parts, parts_at, unreadable, with_lost
 from freezeframe.datasets.sources.samples import NO_CAPTION, Clip, Fields, Samples, pairs_caption
 from freezeframe.datasets.sources.shard_listings import (
     TEXT_COLUMNS,

@@ -295,7 +295,7 @@ def _units(table: Table, times: Sequence[TimeColumn], options: TimeOptions, wher
     if unit is None and (silent := [column.name for column in times if not column.unit]):
         if stated - {"seconds"}:
             raise DataError(f"{where}: '{silent[0]}' has no unit, and is beside {stated.pop()}. Set data.time_unit.")
-        has_rate = len(table["video"]) > 0 and ("fps" in table or options.fps is not None)
+        has_rate = any(map(len, table.values())) and ("fps" in table or options.fps is not None)
         unit = _frames_or_seconds(table, options, where) if has_rate and not stated else None
     units: dict[str, Unit] = {}
     for column in times:
