@@ -86,10 +86,8 @@ def test_a_mistake_is_one_message(run, arguments, message):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (
-            "index MODEL FOLDER --out i eval.offsets=4 data.subsample=0.5",
-            "index does not read data.subsample or eval.off",
-        ),
+        ("index MODEL FOLDER --out i eval.offsets=4", "index does not read eval.offsets"),
+        ("index MODEL FOLDER --out i data.subsample=0.5", "does not read data.subsample"),
         (
             "eval MODEL TABLE data.memory_frames=2 data.augment.flip=true",
             "read data.augment.flip or data.memory_frames",

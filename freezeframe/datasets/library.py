@@ -70,6 +70,8 @@ class Library:
             kind = source.kind or _kind_of_packed(path)
             if kind is None and not (source.split or source.videos or source.metadata):
                 warn_unread_options(data, [Source(path=name, kind="folder")])
+                if source.subsample is not None:
+                    logger.warning(f"{name} is a folder, which is taken whole, and does not read data.subsample.")
                 return cls(name, path.resolve(), data)
             source = source.model_copy(update={"kind": kind})
         warn_unread_options(data, [Source(path=name, kind=source.kind)])
