@@ -455,7 +455,7 @@ def test_a_transcoded_clip_has_the_frames_and_audio_of_its_segment(tmp_path, nam
         decoding.transcode(name, start, start + 3, "out.mp4", preview)
         assert numbers_in(videos.decode_all("out.mp4")) == list(range(10 * start, 10 * start + 30))
         assert videos.pitches_in("out.mp4") == [400 + 200 * second for second in range(start, start + 3)]
-    assert decoding.has_plain_timeline(name) == (name == "a.mp4")
+    assert decoding.stream_facts(name).has_plain_timeline == (name == "a.mp4")
 
 
 def test_anamorphic_pixels_and_odd_sizes_can_be_transcoded(tmp_path):

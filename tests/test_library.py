@@ -17,11 +17,13 @@ from PIL import Image
 import freezeframe
 from freezeframe import make_index, make_stores, open_index
 from freezeframe.core import fingerprints
+from freezeframe.core.cues import Cue
 from freezeframe.core.errors import StorageError
 from freezeframe.core.fingerprints import content_fingerprint
 from freezeframe.core.signals import Interrupted
 from freezeframe.datasets import Source
 from freezeframe.datasets.opening import open_split
+from freezeframe.search.manifest import SIGNALS
 from freezeframe.storage import shards
 from tests import apart, pretrained, tiny, videos
 from tests.test_search import windows_of
@@ -93,19 +95,19 @@ def with_write_log(update, *arguments, **options):
         real(self, key, stamp, *rows)
         self.close()
         with Path("embedded.log").open("a") as log:
-            log.write(f"{stamp}\n")
+            log.write(f"{stamp}{self._folder.name if self._folder.name in SIGNALS else ''}\n")
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(shards.ShardWriter, "add", add)
         return update(*arguments, **options)
 
 
-def pop_write_log():
-    """The fingerprints of the files that were embedded since the last call."""
+def pop_write_log(with_words=False):
+    """The fingerprints of the files that were embedded since the last call, and maybe of those read for words."""
     log = Path("embedded.log")
     found = log.read_text().split() if log.exists() else []
     log.unlink(missing_ok=True)
-    return found
+    return [entry for entry in found if with_words or not entry.endswith(SIGNALS)]
 
 
 def change_at_random(rng, new_seed):
@@ -162,6 +164,64 @@ def test_any_history_ends_as_a_fresh_one_and_embeds_nothing_twice(target, seed):
     with_write_log(target.update, OUT, prune=True)
     assert not counts.keys() & set(pop_write_log())
     target.assert_as_fresh(all_rows=True)
+
+
+class WordsFromContent:
+    """In the place of Whisper and RapidOCR."""
+
+    def __init__(self, *arguments):
+        pass
+
+    def read(self, path):
+        return [Cue(0.1, 0.2, f"word {content_fingerprint(path)}")]
+
+
+def update_every_signal(model, out, **options):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("freezeframe.search.index_builder.require_extras", lambda signals: None)
+        patch.setattr("freezeframe.search.words.speech.converted", lambda model: None)
+        patch.setattr("freezeframe.search.words.speech.Transcriber", WordsFromContent)
+        patch.setattr("freezeframe.search.words.screen.ScreenReader", WordsFromContent)
+        settings = {"backend": "cpu", "index.signals": list(SIGNALS), "index.speech_model": str(model)}
+        return make_index(model, LIBRARY, out, settings, **options)
+
+
+def all_words(out):
+    index = open_index(out)
+    hits = index.search("word", 1000, signals="subtitles,speech,ocr")
+    return {hit["path"]: (sorted(hit["signals"]), index.transcript(hit["id"])) for hit in hits}
+
+
+def change_subtitles_at_random(rng, new_seed):
+    file = rng.choice(sorted(LIBRARY.rglob("*.mp4"))).with_suffix(".srt")
+    if file.exists() and rng.random() < 0.3:
+        file.unlink()
+    else:
+        videos.write_subtitles(file, [(0.1, 0.2, f"word number {new_seed}")])
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("LIBRARY_SEEDS", 1))))
+def test_any_history_ends_with_a_fresh_indexs_words_and_reads_nothing_twice(trained, seed):
+    rng, counts, kills = random.Random(seed), Counter(), 0
+    Path("unmounted").mkdir()
+    write_library(LIBRARY, range(3), ["always.mp4", "a/always.mp4", "b/always.mp4"])
+    for step in range(12):
+        change_at_random(rng, step + 3)
+        change_subtitles_at_random(rng, step)
+        if step % 2 == 0:
+            kill = partial(apart.kill_at, f"{OUT}/(subtitles|speech|ocr)", rng.randint(1, 6))
+            result = apart.call(kill, with_write_log, update_every_signal, trained, OUT)
+            assert not isinstance(result, Exception), result
+            kills += result is None
+        else:
+            with_write_log(update_every_signal, trained, OUT)
+        counts.update(pop_write_log(with_words=True))
+        assert max(counts.values()) == 1, step
+        if step % 4 == 3:
+            update_every_signal(trained, f"fresh{step}")
+            assert all_words(OUT) == all_words(f"fresh{step}")
+    assert kills
+    assert {tuple(signals) for signals, _ in all_words(OUT).values()} == {("ocr", "subtitles"), ("ocr", "speech")}
 
 
 @pytest.mark.parametrize("way", ["emptied", "dangling links", "closed"])

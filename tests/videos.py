@@ -7,6 +7,7 @@ from fractions import Fraction
 
 import av
 import numpy as np
+import pysubs2
 
 from freezeframe.media import decoding, packets, pyav_reader, reading
 
@@ -44,6 +45,11 @@ def write(path, frames, codec="libx264", times=None, pix_fmt="yuv420p", options=
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))
     return path
+
+
+def write_subtitles(path, cues):
+    """From (start, end, text), in the format of the path's extension."""
+    pysubs2.load_from_whisper([{"start": start, "end": end, "text": text} for start, end, text in cues]).save(str(path))
 
 
 def write_audio_only(path):

@@ -40,7 +40,7 @@ def embed(
     objects.forget()
     name = os.fspath(local_model(model))
     config = inference_config(name, overrides, "embed")
-    if config.index.model_fields_set and of != "windows":
+    if config.index.model_fields_set & {"window", "stride"} and of != "windows":
         raise ConfigError("index.window and index.stride are for windows. Pass --of windows.")
     if config.eval.offsets > 1 and of != "clips":
         raise ConfigError(f"eval.offsets is for clips, not {of}.")

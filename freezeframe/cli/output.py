@@ -133,8 +133,9 @@ def describe_stores(result: Mapping[str, Any]) -> str:
 
 def describe_index(result: Mapping[str, Any]) -> str:
     skipped = [f"{clip['path']}: {clip['reason']}" for clip in result["skipped"]]
+    without_words = [f"{clip['path']} lacks some words: {clip['reason']}" for clip in result["words_left_out"]]
     total = "{index}: {added:,} file(s) added, {kept:,} kept, {removed:,} removed; {windows:,} windows".format(**result)
-    lines = [*skipped, f"{total}; {len(skipped):,} unreadable."]
+    lines = [*skipped, *without_words, f"{total}; {len(skipped):,} unreadable."]
     if result["away"]:
         lines.append(
             f"{result['away']:,} file(s) are away. They stay out of results until they are back; --prune drops them."
@@ -155,7 +156,10 @@ def describe_embeddings(result: Mapping[str, Any]) -> str:
 
 
 def describe_hits(hits: list[dict[str, Any]]) -> str:
-    return describe_rows([{key: form.format(hit[key]) for key, form in _HIT_FORMATS.items()} for hit in hits])
+    rows = [{key: form.format(hit[key]) for key, form in _HIT_FORMATS.items()} for hit in hits]
+    for row, hit in zip(rows, hits):
+        row.update({"words": "{signal}: {text}".format(**hit["words"][0])} if hit["words"] else {})
+    return describe_rows(rows)
 
 
 def describe_answers(answers: list[dict[str, Any]]) -> str:

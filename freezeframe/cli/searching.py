@@ -99,22 +99,36 @@ def search(
     ),
     until: Optional[str] = typer.Option(None, metavar="DATE", help="Only files recorded up to the end of that date."),
     min_score: Optional[float] = typer.Option(None, metavar="SCORE", help="Only hits with at least this score."),
+    signals: Optional[str] = typer.Option(
+        None, metavar="NAMES", help="Only by these, such as subtitles,speech. Default: by all that the index has."
+    ),
     save: Optional[str] = typer.Option(None, metavar="DIR", help="Save each hit there, as a clip with its audio."),
+    timeline: Optional[str] = typer.Option(
+        None, metavar="FILE", help="Write the hits in videos as an editor's .otio, .fcpxml or .edl."
+    ),
     unfinished: bool = UNFINISHED,
     backend: str = BACKEND,
     imports: Optional[List[str]] = IMPORTS,
 ) -> None:
-    """Find the moments that fit a sentence. Each row has file, start, end and score."""
+    """Find the moments that fit a sentence. Each row has file, start, end, score and any words that matched."""
+    from freezeframe.search import timelines
     from freezeframe.search.filters import Filters
 
     if [text, like, queries].count(None) != 2:
         raise ConfigError("Give one of: a sentence in quotes, --like FILE, or --queries FILE.")
+    if like is not None and signals is not None:
+        raise ConfigError("--like compares pictures, so it takes no --signals.")
     output.require_json_target(json_file)
+    if timeline is not None:
+        timelines.require_target(expand(timeline))
     filters: Dict[str, Any] = {"folder": folder, "since": since, "until": until, "min_score": min_score}
     Filters.of(**filters)  # Reports a bad filter before the model is loaded.
     texts = [text or ""] if queries is None else _read_queries(queries)
     opened = _open_index(context)
-    found = opened.search_many(texts, k, **filters) if like is None else [opened.search_like(like, k, **filters)]
+    if like is None:
+        found = opened.search_many(texts, k, signals=signals, **filters)
+    else:
+        found = [opened.search_like(like, k, **filters)]
     all_saved = save is None or _save_clips(opened, [hit for hits in found for hit in hits], save)
     if not any(found):
         logger.info("Nothing matches.")
@@ -123,6 +137,9 @@ def search(
     else:
         answers = [{"query": query, "hits": hits} for query, hits in zip(texts, found)]
         output.emit(answers, json_file, output.describe_answers)
+    if timeline is not None:
+        in_videos = [hit for hits in found for hit in hits if hit["end"]]
+        logger.info(f"Saved {opened.save_timeline(in_videos, timeline)}")
     if not all_saved:
         raise typer.Exit(1)
 

@@ -9,9 +9,11 @@ MINED_VIDEOS = 500_000
 SHARDS = 1_000_000  # In a range, or by their names.
 SAMPLE_TEXT_BYTES = 16 << 20  # A sample's .txt or .json in a shard.
 
+SUBTITLE_BYTES = 64 << 20
 CAPTION_CHARACTERS = 20_000
 QUERY_CHARACTERS = 2_000
 HITS = 1_000
+TIMELINE_CLIPS = 999  # An EDL numbers its events with three digits.
 HITS_SERVED = 200
 CLIP_SECONDS = 600  # The length of a search hit that is saved or previewed.
 REPORT_QUERIES = 5_000  # In one section of a report.

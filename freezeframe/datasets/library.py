@@ -34,7 +34,7 @@ _SYSTEM_FOLDERS = {
 # Nobody expects these to be indexed, so they are skipped without a warning.
 _NOT_MEDIA = {
     *("", ".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx", ".yaml", ".xml", ".html", ".pdf"),
-    *(".srt", ".vtt", ".ass", ".sub", ".nfo", ".xmp", ".aae", ".db", ".ini", ".log", ".moi", ".ifo", ".bup"),
+    *(".srt", ".vtt", ".ass", ".ssa", ".sub", ".nfo", ".xmp", ".aae", ".db", ".ini", ".log", ".moi", ".ifo", ".bup"),
     *(".mp3", ".wav", ".flac", ".m4a", ".aac", ".bin", ".safetensors", ".py", ".zip"),
 }
 

@@ -17,6 +17,7 @@ from typing import Any, BinaryIO, Iterator, Sequence
 import numpy as np
 
 from freezeframe.core.archives import Member
+from freezeframe.core.cues import Cue
 from freezeframe.core.errors import MediaError, MediaErrorKind, first_line
 from freezeframe.core.fingerprints import file_state
 from freezeframe.core.paths import native_path
@@ -28,6 +29,8 @@ from freezeframe.media.frames import FrameTimes, ShortSides, has_picture_suffix,
 from freezeframe.media.pictures import Animation, read_exif_date, read_frame_sequence, read_picture
 from freezeframe.media.pyav_reader import Video, read_audio
 from freezeframe.media.reading import IDLE_DECODER_SECONDS, BlockRequest
+from freezeframe.media.streams import StreamFacts
+from freezeframe.media.subtitle_tracks import read_subtitle_tracks
 from freezeframe.media.writing import transcode_clip
 
 _KEEP_OPEN_SECONDS = 2.0  # A file that stayed open for longer would keep its drive from being unmounted.
@@ -141,9 +144,13 @@ def duration(path: str, skip_loop_filter: bool = False) -> float:
         return video.seconds
 
 
-def has_plain_timeline(path: str) -> bool:
+def stream_facts(path: str) -> StreamFacts | None:
     with _cache.open(path) as video:
-        return isinstance(video, Video) and video.has_plain_timeline
+        return video.facts if isinstance(video, Video) else None
+
+
+def subtitle_tracks(path: str) -> list[list[Cue]]:
+    return [] if holds_frames(path) else read_subtitle_tracks(path)
 
 
 def transcode(path: str, start: float, end: float, out: str, preview: bool) -> None:

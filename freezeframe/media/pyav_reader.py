@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 from contextlib import suppress
+from fractions import Fraction
 from itertools import chain
 from typing import Any, Iterator, NamedTuple, Sequence
 
@@ -15,6 +16,7 @@ from freezeframe.media import containers, packets
 from freezeframe.media.display import FrameConverter, require_size_limits
 from freezeframe.media.frames import ShortSides
 from freezeframe.media.packets import PacketIndex, Recording, ScannedPackets, TimedPackets, TimestampError
+from freezeframe.media.streams import StreamFacts
 
 MAX_BUFFERED_BYTES = 8 << 20  # A file up to this size is demuxed whole. A larger one is read by seeking.
 MONO_SAMPLE_RATE = 16_000
@@ -86,6 +88,18 @@ class Video:
         """Whether all players show the same frame at the same time. They disagree when the first PTS is late."""
         starts = (self.recordings[0].pts_offset, (self._container.start_time or 0) / av.time_base)
         return self.has_one_timeline and max(map(abs, starts)) <= _NEGLIGIBLE_START_SECONDS
+
+    @property
+    def facts(self) -> StreamFacts:
+        seconds, rate = self.seconds, Fraction(self.frame_rate).limit_denominator(1001)
+        streams, decoder = self._container.streams, self._stream.codec_context
+        timecodes = (
+            one.metadata.get("timecode") or one.metadata.get("TIMECODE") for one in (*streams, self._container)
+        )
+        sound = getattr(streams.audio[0].codec_context, "codec", None) if streams.audio else None
+        codec = sound.name.replace("mp3float", "mp3") if sound else ""
+        timecode = next(filter(None, timecodes), "")
+        return StreamFacts(seconds, rate, decoder.width, decoder.height, timecode, codec, self.has_plain_timeline)
 
     @property
     def converter(self) -> FrameConverter:

@@ -21,7 +21,9 @@ from freezeframe.core import limits
 from freezeframe.core.archives import Member, locate
 from freezeframe.core.clips import ClipRef
 from freezeframe.core.console import logger
+from freezeframe.core.cues import Cue
 from freezeframe.core.errors import ConfigError, FreezeframeError, MediaError, MediaErrorKind
+from freezeframe.core.fingerprints import file_state, size_of
 from freezeframe.core.plugins import require
 from freezeframe.core.remote import objects
 from freezeframe.core.remote.clips import local_clip
@@ -30,6 +32,7 @@ from freezeframe.core.remote.paths import user_path
 from freezeframe.core.remote.urls import is_url
 from freezeframe.core.signals import blocked_signals
 from freezeframe.media.frames import Shortcuts, ShortSides, is_picture, uniform_positions
+from freezeframe.media.streams import StreamFacts
 
 if TYPE_CHECKING:
     import torch
@@ -40,6 +43,7 @@ IDLE_DECODER_SECONDS = 120.0
 _STARTUP_TIMEOUT_SECONDS = 120.0
 _SHORTEST_TIMEOUT_SECONDS = 1e-3  # To a socket, zero would mean not to block.
 _TRANSCODE_TIMEOUT_FACTOR = 30.0  # Transcoding may take this many seconds for each second of video.
+_SLOW_DISK_BYTES_A_SECOND = 10e6
 _TOLERATED_OVERRUN_SECONDS = 0.5  # Annotators round their times.
 _MAX_OVERRUN_WARNINGS = 20
 _overruns: set[ClipRef] = set()
@@ -201,9 +205,13 @@ class Reader:
         """As YYYY-MM-DD; empty if the file's metadata has none."""
         return self._ask("recording_date", ClipRef(path))
 
-    def has_plain_timeline(self, path: str) -> bool:
-        """Whether a browser that can play the video shows the same frames at the same times as `read` returns."""
-        return self._ask("has_plain_timeline", ClipRef(path))
+    def subtitle_tracks(self, path: str) -> list[list[Cue]]:
+        """Their cues lie all through the file, so a large one gets more time."""
+        return self._ask("subtitle_tracks", ClipRef(path), (size_of(file_state(path)) or 0) / _SLOW_DISK_BYTES_A_SECOND)
+
+    def stream_facts(self, path: str) -> StreamFacts | None:
+        """None for an animated picture."""
+        return self._ask("stream_facts", ClipRef(path))
 
     def transcode(self, path: str, start: float, end: float, out: Path, preview: bool = False) -> None:
         """Transcodes a segment into the file `out`, which must exist. A `preview` is small, and plays as it grows."""

@@ -59,6 +59,7 @@ class IndexedFiles:
         return datetime.date.fromtimestamp(listed.modified / 1e9) if listed.state else None
 
     def number_of(self, file_id: str) -> int:
+        """A version serves as an id too, and follows the content through renames."""
         if file_id not in self._numbers:
             raise UnknownFileError(f"No file of the index has the id {file_id!r:.40}. Take it from a hit.")
         return self._numbers[file_id]
@@ -95,7 +96,8 @@ class IndexedFiles:
 
     @cached_property
     def _numbers(self) -> dict[str, int]:
-        return {self.id_of(number): number for number in range(len(self.keys))}
+        numbers = range(len(self.keys))[::-1]  # Of copies, the first has the version.
+        return {name_of(number): number for name_of in (self.version, self.id_of) for number in numbers}
 
 
 def _listed_file_from(row_id: shards.RowId) -> ListedFile:

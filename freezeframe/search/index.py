@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Dict, Iterable, Mapping
+from typing import Any, Dict, Iterable, Iterator, Mapping, Union
 
 import numpy as np
 
@@ -15,8 +15,8 @@ from freezeframe.backends.devices import DEVICES
 from freezeframe.backends.settings import MachineSettings
 from freezeframe.core import limits
 from freezeframe.core.console import logger, warn_once
-from freezeframe.core.errors import ConfigError, DataError, StorageError
-from freezeframe.core.files import is_locked
+from freezeframe.core.errors import ConfigError, DataError, StorageError, did_you_mean
+from freezeframe.core.files import is_locked, write_text
 from freezeframe.core.fingerprints import file_state
 from freezeframe.core.paths import expand
 from freezeframe.core.remote import urls
@@ -24,18 +24,21 @@ from freezeframe.core.remote.paths import as_path, user_path
 from freezeframe.inference.embedder import Embedder
 from freezeframe.inference.loaded import LoadedModel
 from freezeframe.inference.moments import Moment
-from freezeframe.search import lookup
+from freezeframe.media.reading import Reader
+from freezeframe.search import lookup, timelines
 from freezeframe.search.files import IndexedFiles
 from freezeframe.search.filters import Facets, Filters
-from freezeframe.search.manifest import LOOKUP, NAME, IndexManifest
+from freezeframe.search.manifest import LOOKUP, NAME, SIGNALS, VISION, IndexManifest
 from freezeframe.search.model import query_embedder
 from freezeframe.search.ranking import Query, rank
 from freezeframe.search.reranking import encode_queries
 from freezeframe.search.segments import Segment
 from freezeframe.search.signals import signals_for
+from freezeframe.search.words.finder import WordFinder
 from freezeframe.storage.listing import read_listing
 
 Hit = Dict[str, Any]
+Signals = Union[str, Iterable[str], None]  # As a list, or with commas between them.
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,7 @@ class SearchOptions:
 
 class Index:
     """A hit is a dict of `path`, `start`, `end` and `best` in seconds, `score`, and its file's `id`, `version`
-    and `date`.
+    and `date`. `signals` names those that found it, and `words` has each one's `signal`, `start`, `end` and `text`.
 
     Every search takes the same `filters`. `folder` is one within the library. `since` and `until` are dates, or text
     such as 2024, 2024-06 or 2024-06-30, and both ends count. Hits below `min_score` are left out.
@@ -99,6 +102,8 @@ class Index:
         moved = self.library != as_path(self._manifest.library)
         self.indexed_files = IndexedFiles(self._folder, self.library, self._lookup.files, listing, moved)
         self.facets = Facets(self.indexed_files)
+        self.signals = [VISION, *self._manifest.word_signals]
+        self.words = WordFinder(self._folder, self.signals[1:], listing or {}, self._lookup, self._manifest.complete)
 
     def latest(self) -> Index:
         """This index; or if `freezeframe index` has since finished with its folder, the new one."""
@@ -117,23 +122,43 @@ class Index:
         machine = MachineSettings.model_validate({"backend": self._options.backend})
         return query_embedder(self._folder, self._manifest, self._options.model, machine)
 
-    def search(self, text: str, k: int = 10, **filters: Any) -> list[Hit]:
-        """The `k` moments that best fit a sentence."""
-        return self.search_many([text], k, **filters)[0]
+    def search(self, text: str, k: int = 10, *, signals: Signals = None, **filters: Any) -> list[Hit]:
+        """The `k` moments that best fit a sentence, by all the index's `signals` or by those that are named."""
+        return self.search_many([text], k, signals=signals, **filters)[0]
 
-    def search_many(self, texts: Iterable[str], k: int = 10, **filters: Any) -> list[list[Hit]]:
-        checked = Filters.of(**filters)
+    def search_many(
+        self, texts: Iterable[str], k: int = 10, *, signals: Signals = None, **filters: Any
+    ) -> list[list[Hit]]:
+        checked, chosen = Filters.of(**filters), self._chosen(signals)
         texts = [texts] if isinstance(texts, str) else list(texts)
         for number, text in enumerate(texts):
-            if isinstance(text, str) and not 0 < len(text.strip()) <= limits.QUERY_CHARACTERS:
+            if not isinstance(text, str):
+                raise DataError(f"Text {number} is {text!r}, not a string.")
+            if not 0 < len(text.strip()) <= limits.QUERY_CHARACTERS:
                 which = "A query" if len(texts) == 1 else f"Query {number}"
                 raise DataError(f"{which} must have from 1 to {limits.QUERY_CHARACTERS:,} characters.")
+        queries = self._by_picture(texts) if VISION in chosen else (Query(None, {}) for _ in texts)
+        files = self.facets.matching(checked)
+        found = []
+        for text, query in zip(texts, queries):
+            words = self.words.signal_for(text, chosen, files, query.signals.get(VISION))
+            found.append(self._hits(query._replace(words=words), k, checked))
+        return found
+
+    def _chosen(self, signals: Signals) -> list[str]:
+        names = signals.split(",") if isinstance(signals, str) else list(signals or ())
+        chosen = [name.strip() for name in names if name.strip()]
+        for name in (name for name in chosen if name not in self.signals):
+            fix = "Add it with index.signals." if name in SIGNALS else did_you_mean(name, self.signals)
+            raise ConfigError(f"This index has no signal {name!r:.40}. {fix}")
+        return chosen or self.signals
+
+    def _by_picture(self, texts: list[str]) -> Iterator[Query]:
         own_bank = self._embedder.model.bank
         bank = own_bank.numpy() if own_bank is not None and self._options.rescore == "bank" else None
         files, shortlist = self.indexed_files, self._options.rerank
         encoded = encode_queries(texts, self._embedder, self._lookup, files, shortlist, with_bias=bank is None)
-        queries = (Query(vector, signals_for(vector, self._lookup, bank), rerank) for vector, rerank in encoded)
-        return [self._hits(query, k, checked) for query in queries]
+        return (Query(vector, signals_for(vector, self._lookup, bank), rerank) for vector, rerank in encoded)
 
     def search_like(self, path: str | os.PathLike[str], k: int = 10, **filters: Any) -> list[Hit]:
         """The `k` moments that look most like a picture or a clip."""
@@ -156,20 +181,37 @@ class Index:
     def duration_of(self, file_id: str) -> float:
         return self._lookup.duration_of(self.indexed_files.number_of(file_id))
 
+    def transcript(self, file_id: str) -> list[dict[str, Any]]:
+        """All of a file's words: each cue's `signal`, `track`, `start`, `end` and `text`."""
+        return self.words.transcript(self.indexed_files.keys[self.indexed_files.number_of(file_id)])
+
     def save_clip(self, hit: Mapping[str, Any], out: str | os.PathLike[str]) -> Path:
         """Saves a hit from its `start` to its `end` as an MP4 with its audio, or copies a picture, and gives the path.
 
         `out` is a new file, or else a folder in which the clip gets a name of its own.
         """
+        return self._segment_of(hit, "save_clip takes one hit").save(expand(out))
+
+    def save_timeline(self, hits: Iterable[Mapping[str, Any]], out: str | os.PathLike[str]) -> Path:
+        """Saves hits, in their order, as a new .otio, .fcpxml or .edl file that points at the original videos."""
+        target = expand(out)
+        form = timelines.require_target(target)
+        segments = [self._segment_of(hit, "save_timeline takes a list of hits") for hit in hits]
+        write_text(target, timelines.timeline_text(segments, form, Reader()))
+        return target
+
+    def _segment_of(self, hit: Mapping[str, Any], usage: str) -> Segment:
         if not isinstance(hit, Mapping) or not hit.keys() >= {"id", "start", "end"}:
-            raise DataError("save_clip takes one hit, as a search gives it.")
-        return whole_file(self, hit["id"], hit.get("version")).cut(hit["start"], hit["end"]).save(expand(out))
+            raise DataError(f"{usage}, as a search gives it.")
+        return whole_file(self, hit["id"], hit.get("version")).cut(hit["start"], hit["end"])
 
     def _hits(self, query: Query, k: int, filters: Filters) -> list[Hit]:
         if not isinstance(k, (int, np.integer)) or not 1 <= k <= limits.HITS:
             raise ConfigError(f"k must be from 1 to {limits.HITS:,}, not {k!r}.")
+        if query.vector is None and query.words is None:
+            return []
         moments = rank(query, self._lookup, int(k), self.facets.matching(filters), filters.min_score, self._is_stale)
-        return [self._hit(moment) for moment in moments]
+        return [self._hit(moment, query) for moment in moments]
 
     def _is_stale(self, file: int) -> bool:
         has_changed = self.indexed_files.has_changed(file)
@@ -177,7 +219,12 @@ class Index:
             warn_once(f"leaving out files of {self.library} that have changed. Run `freezeframe index` again.")
         return has_changed
 
-    def _hit(self, moment: Moment) -> Hit:
+    def _hit(self, moment: Moment, query: Query) -> Hit:
+        matches = query.words.at_peak_of(moment) if query.words else []
+        if matches:  # Words have times of their own, which are finer than a window's.
+            duration = self._lookup.duration_of(moment.file)
+            start, end = min(matches[0].start, duration), min(matches[0].end, duration)
+            moment = moment._replace(start=start, end=end, best=round((start + end) / 2, 3)) if end > start else moment
         files = self.indexed_files
         if not file_state(files.path(moment.file)):
             warn_once(f"some hits are not in {self.library} now. Index it again, or pass --library if it has moved.")
@@ -191,6 +238,8 @@ class Index:
             "id": files.id_of(moment.file),
             "version": files.version(moment.file),
             "date": day and day.isoformat(),
+            "signals": [match.signal for match in matches] or [VISION],
+            "words": [{key: getattr(match, key) for key in ("signal", "start", "end", "text")} for match in matches],
         }
 
 

@@ -31,13 +31,16 @@ from freezeframe.inference.windows import Chunk, WindowEmbedder
 from freezeframe.media.reading import Reader
 from freezeframe.models.building import build_model
 from freezeframe.models.dual_encoder import ModelBundle
-from freezeframe.models.names import find_model
+from freezeframe.models.names import find_model, require_model
 from freezeframe.preprocess.table_builder import BuildResult, Outcome, TableBuilder, UpdatePolicy
 from freezeframe.runs.settings import TrainConfig
 from freezeframe.search import lookup, staging
-from freezeframe.search.manifest import FAST_VERSION, NAME, STAGING, WINDOWS, IndexManifest, IndexSettings
+from freezeframe.search.manifest import FAST_VERSION, NAME, SPEECH, STAGING, WINDOWS, IndexManifest, IndexSettings
+from freezeframe.search.words import fulltext, speech
+from freezeframe.search.words.tables import CueTables, require_extras
 from freezeframe.storage.listing import Listing, read_listing, update_listing, write_listing
 from freezeframe.storage.parquet import Row
+from freezeframe.storage.shards import clear_table
 
 
 class _Target(NamedTuple):
@@ -77,6 +80,7 @@ class IndexBuilder:
             stack.callback(lambda: self._embedder.close() if "_embedder" in vars(self) else None)
             if not distributed.is_main:
                 self._build(self._table_in(self._share_decisions(self.folder)))
+                self._cue_tables().update(self.settings.signals, {}, policy)
                 return {}
             files = self.source.files()
             if not (self.folder / NAME).is_file() and any(self.folder.glob("[!.]*")):
@@ -95,6 +99,9 @@ class IndexBuilder:
                 staging.discard(self.folder)
             self._read_dates(listing, errors)
             windows = lookup.refresh(self.folder, self.settings.faiss)
+            # The other signals' rows of a library that was overwritten go with its windows.
+            policy = replace(policy, spared=files.unlistable, prune=policy.prune or target.folder != self.folder)
+            without_words = self._read_words(manifest, listing, errors, policy)
             digests = {key: listing[key].best_hash if key in listing else "" for key in errors}
             manifest.rejected = {key: [digests[key], one.reason, one.kind.value] for key, one in sorted(errors.items())}
             manifest.complete, manifest.overwriting = True, False
@@ -110,10 +117,33 @@ class IndexBuilder:
             "windows": windows,
             "skipped": [{"path": error.path, "reason": error.reason} for _, error in sorted(errors.items())],
             "left_out": [{"path": path, "reason": reason} for path, reason in files.left_out.items()],
+            "signals": manifest.signals,
+            "words_left_out": without_words,
         }
 
     def _table_in(self, folder: Path) -> TableBuilder:
         return TableBuilder(folder / WINDOWS, self.backend.distributed, by_row=False)
+
+    def _cue_tables(self) -> CueTables:
+        return CueTables(self.folder, self.library, self.config, self.backend.distributed, self.settings.speech_model)
+
+    def _read_words(
+        self, manifest: IndexManifest, listing: Listing, errors: dict[str, MediaError], policy: UpdatePolicy
+    ) -> list[dict[str, str]]:
+        """Returns the `path` of each video whose words could not all be read, and the `reason`."""
+        signals = self.settings.signals
+        if SPEECH in signals and manifest.speech_model != self.settings.speech_model:
+            clear_table(self.folder / SPEECH)
+            manifest.speech_model = self.settings.speech_model
+            manifest.write(self.folder)
+        readable = {key: file for key, file in listing.items() if file.state and key not in errors}
+        faults = self._cue_tables().update(signals, readable, policy)
+        manifest.signals = list(signals)
+        words = fulltext.path_in(self.folder)
+        fulltext.refresh(words, self.folder, manifest.word_signals, listing)
+        for key, fault in fulltext.faults_in(words):
+            faults.append({"path": str(self.library / unescape_name(key)), "reason": unescape_name(fault)})
+        return faults
 
     def _require_readable(self, errors: dict[str, MediaError], outcome: str = "") -> None:
         """`errors` include those of earlier runs."""
@@ -138,7 +168,16 @@ class IndexBuilder:
             self.settings = self.settings.model_copy(update={"features": True})
         if self.settings.faiss:
             require("faiss", "index.faiss", "faiss-cpu")
+        require_extras(self.settings.signals)
+        if SPEECH in self.settings.signals:
+            require_model(self.settings.speech_model)
+            pinned = Commits([old.speech_model] if old and old.speech_model else []).pin(self.settings.speech_model)
+            self.settings = self.settings.model_copy(update={"speech_model": pinned})
+            if not old or old.speech_model != pinned:  # A bad model is refused before any picture is embedded.
+                speech.converted(pinned)
         new = self._manifest(earlier)
+        if old:
+            new.signals, new.speech_model = old.signals, old.speech_model
         remove_drafts(self.folder)
         if old is None:
             new.write(self.folder)
@@ -178,6 +217,7 @@ class IndexBuilder:
     def _keep_settings_of(self, earlier: IndexManifest) -> None:
         """What is not given again stays as it was."""
         before = {**{key: earlier.asked[key] for key in ("window", "stride", "features")}, "faiss": earlier.faiss}
+        before.update({key: value for key in ("signals", "speech_model") if (value := getattr(earlier, key))})
         self.settings = self.settings.model_copy(update={**before, **self.settings.model_dump(exclude_unset=True)})
         embedding = self.config.eval
         if earlier.is_fast and "precision" not in embedding.model_fields_set:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Literal, Mapping
+
+from pydantic import field_validator
 
 from freezeframe.core.errors import MediaError, MediaErrorKind, StorageError
 from freezeframe.core.files import write_json
@@ -19,7 +21,9 @@ FORMAT_VERSION = 3
 # Of what `eval.precision=fast` leaves out. Raise it when that changes, and indexes will embed their files again.
 FAST_VERSION = 2
 NAME, WINDOWS, LOOKUP, STAGING = "index.json", "windows", "lookup", ".next-index"
-CONTENTS = (NAME, WINDOWS, LOOKUP, LISTING, STAGING)
+# Each but the first is also the folder of its table.
+VISION, SUBTITLES, SPEECH, OCR = SIGNALS = ("vision", "subtitles", "speech", "ocr")
+CONTENTS = (NAME, WINDOWS, LOOKUP, LISTING, STAGING, SUBTITLES, SPEECH, OCR)
 _REQUIRED_SETTINGS = {"window", "stride", "features", "frames", "precision"}
 _PERMANENT_ERRORS = {kind.value for kind in MediaErrorKind if not kind.is_transient}
 
@@ -30,6 +34,17 @@ class IndexSettings(WindowSettings):
     features: bool = False
     """Reranker features: also store them for each window, so that a search need not encode its shortlist again.
     Under `model.query_scoring`, the default is true."""
+    signals: list[Literal["vision", "subtitles", "speech", "ocr"]] = ["vision", "subtitles"]
+    """[What is searched](words.md): the picture, subtitles, `speech` where there are none, and text on the screen."""
+    speech_model: str = "openai/whisper-base"
+    """The Whisper model for `speech`, as a hub name or a folder in transformers' format."""
+
+    @field_validator("signals")
+    @classmethod
+    def _has_vision(cls, signals: list[str]) -> list[str]:
+        if VISION not in signals:
+            raise ValueError("it must have vision, whose windows the others are placed in. `search --signals` narrows")
+        return [signal for signal in SIGNALS if signal in signals]
 
 
 @dataclass
@@ -46,12 +61,16 @@ class IndexManifest:
     faiss: bool = False
     overwriting: bool = False  # Version 2's `--overwrite` began it, in place, and has not finished.
     ran_with: list[dict[str, str]] = field(default_factory=list)  # Each `EmbeddingSpec.ran_with` that embedded.
+    signals: list[str] | None = None  # None for an index that was made when there was only the picture.
+    speech_model: str | None = None  # That of its transcripts, with its commit.
 
     @classmethod
     def read(cls, folder: Path) -> IndexManifest:
         if not (folder / NAME).is_file():
             raise StorageError(f"{folder} is not an index. Make one with `freezeframe index MODEL FOLDER --out INDEX`.")
-        manifest = read_record(folder / NAME, FORMAT_VERSION, cls, added_later=["overwriting", "ran_with"])
+        manifest = read_record(
+            folder / NAME, FORMAT_VERSION, cls, added_later=["overwriting", "ran_with", "signals", "speech_model"]
+        )
         has_malformed_entry = any(len(entry) not in (2, 3) for entry in manifest.rejected.values())
         if has_malformed_entry or not manifest.asked.keys() >= _REQUIRED_SETTINGS:
             raise StorageError(f"{folder / NAME} is damaged.")
@@ -59,6 +78,10 @@ class IndexManifest:
 
     def write(self, folder: Path) -> None:
         write_json(folder / NAME, {"format_version": FORMAT_VERSION, **asdict(self)})
+
+    @property
+    def word_signals(self) -> list[str]:
+        return [signal for signal in self.signals or () if signal != VISION]
 
     @property
     def is_fast(self) -> bool:

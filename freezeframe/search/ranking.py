@@ -10,7 +10,8 @@ import numpy as np
 from freezeframe.inference.moments import Moment, Timeline, temporal_nms
 from freezeframe.search.lookup import Lookup
 from freezeframe.search.reranking import QueryReranker
-from freezeframe.search.signals import EVERY_WINDOW, HUBNESS, Rows, Signal, fuse, top_windows
+from freezeframe.search.signals import EVERY_WINDOW, HUBNESS, NO_WINDOWS, WORDS, Rows, Signal, fuse, top_windows
+from freezeframe.search.words.fusion import WordSignal
 
 _WINDOWS_PER_HIT = 20
 _MIN_WINDOWS = 200
@@ -21,10 +22,11 @@ _BACKGROUND_SAMPLE = 256
 
 
 class Query(NamedTuple):
-    vector: np.ndarray  # (E,), of unit length
+    vector: np.ndarray | None  # (E,), of unit length. It is None if the picture is not searched.
     signals: Mapping[str, Signal]
     rerank: QueryReranker | None = None
     without: tuple[int, float] | None = None  # A file and a time, whose moment is left out.
+    words: WordSignal | None = None
 
     def leaves_out(self, moment: Moment) -> bool:
         if self.without is None:
@@ -49,7 +51,8 @@ def rank(
     is_stale: Callable[[int], bool],
 ) -> list[Moment]:
     """The best `k` moments of `files`, bool (F,), or of all. `is_stale` is asked only of files that would be chosen."""
-    fused = fuse(query.signals)
+    fused = fuse({**query.signals, WORDS: query.words} if query.words else query.signals)
+    proposed = query.words.rows if query.words else NO_WINDOWS
     # With few files, no number of candidates can give k moments without taking more than its share from one.
     most_varied = _MOMENTS_PER_FILE * (len(lookup.files) if files is None else int(files.sum()))
     count = max(_MIN_WINDOWS, _WINDOWS_PER_HIT * k, 2 * query.rerank.count if query.rerank else 0)
@@ -59,7 +62,7 @@ def rank(
         return round(moment.score + query.unreported(slice(row, row + 1)), 6)
 
     while most_varied:
-        rows, scores = top_windows(fused, query.vector, lookup, count, files)
+        rows, scores = top_windows(fused, query.vector, lookup, count, files, proposed)
         if query.rerank is not None:
             rows, scores = query.rerank(rows, scores)
         moments = moments_around(rows, scores, fused, lookup)

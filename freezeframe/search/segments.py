@@ -35,10 +35,11 @@ class Segment:
             raise ConfigError(
                 f"{start:g} s to {end:g} s is not a segment of {self.path.name}, which lasts {self.end:g} s."
             )
-        end = min(end, self.end)
-        if end - start > limits.CLIP_SECONDS:
-            raise ConfigError(f"A clip may last {limits.CLIP_SECONDS:,} s, not {end - start:,.0f}.")
-        return Segment(self.path, self.version, start, end)
+        return Segment(self.path, self.version, start, min(end, self.end))
+
+    def require_transcodable(self) -> None:
+        if self.end - self.start > limits.CLIP_SECONDS:
+            raise ConfigError(f"A clip may last {limits.CLIP_SECONDS:,} s, not {self.end - self.start:,.0f}.")
 
     @property
     def is_picture(self) -> bool:
@@ -60,6 +61,7 @@ class Segment:
 
         No file is replaced. In a folder, the clip gets a number if its name is taken by anything but the same clip.
         """
+        self.require_transcodable()
         usual = out / self.file_name
         if out.suffix.lower() in MEDIA_SUFFIXES and not out.is_dir():
             if out.suffix.lower() != usual.suffix.lower():

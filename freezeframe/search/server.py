@@ -4,6 +4,7 @@
 import asyncio
 import mimetypes
 import os
+import re
 import signal
 import socket
 import tempfile
@@ -18,6 +19,7 @@ from urllib.parse import quote
 
 import uvicorn
 from fastapi import Depends, FastAPI, HTTPException, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, StreamingResponse
 
@@ -33,6 +35,7 @@ from freezeframe.search.access import Access, Guard, refusal
 from freezeframe.search.files import UnknownFileError
 from freezeframe.search.index import Index, whole_file
 from freezeframe.search.segments import Segment
+from freezeframe.search.timelines import timeline_text
 
 _WEB = Path(__file__).with_name("web")
 _PREVIEW_SECONDS = 20
@@ -46,6 +49,7 @@ _BLOCK_BYTES = 1 << 18
 _CACHEABLE = {"Cache-Control": "private, max-age=3600"}
 _TIME = Query(0.0, ge=0, le=1e7)
 _END = Query(None, gt=0, le=1e7)
+_CLIPS = Query([])
 
 
 @dataclass
@@ -125,11 +129,18 @@ class MediaPool:
         """The file's version is part of the cache key, so that other content under the same path is read again."""
         return encode_jpeg(self._reader.read(str(file.path), [position], side)[0], quality=85)
 
-    async def has_plain_timeline(self, path: Path) -> bool:
-        return await asyncio.wrap_future(self._probe_pool.submit(self._reader.has_plain_timeline, str(path)))
+    async def plays_in_browsers(self, path: Path) -> bool:
+        facts = await asyncio.wrap_future(self._probe_pool.submit(self._reader.stream_facts, str(path)))
+        return facts is not None and facts.plays_in_browsers
+
+    async def timeline(self, segments: List[Segment], form: str, relative_to: Optional[Path]) -> str:
+        return await asyncio.wrap_future(
+            self._clip_pool.submit(timeline_text, segments, form, self._reader, relative_to)
+        )
 
     def transcode(self, segment: Segment, preview: bool) -> Transcode:
         """Reuses one that is finished or running, or else starts one."""
+        segment.require_transcodable()
         transcode = self._transcodes.pop((segment, preview), None)
         if transcode is not None and transcode.job.done() and not transcode.cancelled and transcode.job.exception():
             transcode.cancel()
@@ -187,12 +198,15 @@ def make_app(index: Index, hosts: Sequence[str] = (), token: Optional[str] = Non
         return FileResponse(_WEB / name)
 
     @app.get("/api/info")
-    def info(current: Index = latest) -> Dict[str, Any]:
-        folders = sorted(current.facets.folders, key=lambda folder: folder.count("/"))[:_MAX_FOLDERS]
+    def info(folder: str = "", current: Index = latest) -> Dict[str, Any]:
+        """`folders` are those whose names have `folder` in them."""
+        named = (one for one in current.facets.folders if folder.casefold() in printable(one).casefold())
+        folders = sorted(named, key=lambda one: one.count("/"))[:_MAX_FOLDERS]
         return {
             "library": printable(current.library.name),
             "files": current.files,
             "windows": current.windows,
+            "signals": current.signals,
             "folders": sorted(map(printable, folders)),
         }
 
@@ -206,12 +220,14 @@ def make_app(index: Index, hosts: Sequence[str] = (), token: Optional[str] = Non
         since: Optional[str] = None,
         until: Optional[str] = None,
         min_score: Optional[float] = None,
+        signals: Optional[str] = None,
         current: Index = latest,
     ) -> List[Dict[str, Any]]:
         """Searches by the text `q`, or for moments `like` an indexed file at `t` seconds."""
         if folder:  # A client may name a folder of the library, but not ask about this machine's paths.
+            folder = next((one for one in current.facets.folders if printable(one) == folder), folder)
             current.facets.require_subfolder(folder)
-        find = partial(current.search, q) if like is None else partial(current.more_like, like, t)
+        find = partial(current.search, q, signals=signals) if like is None else partial(current.more_like, like, t)
         job = search_pool.submit(find, k, folder=folder, since=since, until=until, min_score=min_score)
         return [
             {**hit, "path": _name_for_client(as_path(hit["path"]), current.library), "picture": hit["end"] == 0}
@@ -219,15 +235,29 @@ def make_app(index: Index, hosts: Sequence[str] = (), token: Optional[str] = Non
         ]
 
     @app.get("/api/file/{file_id}")
-    async def describe(file: Segment = checked, current: Index = latest) -> Dict[str, Any]:
-        """`plain` says that a browser's timeline for the file matches the index's. If not, play its preview."""
+    async def describe(file_id: str, file: Segment = checked, current: Index = latest) -> Dict[str, Any]:
+        """`plain` says that a browser's timeline for the file matches the index's, with sound. If not, preview it."""
         return {
+            "id": current.indexed_files.id_of(current.indexed_files.number_of(file_id)),
             "path": _name_for_client(file.path, current.library),
             "version": file.version,
             "duration": file.end,
             "picture": file.is_picture,
-            "plain": not file.is_picture and file.is_local_file and await media.has_plain_timeline(file.path),
+            "plain": not file.is_picture and file.is_local_file and await media.plays_in_browsers(file.path),
         }
+
+    @app.get("/api/transcript/{file_id}", dependencies=[checked])
+    def transcript(file_id: str, current: Index = latest) -> List[Dict[str, Any]]:
+        return current.transcript(file_id)
+
+    @app.get("/api/timeline/{form}")
+    async def timeline(form: str, clip: List[str] = _CLIPS, current: Index = latest) -> Response:
+        """Each `clip` is a file's id or version, a start and an end, with commas between."""
+        segments = await run_in_threadpool(lambda: [_segment_named(current, one) for one in clip])
+        # Only a client on this machine is told where the library is.
+        text = await media.timeline(segments, form, current.library if token else None)
+        disposition = {"Content-Disposition": f"attachment; filename=freezeframe.{form}"}
+        return Response(text, media_type="application/octet-stream", headers=disposition)
 
     @app.get("/api/thumbnail/{file_id}")
     async def thumbnail(
@@ -268,6 +298,13 @@ def make_app(index: Index, hosts: Sequence[str] = (), token: Optional[str] = Non
         return await _send_mp4(media.transcode(segment, preview=False), request, complete=True, name=name)
 
     return app
+
+
+def _segment_named(index: Index, text: str) -> Segment:
+    parts = re.fullmatch(r"(\w+),(\d+\.?\d*),(\d+\.?\d*)", text)
+    if parts is None:
+        raise ConfigError(f"A clip is ID,START,END, not {text!r:.60}.")
+    return whole_file(index, parts[1], None).cut(float(parts[2]), float(parts[3]))
 
 
 def _send_whole(file: Segment, media_type: str, headers: Optional[Mapping[str, str]]) -> Response:

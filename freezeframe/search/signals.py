@@ -9,11 +9,13 @@ import numpy as np
 
 from freezeframe.inference.rescoring import in_activation_set
 from freezeframe.search.lookup import Lookup
+from freezeframe.search.manifest import VISION
 
 Rows = Union[slice, np.ndarray]  # Some of an index's windows.
 Signal = Callable[[Rows], np.ndarray]  # A score for each of them. Over one file's windows, that is a timeline.
-VISION, HUBNESS = "vision", "hubness"
+HUBNESS, WORDS = "hubness", "words"
 EVERY_WINDOW = slice(None)
+NO_WINDOWS = np.empty(0, np.int64)
 
 
 def signals_for(vector: np.ndarray, lookup: Lookup, bank: np.ndarray | None = None) -> dict[str, Signal]:
@@ -33,14 +35,22 @@ def fuse(signals: Mapping[str, Signal]) -> Signal:
 
 
 def top_windows(
-    signal: Signal, near: np.ndarray, lookup: Lookup, count: int, files: np.ndarray | None = None
+    signal: Signal,
+    near: np.ndarray | None,
+    lookup: Lookup,
+    count: int,
+    files: np.ndarray | None = None,
+    proposed: np.ndarray = NO_WINDOWS,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The rows and scores of a signal's top `count` windows, best first. FAISS looks for them `near` a vector (E,).
 
     `files`, bool (F,), limits the search to some files. FAISS is then not used, since its candidates might all be in
-    other files.
+    other files. `proposed` are windows of those that may score well without being near; with no vector, the only ones.
     """
-    if files is not None:
+    rows: np.ndarray | None
+    if near is None:
+        rows, scores = proposed, signal(proposed)
+    elif files is not None:
         rows = np.flatnonzero(files[lookup.windows["file"]])
         # Gathering the vectors copies them, which is faster than scoring them all only if they are few.
         are_few = len(rows) < len(lookup.windows) // 8
@@ -48,7 +58,7 @@ def top_windows(
     elif lookup.ann_index is not None:
         # FAISS only proposes candidates. Their scores, and so their order, come from the exact vectors.
         candidates = lookup.ann_index.search(near[None], 4 * count)[1][0]
-        rows = np.sort(candidates[candidates >= 0])
+        rows = np.union1d(candidates[candidates >= 0], proposed)
         scores = signal(rows)
     else:
         rows = None
