@@ -1,6 +1,9 @@
 """The search page, in a real browser."""
 
+import json
 import math
+import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -12,6 +15,7 @@ from tests import videos
 from tests.serving import Server
 
 MARKUP = "<img src=x onerror=alert(1)>"
+SAID = [(1, 3, "Welcome"), (5, 7, "The senate votes on 1 &lt; 2"), (12, 14, "Questions"), (16, 18, "The senate votes")]
 # The number that a frame of `videos.numbered` encodes, in a video or an img element; -1 while it has none.
 NUMBER_SHOWN = """(selector) => {
   const element = document.querySelector(selector);
@@ -45,6 +49,8 @@ def served(tmp_path_factory, trained):
     videos.write_with_tones(library / "late.mp4", 200, video_starts=8, audio_starts=8)
     videos.write_with_tones(library / "late.mkv", 201, video_starts=8, audio_starts=8)
     videos.write_with_tones(library / "audio first.mp4", 202, video_starts=3)
+    for name in (MARKUP, "old"):
+        videos.write_subtitles(library / f"{name}.vtt", SAID)
     make_index(trained, library, library.with_name("index"), {"backend": "cpu"})
     with Server(library.with_name("index")) as server:
         yield server, open_index(library.with_name("index"))
@@ -59,7 +65,7 @@ def page(browser, served):
     yield page
     page.close()
     assert not errors
-    assert all(url.startswith((served[0].address, "data:")) for url in requests)
+    assert all(url.startswith((served[0].address, "data:", "blob:")) for url in requests)
 
 
 def search(page, text):
@@ -188,7 +194,8 @@ def test_a_double_click_leaves_the_player_open(page, number):
 def test_filters_are_part_of_the_url(page, served):
     page.goto("/?q=clip&since=2001-02")
     expect(page.locator("[name=since]")).to_have_value("2001-02-01")
-    page.locator("[name=folder]").select_option("cats")
+    page.locator("[name=folder]").fill("cats")
+    page.keyboard.press("Tab")
     for _ in range(2):
         expect(page.locator(".hit")).to_have_count(8)
         assert paths_listed(page) == paths_found(served[1], "clip", folder="cats")
@@ -210,6 +217,132 @@ def test_a_hit_is_saved_from_the_player(page, served):
     numbers, first = videos.numbers_in(videos.decode_all("saved.mp4")), math.floor(round(10 * hit["start"], 6))
     assert numbers == list(range(first, first + len(numbers)))
     assert abs(len(numbers) - 10 * (hit["end"] - hit["start"])) < 1
+
+
+def open_hit(page, name, query="senate votes 1 2"):
+    page.goto(f"/?q={query}")
+    page.get_by_role("button", name=f"Play {name}, 0:05").click()
+    expect(page.locator("#transcript li")).to_have_count(len(SAID))
+
+
+def wait_for_frame(page, number):
+    page.wait_for_function(f"() => ({NUMBER_SHOWN})('video') === {number}")
+
+
+@pytest.mark.parametrize("name", [f"{MARKUP}.mp4", "old.avi"], ids=["original", "preview"])
+def test_the_transcript_and_the_strip_keep_the_files_own_time(page, name):
+    open_hit(page, name, "senate votes")
+    expect(page.locator(".words").first).to_contain_text("Subtitles The senate votes")
+    expect(page.locator("#transcript .matched")).to_have_text("0:05The senate votes on 1 < 2")
+    wait_for_frame(page, 50)
+    page.get_by_role("button", name="Questions").click()
+    wait_for_frame(page, 120)
+    page.locator("#strip input").fill("2")
+    wait_for_frame(page, 20)
+    page.get_by_title("Go to the hit at 0:16").click()
+    wait_for_frame(page, 160)
+    expect(page.locator("#transcript [aria-current]")).to_contain_text("0:16")
+    expect(page.locator("#clock")).to_have_text("0:16 / 0:20")
+
+
+def test_a_search_is_narrowed_to_a_signal(page):
+    page.goto("/?q=senate")
+    page.locator("#filters summary").click()
+    page.locator("[name=signals]").select_option("Subtitles")
+    expect(page.locator(".hit")).to_have_count(4)
+
+
+def test_moved_ends_stay_in_the_address_and_the_clip_arrives_after_closing(page):
+    open_hit(page, f"{MARKUP}.mp4")
+    page.locator("#start").fill("4.2")
+    page.get_by_role("button", name="Questions").click()
+    page.locator("#end-here").click()
+    page.reload()
+    expect(page.locator("#end")).to_have_value("12")
+    page.route("**/api/clip/*", lambda route: route.fulfill(status=400, json={"detail": "No room."}), times=1)
+    page.locator("#save").click()
+    expect(page.locator("#note.error")).to_have_text("No room.")
+    held = []
+    page.route("**/api/clip/*", lambda route: held.append(route))
+    page.locator("#save").click()
+    expect(page.locator("#note.error")).to_have_count(0)
+    page.locator("#close").click()
+    expect(page.locator("#notice")).to_contain_text("Saving")
+    with page.expect_download() as download:
+        held[0].continue_()
+    assert videos.numbers_in(videos.decode_all(download.value.path())) == list(range(42, 120))
+
+
+@pytest.mark.skipif(not find_spec("opentimelineio"), reason="needs the extra timeline")
+def test_collected_moments_become_a_timeline(page, served):
+    for name, end in (("old.avi", "9"), ("old.avi", "8"), (f"{MARKUP}.mp4", "6")):
+        open_hit(page, name)
+        page.locator("#end").fill(end)
+        page.locator("#collect").click()
+    page.locator("#close").click()
+    page.locator("#collection summary").click()
+    page.get_by_role("button", name="Remove old.avi").first.click()
+    with page.expect_download() as download:
+        page.get_by_role("button", name="OTIO").click()
+    clips = json.loads(download.value.path().read_text())["tracks"]["children"][0]["children"]
+    assert [clip["source_range"]["duration"]["value"] for clip in clips] == [30, 10]
+    assert clips[0]["media_references"]["DEFAULT_MEDIA"]["target_url"] == (served[1].library / "old.avi").as_uri()
+    page.get_by_role("button", name="EDL").click()
+    expect(page.locator("#notice.error")).to_contain_text("Use otio or fcpxml")
+
+
+def test_more_hits_come_on_request_and_a_reload_keeps_the_place(page):
+    page.goto("/?q=clip&k=8")
+    page.locator("#more").click()
+    page.wait_for_function("() => document.querySelectorAll('.hit').length > 24")
+    page.evaluate("scrollTo(0, 900)")
+    page.wait_for_function("() => history.state.scrolled === 900")
+    page.reload()
+    page.wait_for_function("() => scrollY === 900")
+    page.locator(".like").nth(12).click()
+    expect(page.locator("#status")).to_contain_text("like the one you chose")
+    page.locator("input[name=q]").blur()
+    page.keyboard.press("ArrowRight")
+    expect(page.locator(".hit").first).to_be_focused()
+
+
+def test_a_typed_date_makes_one_entry_in_the_history(page):
+    page.goto("/?q=clip&folder=cats")
+    before = page.evaluate("history.length")
+    for day in ("2001-01-01", "2001-01-02", "2001-01-25"):
+        page.locator("[name=since]").fill(day)
+        page.wait_for_url(f"**since={day}")
+    assert page.evaluate("history.length") == before + 1
+
+
+def test_an_address_follows_its_content_wherever_it_ranks(browser, trained):
+    folder = Path(os.fsdecode(b"library/back\\slash \xff"))
+    folder.mkdir(parents=True)
+    for name, first in (("a", 100), ("b", 200)):
+        videos.write(Path(f"library/{name}.mp4"), map(videos.numbered, range(first, first + 30)))
+    videos.write_with_tones(Path("dolby.mp4"), 30, codecs=("libx264", "ac3"))
+    Path("dolby.mp4").rename(folder / "dolby.mp4")
+    make_index(trained, "library", "index", {"backend": "cpu"})
+    with Server("index") as server:
+        page = open_page(browser, server)
+        page.goto("/?q=clip")
+        page.get_by_role("button", name="Play a.mp4").click()
+        assert number_shown(page) == 100
+        link = page.url
+        for source, target in (("a", "held"), ("b", "a"), ("held", "b")):
+            Path(f"library/{source}.mp4").rename(f"library/{target}.mp4")
+        make_index(trained, "library", "index", {"backend": "cpu"})
+        page.goto(f"{link}&min_score=9")
+        expect(page.locator("#title")).to_have_text("b.mp4")
+        assert number_shown(page) == 100
+        page.locator("#close").click()
+        page.locator("#clear").click()
+        page.locator("[name=folder]").fill(page.locator("#folders option").get_attribute("value"))
+        page.keyboard.press("Tab")
+        expect(page.locator(".hit")).to_have_count(1)
+        page.locator(".hit").click()
+        expect(page.locator("#note")).to_contain_text("a preview")  # No browser has AC-3's sound.
+        page.close()
 
 
 def test_the_page_follows_a_library_that_changes_under_a_warm_cache(browser, trained, tmp_path):
@@ -250,7 +383,7 @@ def test_the_page_follows_a_library_that_changes_under_a_warm_cache(browser, tra
         make_index(trained, "library", "index", {"backend": "cpu"})
         assert_shows(200)
         page.goto(link)
-        expect(page.locator("#status")).to_contain_text("no longer among the hits")
+        expect(page.locator("#status")).to_contain_text("no longer in the library")
     play("a.mp4")
     expect(page.locator("#note")).to_contain_text("The server does not answer")
 

@@ -1,9 +1,14 @@
-// The URL is the page's whole state: ?q= or ?like=&t= is the search, with any filters, and &play=&at= the open hit.
+// The URL is the page's whole state: ?q= or ?like=&t= is the search, with any filters, and &play=&from=&to= the open
+// moment. Files are named by their versions, so that an address follows its content.
 
+import * as collection from "./collection.js";
 import * as player from "./player.js";
-import { $, causeOfFailure, formatSpan, formatTime, getJson, urlOf } from "./shared.js";
+import { $, SIGNAL_NAMES, causeOfFailure, element, formatSpan, formatTime, getJson, pluralize, urlOf } from "./shared.js";
 
-const FILTERS = ["folder", "since", "until", "min_score"];
+const FILTERS = ["folder", "signals", "since", "until", "min_score"];
+const MOMENT = ["play", "at", "from", "to", "copy"];
+const PAGE = 24;
+const MOST_HITS = 200;
 const form = $("#search");
 const box = form.elements.q;
 const status = $("#status");
@@ -15,12 +20,11 @@ let summary = ["", ""];
 let controller = null;
 
 const urlParams = () => new URLSearchParams(location.search);
-const pluralize = (count, noun) => `${count.toLocaleString()} ${noun}${count === 1 ? "" : "s"}`;
+const countAsked = () => Number(urlParams().get("k") ?? PAGE);
 
 function searchInUrl() {
   const query = urlParams();
-  query.delete("play");
-  query.delete("at");
+  for (const name of MOMENT) query.delete(name);
   return query;
 }
 
@@ -30,7 +34,7 @@ function withFilters(search) {
   return query;
 }
 
-const likeQuery = (hit) => withFilters({ like: hit.id, t: hit.best });
+const likeQuery = (hit) => withFilters({ like: hit.version, t: hit.best });
 
 function setStatus(text, kind = "") {
   status.textContent = text;
@@ -40,23 +44,33 @@ function setStatus(text, kind = "") {
 // Back returns to the same place in the list.
 const rememberScroll = () => history.replaceState({ ...history.state, scrolled: scrollY }, "");
 
-function navigate(query, state = {}) {
+function navigate(query, state = {}, replace = false) {
   rememberScroll();
-  if (String(query) === String(urlParams())) history.replaceState(state, "");
+  if (replace || String(query) === String(urlParams())) history.replaceState(state, "", `?${query}`);
   else history.pushState(state, "", `?${query}`);
   render();
 }
 
-function search(query) {
+function search(query, state, replace) {
   listed = null; // The index may have changed, so even the same query is sent again.
-  navigate(query);
+  navigate(query, state, replace);
 }
 
 function play(hit) {
   const query = searchInUrl();
-  query.set("play", hit.id);
+  query.set("play", hit.version);
   query.set("at", hit.best);
-  navigate(query, { openedFromList: true });
+  query.set("from", hit.start);
+  query.set("to", hit.end);
+  if (hits.some((other) => other.version === hit.version && other.id !== hit.id)) query.set("copy", hit.id);
+  navigate(query, { openedFromList: true, scrolled: scrollY });
+}
+
+function rememberSpan({ start, end }) {
+  const query = urlParams();
+  query.set("from", start);
+  query.set("to", end);
+  history.replaceState(history.state, "", `?${query}`);
 }
 
 function leavePlayer() {
@@ -75,6 +89,9 @@ function makeCard(hit) {
   $("img", item).src = thumbnail;
   $(".time", item).textContent = formatSpan(hit);
   $(".name", item).textContent = hit.path.slice(cut + 1);
+  $(".name", item).title = hit.path;
+  const [words] = hit.words;
+  if (words) $(".words", item).append(element("b", {}, SIGNAL_NAMES[words.signal]), ` ${words.text}`);
   $(".folder", item).textContent = hit.path.slice(0, cut + 1);
   $(".score", item).textContent = hit.score.toFixed(3);
   $(".hit", item).setAttribute("aria-label", `Play ${hit.path}, ${formatSpan(hit)}`);
@@ -91,11 +108,15 @@ function wholeDay(name, value) {
   return new Date(day).toISOString().slice(0, 10);
 }
 
-function fillForm(query, folders) {
-  const select = form.elements.folder;
-  const names = new Set(folders ?? [...select.options].map((option) => option.value));
-  names.add(query.get("folder") ?? "").delete("");
-  select.replaceChildren(select.options[0], ...[...names].map((name) => new Option(name, name)));
+const offerFolders = ({ folders }) => $("#folders").replaceChildren(...folders.map((name) => new Option(name, name)));
+
+function fillForm(query, info) {
+  const select = form.elements.signals;
+  const names = new Set(info?.signals ?? [...select.options].map((option) => option.value));
+  names.add(query.get("signals") ?? "").delete("");
+  select.replaceChildren(select.options[0], ...[...names].map((name) => new Option(SIGNAL_NAMES[name] ?? name, name)));
+  select.parentElement.hidden = names.size < 2;
+  if (info) offerFolders(info);
   for (const name of FILTERS) {
     const value = wholeDay(name, query.get(name) ?? "");
     if (form.elements[name].value !== value) form.elements[name].value = value; // Setting it would move the caret.
@@ -109,9 +130,10 @@ async function find(query, signal) {
   const text = query.get("q")?.trim();
   const like = query.get("like");
   const info = await getJson("api/info", signal);
-  fillForm(query, info.folders);
+  fillForm(query, info);
+  collection.open(info.library);
   if (!text && !like) {
-    const invitation = `Search ${pluralize(info.files, "file")} in ${info.library} by describing what you want to see.`;
+    const invitation = `Search ${pluralize(info.files, "file")} in ${info.library} by describing what you want to see${info.signals.length > 1 ? ", or by words in them" : ""}.`;
     return { found: [], message: [invitation, "empty"] };
   }
   const found = await getJson(`api/search?${query}`, signal);
@@ -151,25 +173,35 @@ async function render() {
     chosen.hidden = !result.picture;
     if (result.picture) chosen.src = result.picture;
     list.replaceChildren(...hits.map(makeCard));
+    $("#more").hidden = hits.length < countAsked() || hits.length >= MOST_HITS;
     scrollTo(0, history.state?.scrolled ?? 0);
   }
   list.setAttribute("aria-busy", "false");
   list.inert = false;
   setStatus(...summary);
-  showPlayer();
+  await showPlayer(signal);
 }
 
-function showPlayer() {
-  const wanted = urlParams().get("play");
-  const at = Number(urlParams().get("at"));
-  const own = hits.filter((hit) => hit.id === wanted);
-  const hit = own.find((one) => one.best === at) ?? own.find((one) => one.start <= at && at <= one.end);
-  if (hit) return player.open(hit);
-  player.close();
-  if (wanted && listed !== null) {
-    const notice = "The moment in this link is no longer among the hits. Its file may have changed, moved or gone.";
-    setStatus(notice, "notice");
+// The moment that the URL names, whether or not it is among the hits.
+async function showPlayer(signal) {
+  const query = urlParams();
+  const wanted = query.get("play");
+  if (!wanted || listed === null) return player.close();
+  const at = Number(query.get("at"));
+  const isWanted = (hit) => [hit.version, hit.id].includes(wanted);
+  const copy = hits.find((hit) => isWanted(hit) && hit.id === query.get("copy")) ?? hits.find(isWanted);
+  const own = hits.filter((hit) => hit.id === copy?.id);
+  let hit = own.find((one) => one.best === at);
+  if (!hit) {
+    const file = await getJson(`api/file/${encodeURIComponent(wanted)}`, signal).catch(() => null);
+    if (signal.aborted) return;
+    if (!file) {
+      player.close();
+      return setStatus("The moment in this link is no longer in the library. Its file has changed or gone.", "notice");
+    }
+    hit = { ...file, best: at, start: Number(query.get("from") ?? at), end: Number(query.get("to") ?? file.duration) };
   }
+  player.open(hit, own, { start: Number(query.get("from") ?? hit.start), end: Number(query.get("to") ?? hit.end) });
 }
 
 form.onsubmit = (event) => {
@@ -177,17 +209,25 @@ form.onsubmit = (event) => {
   search(withFilters({ q: box.value }));
 };
 
-function applyFilters() {
+// Changes to one field in a row, as when a date is typed, make one entry in the history.
+function applyFilters(changed) {
   const query = searchInUrl();
   for (const name of FILTERS) query.delete(name);
   if (box.value.trim() && !query.has("like")) query.set("q", box.value);
-  search(withFilters(query));
+  search(withFilters(query), { changed }, Boolean(changed) && history.state?.changed === changed);
 }
 
 // A date field fires `change` from the first digit of its year, so years that start with 0 are ignored.
 $("#filters").onchange = ({ target }) => {
   const isBeingTyped = target.type === "date" && target.value.startsWith("0");
-  if (!isBeingTyped) applyFilters();
+  if (!isBeingTyped) applyFilters(target.type === "date" ? target.name : "");
+};
+form.elements.folder.oninput = ({ target }) =>
+  getJson(`api/info?${new URLSearchParams({ folder: target.value })}`).then(offerFolders, () => {});
+$("#more").onclick = () => {
+  const query = searchInUrl();
+  query.set("k", Math.min(countAsked() + PAGE, MOST_HITS));
+  search(query, { scrolled: scrollY }, true);
 };
 $("#clear").onclick = () => {
   for (const name of FILTERS) form.elements[name].value = "";
@@ -202,14 +242,15 @@ document.onkeydown = (event) => {
   const step = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -columns, ArrowDown: columns }[event.key];
   if (event.key === "/" && event.target !== box) box.select();
   else if (event.key === "ArrowDown" && event.target === box) cards[0]?.focus();
+  else if (step && event.target === document.body) cards[0]?.focus();
   else if (at >= 0 && step) (cards[at + step] ?? (event.key === "ArrowUp" ? box : cards[at])).focus();
   else return;
   event.preventDefault();
 };
 
-player.listen({ onClose: leavePlayer, onLike: (hit) => search(likeQuery(hit)) });
+player.listen({ onClose: leavePlayer, onLike: (hit) => search(likeQuery(hit)), onSpan: rememberSpan });
 history.scrollRestoration = "manual"; // The browser would restore it before the hits are there.
-window.onpagehide = rememberScroll;
+window.onpagehide = window.onscrollend = rememberScroll;
 window.onpopstate = render;
 $("#filters").open = FILTERS.some((name) => urlParams().get(name));
 render();

@@ -1,8 +1,12 @@
 // The dialog that plays one hit.
 
-import { $, causeOfFailure, formatSpan, formatTime, getJson, request, urlOf } from "./shared.js";
+import * as collection from "./collection.js";
+import * as moment from "./moment.js";
+import { $, causeOfFailure, download, formatSpan, formatTime, getJson, notify, urlOf } from "./shared.js";
+import * as transcript from "./transcript.js";
 
 const PREVIEW_SECONDS = 20;
+const LONGEST_PREVIEW_SECONDS = 600;
 const DOUBLE_CLICK_MS = 700;
 const dialog = $("dialog");
 const video = $("video");
@@ -10,6 +14,7 @@ const picture = $("dialog > img");
 const note = $("#note");
 const saveButton = $("#save");
 let playing = null;
+let previewStart = null; // The time in the file at which the preview begins, if one is playing.
 let openedAt = 0;
 
 export const isOpen = () => dialog.open;
@@ -20,7 +25,8 @@ function setNote(text, failed = false) {
 }
 
 function unload() {
-  video.onerror = video.onloadedmetadata = picture.onerror = null;
+  video.onerror = video.onloadedmetadata = video.onended = picture.onerror = previewStart = null;
+  transcript.clear();
   video.removeAttribute("src");
   video.load();
   picture.removeAttribute("src");
@@ -29,19 +35,28 @@ function unload() {
 function fail(hit, cause) {
   if (playing !== hit) return;
   unload();
-  video.hidden = picture.hidden = saveButton.disabled = true;
+  video.hidden = picture.hidden = $("#moment").hidden = $("#collect").hidden = saveButton.disabled = true;
   setNote(cause, true);
 }
 
 // The browser may block autoplay on a page that was just opened from a link.
 const start = () => video.play().catch(() => {});
 
-function playPreview(hit) {
-  const end = Math.max(hit.end, hit.start + PREVIEW_SECONDS);
-  const url = urlOf("preview", hit, { t: hit.start, end });
-  setNote(`This browser cannot play the file from that moment, so here is a preview from ${formatTime(hit.start)}.`);
+const now = () => (previewStart ?? 0) + video.currentTime;
+
+function seek(time) {
+  if (previewStart === null) video.currentTime = time;
+  else playPreview(playing, time);
+}
+
+function playPreview(hit, from = hit.start) {
+  const end = from + Math.min(Math.max(hit.end - from, PREVIEW_SECONDS), LONGEST_PREVIEW_SECONDS);
+  const url = urlOf("preview", hit, { t: from, end });
+  previewStart = from;
+  setNote(`This browser cannot play the file as it is, so here is a preview from ${formatTime(from)}.`);
   video.onerror = async () => fail(hit, await causeOfFailure(url));
   video.onloadedmetadata = start;
+  video.onended = () => end < moment.duration() && playPreview(hit, end);
   video.src = url;
 }
 
@@ -55,13 +70,19 @@ function playOriginal(hit) {
   video.src = urlOf("media", hit);
 }
 
-export async function open(hit) {
+const describe = (hit) =>
+  [formatSpan(hit), hit.date, hit.score !== undefined && `score ${hit.score.toFixed(3)}`].filter(Boolean).join(" · ");
+
+// `others` are all the hits in its file, and `span` has the ends that the user gave it.
+export async function open(hit, others, span) {
   if (playing === hit) return;
   unload();
   playing = hit;
   $("#title").textContent = hit.path;
-  setNote([formatSpan(hit), hit.date, `score ${hit.score.toFixed(3)}`].filter(Boolean).join(" · "));
+  setNote(describe(hit));
   video.hidden = hit.picture;
+  $("#moment").hidden = $("#collect").hidden = true;
+  moment.setSpan(span);
   picture.hidden = !hit.picture;
   saveButton.textContent = hit.picture ? "Save picture" : "Save clip";
   saveButton.disabled = false;
@@ -74,8 +95,14 @@ export async function open(hit) {
     const url = urlOf("thumbnail", hit, { side: 1080 });
     picture.onerror = async () => fail(hit, await causeOfFailure(url));
     picture.src = url;
-  } else if (file.plain) playOriginal(hit);
+    return;
+  }
+  moment.show(file.duration, others);
+  $("#moment").hidden = $("#collect").hidden = false;
+  if (file.plain) playOriginal(hit);
   else playPreview(hit);
+  const cues = await getJson(urlOf("transcript", hit)).catch(() => []);
+  if (playing === hit && !video.hidden) transcript.show(cues, hit, seek);
 }
 
 export function close() {
@@ -86,15 +113,16 @@ export function close() {
 
 async function save(hit) {
   const label = saveButton.textContent;
+  const { start, end } = moment.span();
   saveButton.disabled = true;
   saveButton.textContent = "Saving…";
-  const url = urlOf("clip", hit, hit.picture ? {} : { t: hit.start, end: hit.end });
-  const controller = new AbortController();
+  if (note.className) setNote(describe(hit));
+  notify(`Saving from ${hit.path}…`);
   try {
-    await request(url, controller.signal); // The server keeps the clip, so the download itself starts at once.
-    controller.abort();
-    Object.assign(document.createElement("a"), { href: url, download: "" }).click();
+    await download(urlOf("clip", hit, hit.picture ? {} : { t: start, end }));
+    notify("");
   } catch (error) {
+    notify(playing === hit ? "" : `Nothing was saved from ${hit.path}. ${error.message}`, true);
     if (playing === hit) setNote(error.message, true);
   }
   if (playing !== hit) return;
@@ -102,8 +130,9 @@ async function save(hit) {
   saveButton.textContent = label;
 }
 
-// `onClose` is called when the user closes the player, and `onLike` with the hit that they want more like.
-export function listen({ onClose, onLike }) {
+// `onClose` is called when the user closes the player, `onLike` with the hit that they want more like, and `onSpan`
+// with a moment's new ends.
+export function listen({ onClose, onLike, onSpan }) {
   // The second click of a double click on a hit lands on whatever the dialog has just put there.
   const ignoreSecondClick = (event) => {
     if (event.detail < 2 || performance.now() - openedAt > DOUBLE_CLICK_MS) return;
@@ -122,4 +151,10 @@ export function listen({ onClose, onLike }) {
   $("#close").onclick = () => dialog.close();
   $("#like").onclick = () => onLike(playing);
   saveButton.onclick = () => save(playing);
+  $("#collect").onclick = () => setNote(collection.add({ ...playing, ...moment.span() }));
+  video.ontimeupdate = () => {
+    moment.follow(now());
+    transcript.follow(now());
+  };
+  moment.listen({ now, seek, onSpan });
 }

@@ -12,6 +12,21 @@ export function formatTime(seconds) {
 export const formatSpan = (hit) =>
   hit.picture ? "picture" : `${formatTime(hit.start)}–${formatTime(Math.ceil(hit.end))}`;
 
+export const SIGNAL_NAMES = { vision: "Picture", subtitles: "Subtitles", speech: "Speech", ocr: "On screen" };
+
+export const pluralize = (count, noun) => `${count.toLocaleString()} ${noun}${count === 1 ? "" : "s"}`;
+
+export function element(name, properties, ...children) {
+  const made = Object.assign(document.createElement(name), properties);
+  made.append(...children);
+  return made;
+}
+
+// For news that outlives the player. An empty text hides it.
+export function notify(text, failed = false) {
+  Object.assign($("#notice"), { textContent: text, hidden: !text, className: failed ? "error" : "" });
+}
+
 // The version identifies the content, so that no cache can answer with another file's.
 export const urlOf = (route, hit, more = {}) =>
   `api/${route}/${encodeURIComponent(hit.id)}?${new URLSearchParams({ v: hit.version, ...more })}`;
@@ -27,6 +42,16 @@ export async function request(path, signal) {
 }
 
 export const getJson = async (path, signal) => (await request(path, signal)).json();
+
+// It goes through memory, since a link's download tells nobody if it fails, and any navigation can cancel it.
+export async function download(path) {
+  const response = await request(path);
+  const [, name] = response.headers.get("Content-Disposition").match(/filename\*?=(?:utf-8'')?"?([^"]+)/);
+  const isEncoded = response.headers.get("Content-Disposition").includes("filename*=");
+  const href = URL.createObjectURL(await response.blob());
+  element("a", { href, download: isEncoded ? decodeURIComponent(name) : name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
 
 // An img or a video element is not told why its URL failed, so the server is asked again.
 export async function causeOfFailure(path) {
