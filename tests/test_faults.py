@@ -134,7 +134,8 @@ def test_a_signal_saves_the_work_and_ends_the_command(clips, trained, monkeypatc
         assert len(calls) == 10
         assert_same(last_weights(RUN), last_weights(trained))
     else:
-        assert json.loads(capsys.readouterr().out)["kept"] == done < len(calls) == 24
+        assert json.loads(capsys.readouterr().out)["kept"] == done < 24
+        assert len(calls) == (48 if command == "index" else 24), "an index has windows and subtitles for each file"
 
 
 @pytest.mark.parametrize(

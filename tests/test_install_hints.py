@@ -24,3 +24,9 @@ def test_no_hint_installs_the_project_by_its_name():
 def test_a_missing_extra_is_installed_from_the_checkout():
     with pytest.raises(ConfigError, match=r'checkout, run: pip install "\.\[onnx\]"'):
         require("no_such_package", "Exporting", extra="onnx")
+
+
+def test_an_extra_that_needs_a_current_python_says_so(monkeypatch):
+    monkeypatch.setattr("sys.version_info", (3, 8))
+    with pytest.raises(ConfigError, match=r"package and Python 3\.10 or later"):
+        require("no_such_package", "Transcribing", extra="speech")

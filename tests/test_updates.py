@@ -137,7 +137,14 @@ def test_the_old_index_can_be_searched_during_an_overwrite(trained, siglip, monk
     update_index(siglip, OUT, overwrite=True)
     assert during == [before, before]
     assert all_hits(OUT) != before
-    assert sorted(path.name for path in OUT.iterdir()) == [".lock", "files.parquet", "index.json", "lookup", "windows"]
+    assert sorted(path.name for path in OUT.iterdir()) == [
+        ".lock",
+        "files.parquet",
+        "index.json",
+        "lookup",
+        "subtitles",
+        "windows",
+    ]
 
 
 def test_no_update_removes_a_users_file(target):

@@ -15,6 +15,7 @@ from freezeframe.core.paths import expand
 
 Entry = TypeVar("Entry")
 HOW_TO_REGISTER = "If it is your own, pass --import FILE.py, or install its plugin."
+_EXTRAS_FOR_CURRENT_PYTHON = ("mteb", "ocr", "speech", "timeline")  # On an older one, they install nothing.
 
 
 def lazy_names(package: str, homes: Mapping[str, Sequence[str]]) -> Callable[[str], Any]:
@@ -41,7 +42,8 @@ def require(package: str, setting: str, install: str = "", extra: str = "") -> N
         if extra
         else f"Run: pip install {install or package}"
     )
-    raise ConfigError(f"{setting} needs the {package} package. {fix}")
+    python = " and Python 3.10 or later" if extra in _EXTRAS_FOR_CURRENT_PYTHON and sys.version_info < (3, 10) else ""
+    raise ConfigError(f"{setting} needs the {package} package{python}. {fix}")
 
 
 def load_plugins(group: str) -> None:

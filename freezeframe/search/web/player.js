@@ -44,7 +44,13 @@ const start = () => video.play().catch(() => {});
 
 const now = () => (previewStart ?? 0) + video.currentTime;
 
+function follow(time) {
+  moment.follow(time);
+  transcript.follow(time);
+}
+
 function seek(time) {
+  follow(time); // A preview takes a while to start.
   if (previewStart === null) video.currentTime = time;
   else playPreview(playing, time);
 }
@@ -152,9 +158,6 @@ export function listen({ onClose, onLike, onSpan }) {
   $("#like").onclick = () => onLike(playing);
   saveButton.onclick = () => save(playing);
   $("#collect").onclick = () => setNote(collection.add({ ...playing, ...moment.span() }));
-  video.ontimeupdate = () => {
-    moment.follow(now());
-    transcript.follow(now());
-  };
+  video.ontimeupdate = () => follow(now());
   moment.listen({ now, seek, onSpan });
 }
