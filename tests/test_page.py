@@ -219,8 +219,8 @@ def test_a_hit_is_saved_from_the_player(page, served):
     assert abs(len(numbers) - 10 * (hit["end"] - hit["start"])) < 1
 
 
-def open_hit(page, name, query="senate votes 1 2"):
-    page.goto(f"/?q={query}")
+def open_hit(page, name):
+    page.goto('/?q="senate votes"')
     page.get_by_role("button", name=f"Play {name}, 0:05").click()
     expect(page.locator("#transcript li")).to_have_count(len(SAID))
 
@@ -231,7 +231,7 @@ def wait_for_frame(page, number):
 
 @pytest.mark.parametrize("name", [f"{MARKUP}.mp4", "old.avi"], ids=["original", "preview"])
 def test_the_transcript_and_the_strip_keep_the_files_own_time(page, name):
-    open_hit(page, name, "senate votes")
+    open_hit(page, name)
     expect(page.locator(".words").first).to_contain_text("Subtitles The senate votes")
     expect(page.locator("#transcript .matched")).to_have_text("0:05The senate votes on 1 < 2")
     wait_for_frame(page, 50)

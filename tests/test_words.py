@@ -16,6 +16,7 @@ from PIL import Image, ImageDraw, ImageFont
 from freezeframe import make_index, open_index
 from freezeframe.core.errors import ConfigError, ModelError
 from freezeframe.media.reading import Reader
+from freezeframe.search.ranking import Query
 from tests import videos
 from tests.conftest import SHARED
 
@@ -72,12 +73,30 @@ def index(tmp_path_factory, trained):
 )
 def test_words_give_their_own_moment_first(index, query, start, end):
     assert place(index.search(query, 1, signals="subtitles")[0]) == ("talk.mp4", start, end)
-    if "men" not in query:
+    if query.endswith(('"', "”")):
         assert place(index.search(query, 1)[0]) == ("talk.mp4", start, end)
 
 
+@pytest.mark.parametrize(
+    ("query", "picture", "first"),
+    [
+        ("senate", 0.0, "subtitles"),
+        ("senate", 0.1, "vision"),
+        ("the senate is discussing tariffs", 0.1, "subtitles"),
+        ("the senate building under a blue sky", 0.0, "vision"),
+        ('"senate"', 1.0, "subtitles"),
+    ],
+)
+def test_words_come_first_as_far_as_they_outweigh_the_best_picture(index, monkeypatch, query, picture, first):
+    scores = np.linspace(0.02, -0.02, index.windows, dtype=np.float32)
+    scores[0] += picture
+    pictures = [Query(np.ones(1), {"vision": scores.__getitem__})]
+    monkeypatch.setattr(index, "_by_picture", lambda texts: pictures)
+    assert index.search(query, 1)[0]["signals"] == [first]
+
+
 def test_a_hit_says_what_matched(index):
-    first, *others = index.search("senate")
+    first, *others = index.search('"senate"')
     assert first["signals"] == ["subtitles"]
     assert first["words"] == [{"signal": "subtitles", "start": 5, "end": 7.5, "text": TALK[1][2]}]
     assert {(*hit["signals"], *hit["words"]) for hit in others} == {("vision",)}
@@ -148,7 +167,7 @@ def test_an_earlier_versions_index_takes_new_signals(version):
     assert open_index("stored/index", library="stored/clips", model="stored/run").signals == ["vision"]
     videos.write_subtitles(Path("stored/clips/3.srt"), [(0.1, 0.3, "bronze")])
     update("stored/run", library="stored/clips")
-    assert place(open_index("stored/index").search("bronze")[0]) == ("3.mkv", 0.1, 0.3)
+    assert place(open_index("stored/index").search('"bronze"')[0]) == ("3.mkv", 0.1, 0.3)
 
 
 def test_cues_that_touch_are_one_hit_and_a_few_do_not_stand_in_for_speech(trained):
@@ -180,7 +199,7 @@ def test_text_on_the_screen_is_read_when_it_changes(trained):
     assert reader.read("library/slides.mp4") == [(4, 8, texts[1]), (8, 12, texts[2]), (16, 20, texts[4])]
     assert reader.frames_read == 3
     update(trained, {"index.signals": ["vision", "ocr"]})
-    hits = [hits[0] for hits in open_index("index").search_many(["2024 revenues", "exit"])]
+    hits = [hits[0] for hits in open_index("index").search_many(["2024 revenues", "exit"], signals="ocr")]
     assert list(map(place, hits)) == [("slides.mp4", 8, 12), ("sign.png", 0, 0)]
 
 
@@ -197,7 +216,7 @@ def test_the_nasa_clip_is_found_by_its_subtitles(trained):
     write_library(Path("library"))
     shutil.copy(NASA, "library")
     update(trained)
-    assert place(open_index("index").search("largest cleanroom")[0]) == (NASA.name, 4.26, 8.35)
+    assert place(open_index("index").search('"largest cleanroom"')[0]) == (NASA.name, 4.26, 8.35)
 
 
 @needs_speech
@@ -215,7 +234,9 @@ def test_the_nasa_clip_is_found_by_its_sound_and_music_gives_no_words(trained):
     videos.write_with_audio(Path("library/silence.mkv"), np.zeros((1, 32_000)))
     update(trained, {"index.signals": ["vision", "subtitles", "speech"]})
     index = open_index("index")
-    hits = {place(hit)[0]: hit for hit in index.search("space flight center in Maryland", 2)}
+    hits = {
+        place(hit)[0]: hit for hit in index.search("space flight center in Maryland", 2, signals="subtitles,speech")
+    }
     assert {name: hit["signals"] for name, hit in hits.items()} == {
         "nasa.mp4": ["speech"],
         "subtitled.mp4": ["subtitles"],

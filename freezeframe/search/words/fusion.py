@@ -15,6 +15,7 @@ from freezeframe.search.words.matching import Match
 _SAMPLE = 2048
 _LEAST_REACH = 0.02
 _DEVIATIONS_IN_A_MAD = 1.4826
+_RANGE_OF_COSINES = 2.0
 
 
 class Fusion(NamedTuple):
@@ -59,6 +60,8 @@ class WordSignal:
         # What is said need not be seen, so a picture that fits badly does not count against a strong match.
         shortfalls = np.maximum(0, median - vision(self.rows))
         self._bonuses = (strengths * reach + np.minimum(strengths, 1) * shortfalls).astype(np.float32)
+        if best[0].is_quoted:
+            self._bonuses += _RANGE_OF_COSINES
 
     def _windows_of(self, file: int, match: Match) -> list[int]:
         """Those whose middle it spans, or else the nearest."""

@@ -35,6 +35,7 @@ class Match(NamedTuple):
     text: str
     coverage: float  # The share of the query's words that it has, each weighed by its inverse document frequency.
     information: float  # The sum of those words' weights, in nats: how unlikely they are to come together by chance.
+    is_quoted: bool  # The query has words in quotes, and so asks for words.
 
 
 class _Term(NamedTuple):
@@ -161,4 +162,6 @@ def _matches_in(
         span = (passage, passage) if first >= both - slack else (passage + (second >= both - slack), passage + 1)
         query = f"SELECT signal, key, start, end, text FROM {_CUES} WHERE cues.id BETWEEN ? AND ?"
         signals, keys, starts, ends, texts = zip(*database.execute(query, span))
-        yield span, Match(signals[0], keys[0], min(starts), max(ends), " ".join(texts), min(1.0, both / total), both)
+        place = signals[0], keys[0], min(starts), max(ends)
+        is_quoted = any(term.is_required for term in terms)
+        yield span, Match(*place, " ".join(texts), min(1.0, both / total), both, is_quoted)
