@@ -138,7 +138,8 @@ class _StoredRows:
 
 def reading_from_store(folder: str, catalogue: Catalogue) -> Catalogue:
     """Nothing brings another store up to date, so it may describe files that have been replaced since."""
-    store = Store(user_path(folder) if is_store(user_path(folder)) else user_path(folder) / "train")
+    path = user_path(folder)
+    store = Store(path if is_store(path) else path / "train")
     if len(changed := changed_files(catalogue, store.probes(catalogue.files[0]))):
         raise DataError(f"{store.folder} was filled from other content of {some_of(changed, 3)}. Fill it again.")
     return catalogue.reading_from(store)

@@ -55,7 +55,8 @@ def timeline_text(segments: Sequence[Segment], form: str, reader: Reader, relati
     require_format(form)
     if not 0 < len(segments) <= limits.TIMELINE_CLIPS:
         raise ConfigError(f"A timeline takes from 1 to {limits.TIMELINE_CLIPS} hits, not {len(segments):,}.")
-    facts = {segment.path: _facts_of(segment, reader) for segment in segments}
+    one_of_each_file = {segment.path: segment for segment in segments}
+    facts = {path: _facts_of(segment, reader) for path, segment in one_of_each_file.items()}
     clips = [_clip_of(segment, facts[segment.path], relative_to) for segment in segments]
     return {"otio": _as_otio, "fcpxml": _as_fcpxml, "edl": _as_edl}[form](clips)
 

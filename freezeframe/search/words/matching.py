@@ -156,6 +156,7 @@ def _matches_in(
     for term in terms:
         for (row,) in database.execute("SELECT rowid FROM halves WHERE halves MATCH ?", [term.phrase]):
             weights[row] = weights.get(row, 0.0) + term.weight
+    is_quoted = any(term.is_required for term in terms)
     for passage in passages:
         both, first, second = (weights.get(3 * passage + part, 0.0) for part in range(3))
         slack = _FUNCTION_WORD_WEIGHT * both  # A stray "the" does not draw in the other cue.
@@ -163,5 +164,4 @@ def _matches_in(
         query = f"SELECT signal, key, start, end, text FROM {_CUES} WHERE cues.id BETWEEN ? AND ?"
         signals, keys, starts, ends, texts = zip(*database.execute(query, span))
         place = signals[0], keys[0], min(starts), max(ends)
-        is_quoted = any(term.is_required for term in terms)
         yield span, Match(*place, " ".join(texts), min(1.0, both / total), both, is_quoted)
