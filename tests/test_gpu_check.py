@@ -5,9 +5,11 @@ import subprocess
 import sys
 import time
 import zipfile
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from scripts import gpu_check
 from scripts.gpu_check import Step
@@ -81,3 +83,13 @@ def test_it_collects_the_tests_of_devices_and_not_those_that_need_a_browser_or_a
     names = {Path(file).name for file in gpu_check.device_test_files()}
     assert {"test_devices.py", "test_learning.py", "test_torchrun.py"} <= names
     assert not names & {"test_page.py", "test_server.py", "test_gpu_check.py"}
+
+
+def test_those_tests_are_collected_without_the_packages_that_it_does_not_ask_for():
+    required = {Requirement(line).name for line in metadata.requires("freezeframe") if "extra ==" not in line}
+    absent = [name.replace("-", "_") for name in required - {*gpu_check.PACKAGES, "fsspec", "eval_type_backport"}]
+    assert "pysubs2" in absent
+    program = f"import sys, pytest; sys.modules.update(dict.fromkeys({absent})); sys.exit(pytest.main(sys.argv[1:]))"
+    command = [sys.executable, "-c", program, "--collect-only", "-q", "-m", "cuda", *gpu_check.device_test_files()]
+    collected = subprocess.run(command, cwd=gpu_check.CHECKOUT, capture_output=True, text=True)
+    assert collected.returncode == 0, collected.stdout

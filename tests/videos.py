@@ -7,7 +7,6 @@ from fractions import Fraction
 
 import av
 import numpy as np
-import pysubs2
 
 from freezeframe.media import decoding, packets, pyav_reader, reading
 
@@ -49,6 +48,8 @@ def write(path, frames, codec="libx264", times=None, pix_fmt="yuv420p", options=
 
 def write_subtitles(path, cues):
     """From (start, end, text), in the format of the path's extension."""
+    import pysubs2  # A machine that runs only the tests of its GPU need not have it.
+
     pysubs2.load_from_whisper([{"start": start, "end": end, "text": text} for start, end, text in cues]).save(str(path))
 
 
