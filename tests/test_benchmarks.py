@@ -81,6 +81,10 @@ def qvhighlights(video):
     return json.dumps({"qid": 1, "vid": video, "query": "one", "relevant_windows": [[0, 2], [4, 6]]}) + "\n"
 
 
+def tvr(video):
+    return json.dumps({"vid_name": video, "duration": 9.1, "ts": [0, 2.29], "desc": "one", "type": "vt", "desc_id": 7})
+
+
 def internvideo(name, test, caption):
     return {
         f"{name}_ret_train.json": [{"video": "x/a.avi", "caption": caption}],
@@ -184,6 +188,12 @@ LAYOUTS = {
         },
         ["videos/a_0.0_6.0.mp4", "videos/b_0.0_6.0.mp4"],
         [("b_0.0_6.0.mp4#t=0,2", "one"), ("b_0.0_6.0.mp4#t=4,6", "one")],
+    ),
+    "tvr": (
+        "tvr",
+        {"tvr_train_release.jsonl": tvr("s01e01_clip_00"), "tvr_val_release.jsonl": tvr("met_s01e01_clip_00")},
+        ["videos/s01e01_clip_00.mp4", "videos/met_s01e01_clip_00.mp4"],
+        [("met_s01e01_clip_00.mp4#t=0,2.29", "one")],
     ),
 }
 

@@ -10,7 +10,7 @@ from freezeframe.core import limits
 from freezeframe.core.cues import Cue
 from freezeframe.core.errors import DataError
 from freezeframe.media.reading import Reader
-from freezeframe.search.words.subtitles import Sidecars, cleaned, read_subtitle_file
+from freezeframe.media.subtitles import Sidecars, cleaned, read_subtitle_file
 from tests import videos
 from tests.conftest import SHARED
 

@@ -24,7 +24,7 @@ from freezeframe.evaluation import export as exporting
 from freezeframe.evaluation.gallery import LeftOut
 from freezeframe.evaluation.report import write_report
 from freezeframe.evaluation.saved import evaluate_saved, holds_embeddings
-from freezeframe.evaluation.scoring import open_bank, with_trained_on
+from freezeframe.evaluation.scoring import SearchEvaluation, open_bank, with_trained_on
 from freezeframe.inference.commits import Commits
 from freezeframe.inference.settings import EmbedSettings
 from freezeframe.media.reading import Reader
@@ -33,6 +33,7 @@ from freezeframe.models.revisions import is_on_hub, split_revision
 from freezeframe.runs.folder import run_of
 from freezeframe.runs.history import history_of
 from freezeframe.runs.remote import local_model, shown_name
+from freezeframe.storage.cues import INDEX_MANIFEST
 
 if TYPE_CHECKING:
     from freezeframe.evaluation.scoring import Evaluation, MomentEvaluation, Scored
@@ -59,10 +60,12 @@ def evaluate(
     """Scores `model` on `data`. `export` is a folder for Parquet files, `report` a path for an HTML page.
 
     `model` is what `load` takes or returns, any object with `encode_text(texts)` and `encode_video(paths)`, or the
-    path of saved embeddings.
+    path of saved embeddings or of an index.
     """
     model = local_model(model)
     config = scoring_config(model, overrides)
+    if is_index(model) and (export is not None or report is not None):
+        raise ConfigError("An index's scores have no export and no report. Score its model for those.")
     exported = [] if export is None else [expand(export) / name for name in exporting.FILES]
     page = report_target(report, reserved=exported)
     if export is not None:
@@ -72,6 +75,8 @@ def evaluate(
     evaluation = score(model, open_scored_data(data, config, reads_files=not is_saved(model)), config)
     if evaluation is None:
         return {}
+    if isinstance(evaluation, SearchEvaluation):
+        return evaluation.results
     if export is not None:
         exporting.export(evaluation, expand(export))
     if page is not None:
@@ -84,7 +89,13 @@ def is_saved(model: Any) -> bool:
     return isinstance(model, (str, os.PathLike)) and holds_embeddings(expand(model))
 
 
+def is_index(model: Any) -> bool:
+    return isinstance(model, (str, os.PathLike)) and (expand(model) / INDEX_MANIFEST).is_file()
+
+
 def scoring_config(model: Any, overrides: Overrides) -> RunConfig:
+    if is_index(model):
+        return _config_for_index(overrides)
     is_named = isinstance(model, (str, os.PathLike))
     config = inference_config(model, overrides, "eval") if is_named else load_config(None, overrides, "eval")
     require_data(config)
@@ -95,6 +106,15 @@ def scoring_config(model: Any, overrides: Overrides) -> RunConfig:
     if config.eval.max_skipped is None and config.data.max_skipped is not None:  # Here, only a score can skip clips.
         settings = config.eval.model_copy(update={"max_skipped": config.data.max_skipped})
         return config.model_copy(update={"eval": settings})
+    return config
+
+
+def _config_for_index(overrides: Overrides) -> RunConfig:
+    config = load_config(None, overrides, "eval")
+    given = {name: getattr(config, name).model_fields_set for name in ("model", "index", "eval")}
+    fixed = {f"{name}.{key}" for name, keys in given.items() for key in keys} - {"eval.rerank", "eval.max_skipped"}
+    if fixed:
+        raise ConfigError(f"An index is scored as it was made and is searched, so {min(fixed)} would have no effect.")
     return config
 
 
@@ -112,8 +132,10 @@ def open_scored_data(data: str | os.PathLike[str], config: RunConfig, reads_file
     return ScoredData(listed, catalogue, provenance.frames_of_splits(path), Commits.of_stores([path]))
 
 
-def score(model: Any, data: ScoredData, config: RunConfig) -> Evaluation | MomentEvaluation | None:
+def score(model: Any, data: ScoredData, config: RunConfig) -> Evaluation | MomentEvaluation | SearchEvaluation | None:
     """None in any process but the main one."""
+    if is_index(model):
+        return _score_index(os.fspath(model), data.catalogue, config)
     if is_saved(model):
         return evaluate_saved(expand(model), data.listed, data.catalogue, config.eval, config.data)
     from freezeframe.evaluation.evaluator import Evaluator
@@ -143,6 +165,16 @@ def score(model: Any, data: ScoredData, config: RunConfig) -> Evaluation | Momen
         logger.info(f"Back end: {embedder.backend.summary()}")
         evaluation = evaluator.evaluate(data.catalogue, about, embedder.model.bank, config.windows)
     return _with_its_run(evaluation, name, is_runs_model) if is_main else None
+
+
+def _score_index(name: str, catalogue: Catalogue, config: RunConfig) -> SearchEvaluation:
+    from freezeframe.api.searching import open_index
+    from freezeframe.search.scoring import score_index
+
+    index = open_index(name, exact=True, rerank=config.eval.rerank, backend=config.backend)
+    skipped = LeftOut(catalogue, config.data.strict, config.eval.max_skipped)
+    evaluation = score_index(index, catalogue, skipped, {"model": name})
+    return _with_its_run(evaluation, evaluation.results["protocol"]["index_model"], is_runs_model=False)
 
 
 def _load(name: str, config: RunConfig, data: ScoredData) -> Embedder:

@@ -57,7 +57,15 @@ def emit(result: Any, json_file: str | None, describe: Callable[[Any], str]) -> 
 
 
 def describe_scores(results: Mapping[str, Any]) -> str:
-    from freezeframe.evaluation.summary import before_and_after, by_group, columns_of, headline, tasks_in, verdict
+    from freezeframe.evaluation.summary import (
+        before_and_after,
+        by_group,
+        by_signal,
+        columns_of,
+        headline,
+        tasks_in,
+        verdict,
+    )
 
     if "runs" in results:
         return _describe_seeds(results)
@@ -74,6 +82,8 @@ def describe_scores(results: Mapping[str, Any]) -> str:
         for row in results["sweep"]:
             cells = (*(row["t2v"][f"R{k}"] for k in (1, 5, 10)), row["clips_per_second"])
             lines.append(f"{row['frames']:>6}{row['size']:>8}" + "".join(f"{cell:>11,.1f}" for cell in cells))
+    if "signals" in results:
+        lines += _grid("Signal", by_signal(results))
     if "groups" in results:
         rows = by_group(results)
         lines += _grid("Group", dict(islice(rows.items(), _MOST_GROUPS_LISTED)))

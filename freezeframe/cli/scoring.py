@@ -21,7 +21,7 @@ LABELS = typer.Option(None, metavar="NAME", help="A row's name: one for each MOD
 
 @commands.command("eval", epilog="Example: freezeframe eval runs/demo shapes --report scores.html")
 def evaluate(
-    model: str = typer.Argument(..., metavar="MODEL", help=f"{MODEL.help} Or saved embeddings: .npy, or an export."),
+    model: str = typer.Argument(..., metavar="MODEL", help=f"{MODEL.help} Or an index, an export or .npy embeddings."),
     data: str = DATA,
     overrides: Optional[List[str]] = OVERRIDES,
     videos: Optional[str] = VIDEOS,

@@ -28,6 +28,7 @@ SPLIT_VERSION = 3
 CHUNK_SIZE = 4096
 OTHER_COLUMN = "column:"  # Comes before the name of one of `Catalogue.columns`, where it stands beside our own.
 NO_CAPTION = "(no caption)"  # The one row of a clip in `data.uncaptioned`. It is never a query, nor a positive.
+MODEL_LABELLED = "model_labelled"  # One of `Catalogue.columns`: the signal whose words stand in for a caption.
 
 Queries = Literal["caption", "paragraph", "distinct", "moment"]
 
@@ -187,6 +188,13 @@ class Catalogue:
     def is_real_caption(self) -> np.ndarray:
         """(C,) bool, false for `NO_CAPTION`."""
         return pc.not_equal(self.captions, NO_CAPTION).to_numpy(zero_copy_only=False)
+
+    @property
+    def is_model_labelled(self) -> np.ndarray:
+        """(C,) bool, true where no person wrote the caption to describe its clip."""
+        if MODEL_LABELLED not in self.columns:
+            return np.zeros(len(self.captions), bool)
+        return pc.not_equal(self.columns[MODEL_LABELLED], "").to_numpy(zero_copy_only=False)
 
     @cached_property
     def is_captioned(self) -> np.ndarray:

@@ -87,7 +87,9 @@ class Library:
     def clips(self) -> Catalogue:
         if self.dataset is not None:
             return self.dataset
-        return _without_captions(self.name, list(map(escape_name, _scan(self.root, self.data.strict).paths.values())))
+        return _without_captions(
+            self.name, list(map(escape_name, files_under(self.root, self.data.strict).paths.values()))
+        )
 
     def around_its_files(self) -> Library:
         """With a `root` that has them all, since a table may lie beside their folder."""
@@ -106,7 +108,7 @@ class Library:
     def files(self) -> Scan:
         """A segment stands for its whole file."""
         if self.dataset is None:
-            return _scan(self.root, self.data.strict)
+            return files_under(self.root, self.data.strict)
         start = len(str(self.root).rstrip("/")) + 1
         paths = {escape_name(path[start:]): path for path in paths_of(self.dataset.files[0])}
         return Scan(paths, (), {part.path: part.reason for part in self.dataset.lost})
@@ -131,7 +133,7 @@ def _kind_of_packed(folder: Path) -> str | None:
     return None if any(name.lower().endswith(VIDEO_SUFFIXES) for name in names) else kind
 
 
-def _scan(root: Path, strict: bool) -> Scan:
+def files_under(root: Path, strict: bool) -> Scan:
     """Hidden files and system folders are skipped. If `strict`, a folder that cannot be listed is an error."""
     paths: dict[str, str] = {}
     unlistable: list[str] = []

@@ -82,6 +82,12 @@ class Partition:
             train = train.select(self.sides == Side.TRAINED)
         return Splits(train, val, merged.get("test"))
 
+    def without(self, dropped: np.ndarray) -> Partition:
+        """`dropped` is a bool for each video of the training split that it gives."""
+        sides = self.sides.copy()
+        sides[np.flatnonzero(sides == Side.TRAINED)[dropped]] = Side.LEFT_OUT
+        return replace(self, sides=sides)
+
     def probes_of(self, sets: DataSets, catalogue: Catalogue) -> np.ndarray:
         """uint64 (F,): those that it was drawn by, for the files of one of its splits."""
         whole = dict(sets.whole.items())

@@ -21,7 +21,7 @@ Opener = Callable[[Source, Split], Optional[Catalogue]]
 PLUGIN_GROUP = "freezeframe.datasets"
 _COMMON_OPTIONS = {"kind", "split", "subsample", "queries", "allow_urls"}
 # A folder of any kind may also pass for one of these, so they are tried last.
-_GENERAL_KINDS = ("table", "folder")
+_GENERAL_KINDS = ("table", "folder", "narrated")
 # Where one of these is not read, the data is still what the path names. All others would have chosen it.
 _HARMLESS_OPTIONS = ("encoding", "size")
 
@@ -127,7 +127,8 @@ def _why_no_dataset(folder: Path) -> str:
     if any(path.name.lower().endswith(MEDIA_SUFFIXES) for path in files):
         return (
             f"{folder} holds videos or pictures, but no captions. Give a table with the columns video and caption, or "
-            "put each caption in a .txt file of its clip's name. `freezeframe index` and `embed` need no captions."
+            "put each caption in a .txt file of its clip's name. Subtitles, or an index with `speech`, can stand in. "
+            "`freezeframe index` and `embed` need no captions."
         )
     return (
         f"{folder} holds no caption table, store, shards or annotations of a known benchmark. "

@@ -165,6 +165,9 @@ class DataSettings(SourceOptions):
     captions_per_clip: int | None = Field(None, gt=0)
     """Keep only the first so many captions of each clip in `data.train` and its hold-out, so that a store has fewer
     to encode. Default: all."""
+    relatedness: float = Field(0.8, ge=0, le=1)
+    """A [narrated segment](words.md#learning-from-narration) is trained on only if `model.init` finds that its words
+    fit it better than this share of the other segments. 0 keeps all."""
     split_seed: int | None = Field(None, ge=0)
     """Draws another hold-out and `subsample`. `seed` does not, so runs of several seeds share theirs. Default: 0."""
     allow_overlap: bool = False

@@ -121,10 +121,10 @@ class Windows(Subject):
             for part in parts:
                 found = dict(zip(self.keys.take(part.indices).to_pylist(), islice(files, len(part.indices))))
                 read = {key: windows for key, windows in found.items() if isinstance(windows, WindowVectors)}
-                bounds = np.concatenate([np.empty((0, 2)), *(own for own, _ in read.values())]).round(3)
-                videos = [key for key, (own, _) in read.items() for _ in own]
+                bounds = np.concatenate([np.empty((0, 2)), *(own.bounds for own in read.values())]).round(3)
+                videos = [key for key, own in read.items() for _ in own.bounds]
                 columns = {"video": videos, "start": bounds[:, 0], "end": bounds[:, 1]}
-                table = _table(columns, [vectors for _, vectors in read.values()], embedder.dim)
+                table = _table(columns, [own.vectors for own in read.values()], embedder.dim)
                 yield Rows(table, [error for error in found.values() if isinstance(error, MediaError)])
 
 

@@ -229,7 +229,7 @@ class Evaluator:
         if settings.is_sweep or settings.time_order or settings.rerank or settings.offsets > 1:
             raise ConfigError("Moment retrieval takes no sweep, eval.offsets, eval.rerank or eval.time_order.")
         texts = embedder.encode_text(catalogue.query_texts()).vector.numpy()
-        embed = partial(WindowEmbedder(embedder, with_tokens=False).embed_whole_files, settings=windows)
+        embed = partial(WindowEmbedder(embedder, with_tokens=False, with_cuts=True).embed_whole_files, settings=windows)
         with embedder.backend.session():
             distributed = embedder.backend.distributed
             evaluation = score_moments(catalogue, texts, embed, windows, rescoring, skipped, distributed)

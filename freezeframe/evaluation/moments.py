@@ -77,10 +77,10 @@ def _per_query(predicted: Sequence[np.ndarray], truth: Sequence[np.ndarray]) -> 
 
 
 def _first_ious(predicted: Sequence[np.ndarray], truth: Sequence[np.ndarray]) -> np.ndarray:
-    return np.array([_iou(own[:1], true).max(initial=0) for own, true in zip(predicted, truth)])
+    return np.array([temporal_iou(own[:1], true).max(initial=0) for own, true in zip(predicted, truth)])
 
 
-def _iou(predicted: np.ndarray, truth: np.ndarray) -> np.ndarray:
+def temporal_iou(predicted: np.ndarray, truth: np.ndarray) -> np.ndarray:
     """(P, T): the temporal intersection over union."""
     start, end = predicted[:, :1], predicted[:, 1:2]
     intersection = (np.minimum(end, truth[:, 1]) - np.maximum(start, truth[:, 0])).clip(min=0)
@@ -91,7 +91,7 @@ def _iou(predicted: np.ndarray, truth: np.ndarray) -> np.ndarray:
 def _average_precisions(predicted: np.ndarray, truth: np.ndarray) -> np.ndarray:
     """One query's interpolated AP at each threshold. A true window can be matched only once."""
     predicted = predicted[:_PREDICTIONS]
-    ious = _iou(predicted[np.argsort(-predicted[:, 2], kind="stable")], truth)
+    ious = temporal_iou(predicted[np.argsort(-predicted[:, 2], kind="stable")], truth)
     thresholds = np.arange(len(_IOU_THRESHOLDS))
     taken = np.zeros((len(thresholds), len(truth)), bool)
     hits = np.zeros((len(thresholds), len(predicted)), bool)
@@ -135,7 +135,7 @@ def score_moments(
             queries = queries_of_file[file]
             scores = rescoring.scorers(texts[queries], embedded.vectors).t2v(slice(None), slice(None))
             for query, own_scores in zip(queries, scores):
-                moments = moments_in_video(embedded.bounds, own_scores)[:_PREDICTIONS]
+                moments = moments_in_video(embedded.bounds, own_scores, embedded.cuts)[:_PREDICTIONS]
                 found[query] = np.array([[moment.start, moment.end, moment.score] for moment in moments])
     for shard_found, shard_durations in distributed.all_gather_object((found, durations)):
         found.update(shard_found)

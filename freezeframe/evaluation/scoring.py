@@ -30,7 +30,7 @@ from freezeframe.inference.rescoring import (
 )
 from freezeframe.inference.settings import EvalSettings
 
-Scored = TypeVar("Scored", bound="Evaluation | MomentEvaluation")
+Scored = TypeVar("Scored", bound="Evaluation | MomentEvaluation | SearchEvaluation")
 FORMAT_VERSION = 1
 MOST_IN_A_BANK = 8192
 NEAREST_FRAMES = "the nearest of them"  # In a protocol's `reader`: a store lacks the very frames that were asked for.
@@ -76,6 +76,17 @@ class MomentEvaluation:
     results: dict[str, Any]
     contents: Sequence[str] = ()  # (V,), as `clip_contents` gives them
     trained_on: np.ndarray | None = None  # (V,) bool, if the model's training is known
+
+
+@dataclass(frozen=True)
+class SearchEvaluation:
+    """Of an index."""
+
+    catalogue: Catalogue
+    by_query: dict[str, np.ndarray]
+    results: dict[str, Any]
+    contents: Sequence[str] = ()
+    trained_on: np.ndarray | None = None
 
 
 class Rescoring(NamedTuple):
@@ -248,6 +259,7 @@ def with_full_results(
             "ties": "expected value under a random order",
             "interval": "95% Wilson, with each video's captions as a cluster",
             "versions": {"freezeframe": __version__},
+            **({"model_labelled": True} if catalogue.is_model_labelled.any() else {}),
             **protocol,
             **scores.get("protocol", {}),
         },

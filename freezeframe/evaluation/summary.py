@@ -54,6 +54,8 @@ def caveats(results: Mapping[str, Any]) -> list[str]:
         found.append(f"{results['truncated']:,} of the queries were truncated{limit}.")
     if omissions := left_out(results):
         found.append(f"{omissions} were left out, and a smaller gallery raises every score.")
+    if protocol.get("model_labelled"):
+        found.append("The queries are model-labelled: they are what is said, which need not be what is shown.")
     if protocol.get("chose_the_model"):
         found.append("These clips also chose the best of the run's models, so the score leans high.")
     if protocol.get("videos_trained_on"):
@@ -80,7 +82,9 @@ def headline(results: Mapping[str, Any]) -> str:
     text = " ".join([text, *caveats(results)])
     if protocol["rescore"] != "none":
         text += f" Rescored by {protocol['rescore']}."
-    if protocol["rerank"]:
+    if "signals" in results:
+        text += f" Each is a search of the index, by {', '.join(results['signals'])}, and ranks whole files."
+    if "first_stage" in results:
         before = results["first_stage"]["t2v"]["R1"]
         count = min(protocol["rerank"], results["videos"])
         text += f" Each caption's best {count} videos were reranked, from an R@1 of {before:.1f}."
@@ -158,4 +162,17 @@ def by_group(results: Mapping[str, Any]) -> dict[str, dict[str, str]]:
         if group in before:
             first = next(iter(labels))
             rows[group][f"{labels[first]} before"] = f"{before[group][first]:.1f}"
+    return rows
+
+
+def by_signal(results: Mapping[str, Any]) -> dict[str, dict[str, str]]:
+    """Likewise for an index's signals, together and alone, with each one's share of the right first hits."""
+    rows = {}
+    for name, own in {"fused": results, **results["signals"]}.items():
+        moments = own.get("corpus_moments", {})
+        rows[name] = {
+            **{COLUMNS[metric]: f"{own['t2v'][metric]:.1f}" for metric in ("R1", "R5", "R10")},
+            **{metric: f"{moments[metric]:.1f}" for metric in ("R1@0.5", "R10@0.5", "R1@0.7") if moments},
+            "Share": f"{own['share']:.1f}" if "share" in own else "",
+        }
     return rows

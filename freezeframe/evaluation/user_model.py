@@ -35,6 +35,7 @@ from freezeframe.evaluation.scoring import (
 )
 from freezeframe.inference.moments import WindowVectors, window_bounds
 from freezeframe.inference.settings import EvalSettings, WindowSettings
+from freezeframe.media.cuts import cuts_in_video
 from freezeframe.media.reading import Reader
 
 _CAPTIONS_PER_CLIP = 8  # A batch has this many captions for each clip of `eval.batch_size`.
@@ -125,8 +126,10 @@ class _Batched:
     def windows(self, paths: list[str], settings: WindowSettings) -> Iterator[WindowVectors | MediaError]:
         for path in paths:
             try:
-                bounds = window_bounds(self._reader.duration(path), settings.window, settings.effective_stride)
-                yield WindowVectors(bounds, self.videos([ClipRef(path, *window) for window in bounds.tolist()]))
+                duration = self._reader.duration(path)
+                bounds = window_bounds(duration, settings.window, settings.effective_stride)
+                vectors = self.videos([ClipRef(path, *window) for window in bounds.tolist()])
+                yield WindowVectors(bounds, vectors, cuts_in_video(self._reader, path, duration))
             except MediaError as error:
                 yield error
 

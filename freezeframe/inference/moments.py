@@ -9,6 +9,8 @@ import numpy as np
 _REACH = 8  # A moment reaches at most this many windows' lengths to either side of its peak.
 _MIN_SHARE = 0.25  # Of a stride.
 _TIE = 1e-4  # Scores this close are equal, as those of a still scene are but for rounding.
+_CUT_REACH = 0.5  # A moment's end moves to a cut that is at most this many windows' lengths away.
+NO_CUTS = np.empty(0)
 
 
 class WindowVectors(NamedTuple):
@@ -16,6 +18,7 @@ class WindowVectors(NamedTuple):
 
     bounds: np.ndarray  # (W, 2) starts and ends, in seconds
     vectors: np.ndarray  # (W, E)
+    cuts: np.ndarray = NO_CUTS  # In seconds, ascending.
 
 
 def window_bounds(duration: float, window: float, stride: float) -> np.ndarray:
@@ -32,6 +35,7 @@ class Timeline(NamedTuple):
     ends: np.ndarray  # (W,)
     scores: np.ndarray  # (W,)
     background: float  # The usual score of a window that does not match.
+    cuts: np.ndarray = NO_CUTS
 
 
 class Moment(NamedTuple):
@@ -58,9 +62,9 @@ def temporal_nms(peaks: Iterable[tuple[int, int, float]], timeline_of: Callable[
     return moments
 
 
-def moments_in_video(bounds: np.ndarray, scores: np.ndarray) -> list[Moment]:
+def moments_in_video(bounds: np.ndarray, scores: np.ndarray, cuts: np.ndarray = NO_CUTS) -> list[Moment]:
     """Best first, from the bounds (W, 2) and scores (W,) of all of one video's windows."""
-    timeline = Timeline(bounds[:, 0], bounds[:, 1], scores, float(np.median(scores)))
+    timeline = Timeline(bounds[:, 0], bounds[:, 1], scores, float(np.median(scores)), cuts)
     peaks = ((0, window, float(scores[window])) for window in np.argsort(-scores, kind="stable").tolist())
     return temporal_nms(peaks, lambda file: timeline)
 
@@ -73,6 +77,7 @@ class _FileMoments:
         self.centres = (timeline.starts + timeline.ends) / 2
         self._taken: set[int] = set()  # The windows of moments, and the one on either side of each.
         self._seen: set[int] = set()
+        self._grown: list[tuple[float, float]] = []
 
     def suppresses(self, window: int) -> bool:
         """Whether a window is in a better moment or on its slope. Windows must come best first."""
@@ -90,11 +95,26 @@ class _FileMoments:
         threshold = min((height + self._timeline.background) / 2, height - _TIE)
         first, last = self._furthest(peak, -1, threshold), self._furthest(peak, 1, threshold)
         self._taken.update(range(first - 1, last + 2))
-        return self._boundary(first, -1, threshold), self._boundary(last, 1, threshold)
+        start, end = self._boundary(first, -1, threshold), self._boundary(last, 1, threshold)
+        start, end = self._at_cuts(start, end, peak)
+        self._taken.update(range(np.searchsorted(self.centres, start), np.searchsorted(self.centres, end, "right")))
+        self._grown.append((start, end))
+        return start, end
+
+    def _at_cuts(self, start: float, end: float, peak: int) -> tuple[float, float]:
+        """Each end moves to the nearest cut within reach, on its own side of the peak and outside better moments."""
+        timeline, middle = self._timeline, float(self.centres[peak])
+        if not len(timeline.cuts):
+            return start, end
+        reach = _CUT_REACH * (timeline.ends[peak] - timeline.starts[peak])
+        earliest = max((other for _, other in self._grown if other <= middle), default=0.0)
+        latest = min((other for other, _ in self._grown if other > middle), default=np.inf)
+        before, after = np.split(timeline.cuts, [np.searchsorted(timeline.cuts, middle, side="right")])
+        return max(earliest, _nearest(before, start, reach)), min(latest, _nearest(after, end, reach))
 
     def _furthest(self, peak: int, step: int, threshold: float) -> int:
         """The window up to which the scores' excess over the threshold adds up to most, which bridges short dips."""
-        starts, ends, scores, _ = self._timeline
+        starts, ends, scores = self._timeline[:3]
         reach = _REACH * (ends[peak] - starts[peak])
         furthest, total, best_total = peak, 0.0, 0.0
         for window in range(peak + step, len(scores) if step > 0 else -1, step):
@@ -107,7 +127,7 @@ class _FileMoments:
 
     def _boundary(self, inside: int, step: int, threshold: float) -> float:
         """Where the score crosses the threshold, between the centres of a moment's last window and the next."""
-        starts, ends, scores, _ = self._timeline
+        starts, ends, scores = self._timeline[:3]
         outside = inside + step
         if not 0 <= outside < len(scores):
             return float(ends[inside] if step > 0 else starts[inside])
@@ -116,3 +136,9 @@ class _FileMoments:
         # The least share keeps a faint peak from becoming a moment of no length.
         share = min(max(share, _MIN_SHARE), 1.0)
         return float(self.centres[inside] + share * (self.centres[outside] - self.centres[inside]))
+
+
+def _nearest(cuts: np.ndarray, time: float, reach: float) -> float:
+    """Or `time` itself, if none is within reach."""
+    distances = np.abs(cuts - time)
+    return float(cuts[distances.argmin()]) if (distances <= reach).any() else time

@@ -17,8 +17,9 @@ from freezeframe.core.parallel import map_ahead
 from freezeframe.datasets.inputs import read_clip
 from freezeframe.inference.embedder import Embedder, require_finite
 from freezeframe.inference.inputs import batches_of, eval_transform
-from freezeframe.inference.moments import WindowVectors, window_bounds
+from freezeframe.inference.moments import NO_CUTS, WindowVectors, window_bounds
 from freezeframe.inference.settings import WindowSettings
+from freezeframe.media.cuts import find_cuts
 from freezeframe.media.frames import is_picture, uniform_positions
 
 _FRAMES_PER_CHUNK = 64
@@ -37,6 +38,7 @@ class Chunk(NamedTuple):
     windows: list[ClipRef]
     ends_file: bool = True
     error: MediaError | None = None
+    cuts: np.ndarray = NO_CUTS  # In seconds. They are known once it has been decoded.
 
 
 class _Decoded(NamedTuple):
@@ -56,9 +58,10 @@ class _Batch(NamedTuple):
 class WindowEmbedder:
     """Decodes in threads, which is enough because each one mostly waits for its decoder process."""
 
-    def __init__(self, embedder: Embedder, with_tokens: bool) -> None:
+    def __init__(self, embedder: Embedder, with_tokens: bool, with_cuts: bool = False) -> None:
         self._embedder = embedder.for_windows()
         self._with_tokens = with_tokens
+        self._with_cuts = with_cuts
         self._transform = eval_transform(embedder.model)
         self._workers = max(1, embedder.backend.loader_workers(embedder.data.workers))
 
@@ -81,7 +84,8 @@ class WindowEmbedder:
             errors = [chunk.error for chunk, _ in parts if chunk.error is not None]
             bounds = [window[1:] for chunk, _ in parts for window in chunk.windows]
             vectors = [embeddings.vector for _, embeddings in parts if embeddings is not None]
-            yield errors[0] if errors else WindowVectors(np.array(bounds), torch.cat(vectors).numpy())
+            cuts = np.unique(np.concatenate([chunk.cuts for chunk, _ in parts]))
+            yield errors[0] if errors else WindowVectors(np.array(bounds), torch.cat(vectors).numpy(), cuts)
             parts = []
 
     def embed_chunks(self, chunks: Iterable[Chunk]) -> Iterator[tuple[Chunk, Embeddings | None]]:
@@ -129,6 +133,9 @@ class WindowEmbedder:
         positions, layout = np.unique(wanted, return_inverse=True)
         try:
             frames = read_clip(embedder.reader, chunk.path, positions.tolist(), self._transform.decode_side)
+            if self._with_cuts:
+                pixels = frames.permute(0, 2, 3, 1).numpy()
+                chunk = chunk._replace(cuts=find_cuts(embedder.reader, chunk.path, chunk.duration, positions, pixels))
         except MediaError as error:
             return chunk._replace(error=error)
         frames, windows = self._transform(frames), torch.from_numpy(layout.reshape(-1, count))

@@ -32,6 +32,7 @@ class Filters:
     first_day: datetime.date | None = None
     last_day: datetime.date | None = None
     min_score: float = -math.inf
+    files: np.ndarray | None = None  # bool (F,), for a caller that has chosen them itself.
 
     @classmethod
     def of(
@@ -77,10 +78,12 @@ class Facets:
         self._files = files
 
     def matching(self, filters: Filters) -> np.ndarray | None:
-        """bool (F,): the files that pass the filters; None if there is no filter by folder or date."""
+        """bool (F,): the files that pass the filters; None if nothing narrows them."""
         if not (filters.folder or filters.first_day or filters.last_day):
-            return None
+            return None if filters.files is None or filters.files.all() else filters.files
         chosen = self._in_folder(filters.folder) if filters.folder else np.ones(len(self._files.keys), bool)
+        if filters.files is not None:
+            chosen &= filters.files
         if filters.first_day:
             chosen &= self._days >= np.datetime64(filters.first_day)
         if filters.last_day:

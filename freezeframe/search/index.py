@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Dict, Iterable, Iterator, Mapping, Union
+from typing import Any, Dict, Iterable, Iterator, Mapping, Sequence, Union
 
 import numpy as np
 
@@ -28,7 +28,7 @@ from freezeframe.media.reading import Reader
 from freezeframe.search import lookup, timelines
 from freezeframe.search.files import IndexedFiles
 from freezeframe.search.filters import Facets, Filters
-from freezeframe.search.manifest import LOOKUP, NAME, SIGNALS, VISION, IndexManifest
+from freezeframe.search.manifest import LOOKUP, NAME, SIGNALS, SPEECH, VISION, IndexManifest
 from freezeframe.search.model import query_embedder
 from freezeframe.search.ranking import Query, rank
 from freezeframe.search.reranking import encode_queries
@@ -137,13 +137,33 @@ class Index:
             if not 0 < len(text.strip()) <= limits.QUERY_CHARACTERS:
                 which = "A query" if len(texts) == 1 else f"Query {number}"
                 raise DataError(f"{which} must have from 1 to {limits.QUERY_CHARACTERS:,} characters.")
-        queries = self._by_picture(texts) if VISION in chosen else (Query(None, {}) for _ in texts)
-        files = self.facets.matching(checked)
-        found = []
-        for text, query in zip(texts, queries):
-            words = self.words.signal_for(text, chosen, files, query.signals.get(VISION))
-            found.append(self._hits(query._replace(words=words), k, checked))
-        return found
+        return [hits for (hits,) in self.search_each_way(texts, k, [chosen], checked)]
+
+    def search_each_way(
+        self, texts: list[str], k: int, ways: Sequence[Sequence[str]], filters: Filters
+    ) -> Iterator[list[list[Hit]]]:
+        """For each text, its hits by each list of signals. It is embedded once."""
+        unpictured = Query(None, {})
+        pictured = self._by_picture(texts) if any(VISION in way for way in ways) else [unpictured] * len(texts)
+        filters = Filters(min_score=filters.min_score, files=self.facets.matching(filters))
+
+        def hits_for(text: str, query: Query, signals: Sequence[str]) -> list[Hit]:
+            words = self.words.signal_for(text, signals, filters.files, query.signals.get(VISION))
+            return self._hits(query._replace(words=words), k, filters)
+
+        for text, query in zip(texts, pictured):
+            yield [hits_for(text, query if VISION in way else unpictured, way) for way in ways]
+
+    def protocol(self) -> dict[str, Any]:
+        """What its scores depend on, for a result."""
+        asked = self._manifest.asked
+        return {
+            "index_model": self._manifest.model,
+            **{key: asked[key] for key in ("window", "stride", "precision")},
+            "frames": self._embedder.frames,
+            "rerank": self._embedder.shortlist_length(self._options.rerank, "eval.rerank"),
+            "speech_model": self._manifest.speech_model if SPEECH in self.signals else None,
+        }
 
     def _chosen(self, signals: Signals) -> list[str]:
         names = signals.split(",") if isinstance(signals, str) else list(signals or ())

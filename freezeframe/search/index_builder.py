@@ -327,7 +327,7 @@ class IndexBuilder:
         key_of = {str(self.library / unescape_name(key)): key for key in keys}
         rows: list[Row] = []
         error = None
-        chunks = WindowEmbedder(embedder, settings.features).embed_files(
+        chunks = WindowEmbedder(embedder, settings.features, with_cuts=True).embed_files(
             key_of, settings.window, settings.effective_stride
         )
         with closing(chunks):
@@ -368,8 +368,9 @@ def _rows(model: ModelBundle, chunk: Chunk, embeddings: Embeddings) -> list[Row]
     offsets = np.zeros(len(vectors)) if model.bank is None else hubness(vectors, model.bank.numpy(), model.temperature)
     bounds = np.round([(window.start, window.end) for window in chunk.windows], 3).tolist()
     rows: list[Row] = []
-    for (start, end), vector, offset in zip(bounds, vectors, offsets.tolist()):
-        rows.append({"start": start, "end": end, "embedding": vector, "popularity": offset})
+    cuts = np.split(chunk.cuts, np.searchsorted(chunk.cuts, [start for start, _ in bounds[1:]]))
+    for (start, end), vector, offset, own_cuts in zip(bounds, vectors, offsets.tolist(), cuts):
+        rows.append({"start": start, "end": end, "embedding": vector, "popularity": offset, "cuts": own_cuts})
     if embeddings.tokens is not None:
         for row, tokens in zip(rows, embeddings.tokens.half().numpy()):
             row["features"] = tokens

@@ -6,7 +6,7 @@ import hashlib
 import json
 import math
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
@@ -28,7 +28,8 @@ from freezeframe.storage.shards import RowId, read_shard, shards_in
 
 # `popularity` is the stored name of a window's hubness, which QB-Norm subtracts from its scores.
 WINDOW = np.dtype([("file", "<i4"), ("start", "<f8"), ("end", "<f8"), ("popularity", "<f4")])
-_ARRAYS = ("windows.bin", "vectors.bin", "features.bin")
+CUT = np.dtype([("file", "<i4"), ("time", "<f8")])
+_ARRAYS = ("windows.bin", "vectors.bin", "cuts.bin", "features.bin")
 _FAISS = "vectors.faiss"
 _TRAINING_VECTORS_PER_LIST = 40
 _NPROBE = 24
@@ -42,6 +43,7 @@ class Lookup:
     vectors: np.ndarray  # (N, E)
     ann_index: Any = None
     features: np.ndarray | None = None  # float16 (N, tokens * E), for the reranker, if they were stored.
+    cuts: np.ndarray = field(default_factory=lambda: np.empty(0, CUT))  # File by file.
 
     @cached_property
     def hubness(self) -> np.ndarray:
@@ -56,6 +58,13 @@ class Lookup:
 
     def rows_of(self, file: int) -> slice:
         return slice(*self.first_rows[file : file + 2])
+
+    def cuts_of(self, file: int) -> np.ndarray:
+        return np.unique(self.cuts["time"][slice(*self._first_cuts[file : file + 2])])
+
+    @cached_property
+    def _first_cuts(self) -> np.ndarray:
+        return np.searchsorted(self.cuts["file"], np.arange(len(self.files) + 1))
 
     def duration_of(self, file: int) -> float:
         return float(self.windows["end"][self.first_rows[file + 1] - 1])
@@ -107,6 +116,8 @@ def load(index: Path, listing: Listing | None, exact: bool) -> Lookup:
         lookup = Lookup(about["files"], windows, _map(folder / "vectors.bin", "<f4", about["count"]))
         if _FAISS in about["sizes"] and not exact:
             lookup.ann_index = _load_faiss(folder / _FAISS)
+        if "cuts.bin" in about["sizes"]:
+            lookup.cuts = np.fromfile(folder / "cuts.bin", CUT)
         if "features.bin" in about["sizes"]:
             lookup.features = _map(folder / "features.bin", "<f2", about["count"])
         return lookup
@@ -115,8 +126,8 @@ def load(index: Path, listing: Listing | None, exact: bool) -> Lookup:
     if not shards:
         return Lookup([], np.empty(0, WINDOW), np.empty((0, 0), np.float32))
     logger.warning(f"reading {index} from its Parquet files, which is slow. Run `freezeframe index` to fix its cache.")
-    windows, vectors, *features = (np.concatenate(column) for column in zip(*shards))
-    return Lookup(list(files), windows, vectors, None, *features)
+    windows, vectors, cuts, *features = (np.concatenate(column) for column in zip(*shards))
+    return Lookup(list(files), windows, vectors, None, features[0] if features else None, cuts)
 
 
 def _cache_key(index: Path, listing: Listing | None) -> dict[str, Any]:
@@ -156,7 +167,7 @@ def _is_current(row_id: RowId, listing: Listing | None) -> bool:
 
 
 def _read_shards(index: Path, listing: Listing | None, files: dict[str, int]) -> Iterator[list[np.ndarray]]:
-    """Each shard's current windows (n,), vectors (n, E) and any features. It adds their files' numbers to `files`."""
+    """Each shard's current windows (n,), vectors (n, E), cuts and any features. It numbers their files in `files`."""
     for path in shards_in(index / WINDOWS):
         table, row_ids = read_shard(path)
         current = {row_id for row_id in set(row_ids) if row_id.key not in files and _is_current(row_id, listing)}
@@ -168,7 +179,16 @@ def _read_shards(index: Path, listing: Listing | None, files: dict[str, int]) ->
         for name in ("start", "end", "popularity"):
             windows[name] = table[name].to_numpy()
         columns = (table[name].combine_chunks() for name in ("embedding", "features") if name in table.column_names)
-        yield [windows, *(_flatten(column).reshape(len(table), -1) for column in columns)]
+        vectors, *features = (_flatten(column).reshape(len(table), -1) for column in columns)
+        yield [windows, vectors, _cuts_in(table, windows["file"]), *features]
+
+
+def _cuts_in(table: pa.Table, file_of_window: np.ndarray) -> np.ndarray:
+    if "cuts" not in table.column_names:  # Format versions 1 and 2 have none.
+        return np.empty(0, CUT)
+    column = table["cuts"].combine_chunks()
+    files = np.repeat(file_of_window, column.value_lengths().to_numpy())
+    return np.rec.fromarrays([files, _flatten(column)], CUT)
 
 
 def _flatten(column: pa.Array) -> np.ndarray:

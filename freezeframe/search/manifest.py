@@ -14,15 +14,16 @@ from freezeframe.core.paths import unescape_name
 from freezeframe.core.records import read_record
 from freezeframe.core.remote.paths import as_path
 from freezeframe.inference.settings import WindowSettings
+from freezeframe.storage import cues
 from freezeframe.storage.listing import LISTING
 from freezeframe.storage.manifest import differences
 
 FORMAT_VERSION = 3
 # Of what `eval.precision=fast` leaves out. Raise it when that changes, and indexes will embed their files again.
 FAST_VERSION = 2
-NAME, WINDOWS, LOOKUP, STAGING = "index.json", "windows", "lookup", ".next-index"
+NAME, WINDOWS, LOOKUP, STAGING = cues.INDEX_MANIFEST, "windows", "lookup", ".next-index"
 # Each but the first is also the folder of its table.
-VISION, SUBTITLES, SPEECH, OCR = SIGNALS = ("vision", "subtitles", "speech", "ocr")
+VISION, SUBTITLES, SPEECH, OCR = SIGNALS = ("vision", cues.SUBTITLES, cues.SPEECH, "ocr")
 CONTENTS = (NAME, WINDOWS, LOOKUP, LISTING, STAGING, SUBTITLES, SPEECH, OCR)
 _REQUIRED_SETTINGS = {"window", "stride", "features", "frames", "precision"}
 _PERMANENT_ERRORS = {kind.value for kind in MediaErrorKind if not kind.is_transient}

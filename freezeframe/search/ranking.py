@@ -86,7 +86,7 @@ def moments_around(rows: np.ndarray, scores: np.ndarray, signal: Signal, lookup:
         windows, own_scores = lookup.windows[own], signal(own)
         # A short file may be one scene throughout, and then has no background of its own.
         background = float(np.median(own_scores)) if len(windows) >= _MIN_WINDOWS_FOR_OWN_BACKGROUND else in_library
-        return Timeline(windows["start"], windows["end"], own_scores, background)
+        return Timeline(windows["start"], windows["end"], own_scores, background, lookup.cuts_of(file))
 
     files = lookup.windows["file"][rows]
     peaks = zip(files.tolist(), (rows - lookup.first_rows[files]).tolist(), scores.tolist())

@@ -217,6 +217,7 @@ def _run(
             "precision": learner.precision,
             **learner.overflow_metrics(),
             "products": learner.matmul_library,
+            "model_labelled": int(splits.train.is_model_labelled.sum()),
             "skipped": [{"path": splits.train.path(int(video)), "reason": why} for video, why in state.skipped.items()],
         }
         return score_best_model(task, weights, folder, run_data, evaluator, start, summary)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Callable
+from typing import Any, Callable, TypeVar
 
 import numpy as np
 
@@ -23,6 +23,9 @@ from freezeframe.runs.folder import RunFolder
 from freezeframe.runs.history import History, files_in, history_of
 from freezeframe.runs.settings import TrainConfig
 from freezeframe.training.checkpoints import Checkpoint
+from freezeframe.training.relatedness import unrelated_segments
+
+Decision = TypeVar("Decision")
 
 
 @dataclass(frozen=True)
@@ -80,17 +83,28 @@ def open_run_data(
     _require_groups(config, sets)
     inherited = history_of(config.model.init) if distributed.is_main and resumed is None else None
     # One process decides for all, since each might find other files missing.
-    outcome: Partition | FreezeframeError | None = None
+    partition = _decided_by_main(distributed, lambda: _saved_partition(folder, sets) if resumed and folder else None)
+    if partition is None:
+        drawn = _decided_by_main(distributed, lambda: _draw(config, sets, inherited))
+        partition = drawn
+        if sets.whole.train.is_model_labelled.any():
+            unrelated = unrelated_segments(config, drawn.apply(sets).train)
+            partition = drawn.without(_decided_by_main(distributed, lambda: unrelated))
+    return RunData(sets, partition.apply(sets), partition.apply, partition, inherited, is_resumed=resumed is not None)
+
+
+def _decided_by_main(distributed: DistributedContext, decide: Callable[[], Decision]) -> Decision:
+    """Every process gets its result, or raises its error."""
+    outcome: Any = None
     if distributed.is_main:
         try:
-            outcome = (resumed and folder and _saved_partition(folder, sets)) or _draw(config, sets, inherited)
+            outcome = decide()
         except FreezeframeError as error:
             outcome = error
     outcome = distributed.all_gather_object(outcome)[0]
     if isinstance(outcome, FreezeframeError):
         raise outcome
-    assert outcome is not None
-    return RunData(sets, outcome.apply(sets), outcome.apply, outcome, inherited, is_resumed=resumed is not None)
+    return outcome
 
 
 def _draw(config: TrainConfig, sets: DataSets, inherited: History | None) -> Partition:

@@ -1,4 +1,4 @@
-"""Eight standard benchmarks, in their authors' layouts and in those of CLIP4Clip and InternVideo."""
+"""Nine standard benchmarks, in their authors' layouts and in those of CLIP4Clip and InternVideo."""
 
 from __future__ import annotations
 
@@ -204,3 +204,19 @@ Benchmark(
     has_segments=True,
     source_pattern=CUT_CLIP,
 ).register("qvhighlights")
+
+
+def _read_tvr(path: Path, split: Split) -> Iterator[Row]:
+    for row in _records(path):
+        moment = row["vid_name"], row["desc"], *row["ts"], row["desc_id"]
+        # Scores are given for each type of query. In training, a group would be held out whole.
+        yield (*moment, row["type"]) if split == "test" else moment
+
+
+Benchmark(
+    "TVR",
+    [Layout({"train": "tvr_train_release.jsonl", "test": "tvr_val_release.jsonl"}, _read_tvr)],
+    Size(2179, 10_895),
+    queries="moment",
+    has_segments=True,
+).register("tvr")

@@ -29,8 +29,8 @@ from freezeframe.datasets.tables.columns import Column
 
 _ANNOTATION_FOLDERS = ("annotations", "annotation", "anno", "anno_downstream", "captions")
 _SIGNATURE_BYTES = 4096
-_ROLES = ("video", "caption", "start", "end", "query")
-# A video's name and a caption or a list of them; then perhaps a start and an end; then perhaps the id of its query.
+_ROLES = ("video", "caption", "start", "end", "query", "group")
+# A video's name and a caption or a list of them; then perhaps a start and an end, the id of its query and its group.
 Row = Sequence[Any]
 
 

@@ -10,7 +10,7 @@ from typing import Callable, Generator, Sequence
 
 from freezeframe.backends.distributed import DistributedContext
 from freezeframe.core.cues import Cue
-from freezeframe.core.errors import DataError, MediaError
+from freezeframe.core.errors import MediaError
 from freezeframe.core.fingerprints import content_digests
 from freezeframe.core.paths import escape_name, unescape_name
 from freezeframe.core.plugins import require
@@ -18,13 +18,13 @@ from freezeframe.core.remote.paths import as_path
 from freezeframe.datasets.loader import own_cores
 from freezeframe.media.frames import has_picture_suffix
 from freezeframe.media.reading import Reader
+from freezeframe.media.subtitles import Sidecars, subtitles_of
 from freezeframe.preprocess.table_builder import Outcome, TableBuilder, UpdatePolicy
 from freezeframe.runs.settings import TrainConfig
 from freezeframe.search.manifest import OCR, SPEECH, SUBTITLES
-from freezeframe.search.words.subtitles import Sidecars, cleaned, read_subtitle_file
+from freezeframe.storage.cues import keys_with_subtitles
 from freezeframe.storage.listing import Listing
 from freezeframe.storage.parquet import Row
-from freezeframe.storage.shards import read_shard, shards_in
 
 _NO_CUE = Cue(0.0, 0.0, "")
 _CUES_A_MINUTE = 2  # Fewer, as in a forced track of signs and foreign lines, do not stand in for the speech.
@@ -70,7 +70,7 @@ class CueTables:
             return listing
         videos = {key: file for key, file in listing.items() if not has_picture_suffix(key)}
         if signal == SPEECH:
-            subtitled = _keys_with_subtitles(self.index / SUBTITLES) if SUBTITLES in signals else set()
+            subtitled = keys_with_subtitles(self.index) if SUBTITLES in signals else set()
             return {key: file for key, file in videos.items() if key not in subtitled}
         sidecars = {key: files for key in videos if (files := self._sidecars.of(self._path(key)))}
         paths = sorted({path for files in sidecars.values() for path in files})
@@ -102,18 +102,14 @@ class CueTables:
         return lambda path: [_row(cue) for cue in read(path)]
 
     def _subtitle_rows(self, path: str) -> list[Row]:
-        """A faulty file gets a row that says so, and costs the video none of its other subtitles."""
-        tracks, faults = list(map(cleaned, self._reader.subtitle_tracks(path))), []
-        for file in self._sidecars.of(path):
-            try:
-                tracks.append(read_subtitle_file(file, self.config.data.encoding))
-            except DataError as error:
-                faults.append(_row(fault=escape_name(str(error).replace(file, f"its {_ending(file, path)}"))))
-        distinct = dict.fromkeys(map(tuple, tracks))
+        """A faulty file gets a row that says so."""
+        tracks, faults = subtitles_of(path, self._sidecars, self._reader, self.config.data.encoding)
         minutes = self._reader.duration(path) / 60 if any(tracks) else 0
         are_whole = any(len(track) >= _CUES_A_MINUTE * minutes for track in tracks if track)
-        rows = [_row(cue, number) for number, track in enumerate(distinct) for cue in track]
-        return [{**row, "has_subtitles": are_whole} for row in (*rows, *faults)]
+        rows = [_row(cue, number) for number, track in enumerate(tracks) for cue in track]
+        for file, fault in faults.items():
+            rows.append(_row(fault=escape_name(fault.replace(file, f"its {_ending(file, path)}"))))
+        return [{**row, "has_subtitles": are_whole} for row in rows]
 
 
 def _ending(subtitles: str, video: str) -> str:
@@ -124,8 +120,3 @@ def _ending(subtitles: str, video: str) -> str:
 def _row(cue: Cue = _NO_CUE, track: int = 0, fault: str = "") -> Row:
     times = {"start": round(cue.start, 3), "end": round(cue.end, 3)}
     return {**times, "text": cue.text, "track": track, "fault": fault, "has_subtitles": False}
-
-
-def _keys_with_subtitles(table: Path) -> set[str]:
-    parts = (read_shard(shard)[0] for shard in shards_in(table))
-    return {key for part in parts for key in part["key"].filter(part["has_subtitles"]).unique().to_pylist()}

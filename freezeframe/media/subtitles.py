@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 import re
 from functools import lru_cache
-from typing import Iterable
+from typing import Iterable, NamedTuple
 
 from freezeframe.core import limits
 from freezeframe.core.console import logger
@@ -16,6 +16,7 @@ from freezeframe.core.remote.urls import is_url
 from freezeframe.core.suffixes import VIDEO_SUFFIXES
 from freezeframe.core.tars import Member
 from freezeframe.core.text import encoding_of
+from freezeframe.media.reading import Reader
 
 _SUFFIXES = (".srt", ".vtt", ".ass", ".ssa")
 _MOST_SUFFIXES = 4  # As in `talk.mp4.en.forced.srt`.
@@ -58,6 +59,21 @@ def _by_video(folder: str) -> dict[str, list[str]]:
         for video in next((videos[start] for start in starts if start in videos), []):
             found.setdefault(video, []).append(name)
     return found
+
+
+class Subtitles(NamedTuple):
+    tracks: list[list[Cue]]  # Each comes once.
+    faults: dict[str, str]  # By file. One that is faulty costs the video none of its other subtitles.
+
+
+def subtitles_of(video: str, sidecars: Sidecars, reader: Reader, encoding: str | None) -> Subtitles:
+    tracks, faults = list(map(cleaned, reader.subtitle_tracks(video))), {}
+    for file in sidecars.of(video):
+        try:
+            tracks.append(read_subtitle_file(file, encoding))
+        except DataError as error:
+            faults[file] = str(error)
+    return Subtitles(list(map(list, dict.fromkeys(map(tuple, tracks)))), faults)
 
 
 def read_subtitle_file(file: str, encoding: str | None = None) -> list[Cue]:
