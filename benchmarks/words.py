@@ -23,7 +23,7 @@ from freezeframe.search.words.fusion import Fusion
 
 TOLERANCE_SECONDS = 2.0
 INDEXING = {"index.signals": list(SIGNALS), "model.num_frames": 2, "eval.precision": "fast"}
-SWEEP = [Fusion(*values) for values in product((0.3, 0.4, 0.5), (6, 8, 10))]
+SWEEP = [Fusion(*values) for values in product((0.4, 0.5, 0.6, 0.7), (6, 8, 10))]
 
 
 class _EmbeddingOnce(Index):

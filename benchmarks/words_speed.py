@@ -120,15 +120,20 @@ def querying(index: Path, hours: int) -> Iterator[Callable[[], str]]:
         words = finder.signal_for(text, signals, None, pictured[VISION])
         rank(Query(some[len(text)], pictured, words=words), table, 10, None, -np.inf, lambda file: False)
 
-    def measure() -> str:
+    def time_both(how: str) -> str:
         plain = statistics.median(seconds_for(lambda: search("", [])) for _ in range(5))
         before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         fused = sorted(seconds_for(partial(search, text, [SUBTITLES])) for text in texts)
         grown = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) >> 10
         return (
-            f"{hours:,} hours: the picture alone {plain:.3f} s; fused {statistics.median(fused):.3f} s in the median "
-            f"and {fused[-1]:.3f} s at most, with {grown} MiB more at the peak"
+            f"{hours:,} hours, {how}: the picture alone {plain:.3f} s; fused {statistics.median(fused):.3f} s in the "
+            f"median and {fused[-1]:.3f} s at most, with {grown} MiB more at the peak"
         )
+
+    def measure() -> str:
+        exact = time_both("exact")
+        table.ann_index = lookup.build_faiss(table.vectors)
+        return f"{exact}\n{time_both('with FAISS')}"
 
     yield measure
 

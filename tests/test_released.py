@@ -161,6 +161,14 @@ def test_released_embeddings_are_kept_and_still_right():
     torch.testing.assert_close(torch.tensor(rows["embedding"]), expected)
 
 
+def test_a_released_index_keeps_its_words_and_its_cuts():
+    stored = shutil.copytree(RELEASED / "words-v3", Path("stored"))
+    index = freezeframe.open_index(stored / "index", library=stored / "clips", model=RELEASED / "v3/run")
+    assert index.signals == ["vision", "subtitles", "speech", "ocr"]
+    assert [index.search(words, 1)[0]["signals"] for words in ('"zeppelins"', '"velvet"')] == [["subtitles"], ["ocr"]]
+    assert index._lookup.cuts_of(0).tolist() == [5.3]
+
+
 def test_the_interface_keeps_all_that_was_promised():
     promised, present = set((RELEASED / "interface.txt").read_text().splitlines()), set(interface.facts())
     assert not promised - present, "these would break users' programs"

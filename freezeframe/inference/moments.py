@@ -9,7 +9,7 @@ import numpy as np
 _REACH = 8  # A moment reaches at most this many windows' lengths to either side of its peak.
 _MIN_SHARE = 0.25  # Of a stride.
 _TIE = 1e-4  # Scores this close are equal, as those of a still scene are but for rounding.
-_CUT_REACH = 0.5  # A moment's end moves to a cut that is at most this many windows' lengths away.
+_CUT_REACH = 0.375  # A moment's end moves to a cut that is at most this many windows' lengths away.
 NO_CUTS = np.empty(0)
 
 

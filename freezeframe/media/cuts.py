@@ -17,7 +17,7 @@ _THUMBNAIL_SIDE = 16
 _DECODED_SIDE = 32
 _LEAST_CHANGE = 12.0  # Between two thumbnails: the mean absolute difference, in levels of 255.
 # Motion changes a frame about as much as its neighbours, and a cut far more. A flash changes two frames in a row.
-_LEAST_RATIO = 2.0
+_LEAST_RATIO = 1.5
 _NEIGHBOURS = 3  # On either side. Animation may show each drawing three times.
 _LONGEST_GAP_SECONDS = 8.0  # Windows that have fewer frames are too coarse for a cut to matter.
 _HIGHEST_RATE = 60

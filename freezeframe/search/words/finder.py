@@ -17,6 +17,8 @@ from freezeframe.search.words.fusion import Fusion, WordSignal
 from freezeframe.search.words.matching import find_matches
 from freezeframe.storage.listing import Listing
 
+_LEAST_COVERAGE_ALONE = 0.4  # Without the picture, a partial match displaces nothing better.
+
 
 class WordFinder:
     def __init__(
@@ -57,8 +59,9 @@ class WordFinder:
             return signal in wanted and key in self._file_of and (files is None or bool(files[self._file_of[key]]))
 
         is_narrowed = files is not None or len(wanted) < len(self.signals)
+        least_coverage = _LEAST_COVERAGE_ALONE if vision is None else self.fusion.least_coverage
         with fulltext.connected(self._path) as database:
-            found = find_matches(database, text, self.fusion.least_coverage, is_wanted if is_narrowed else None)
+            found = find_matches(database, text, least_coverage, is_wanted if is_narrowed else None)
         found = [match for match in found if is_wanted(match.signal, match.key)]
         # The subtitles of a video that was cut short go on without it.
         matches = [match for match in found if match.start <= self._lookup.duration_of(self._file_of[match.key])]

@@ -22,7 +22,7 @@ class Fusion(NamedTuple):
     """`benchmarks.words` chose these, on other clips than it scores."""
 
     # Fewer of a query's words than this are taken for chance, such as someone's saying "a man".
-    least_coverage: float = 0.4
+    least_coverage: float = 0.6
     # This much evidence lifts a window as far as the picture's scores reach by chance. A rare word gives about 6 nats.
     even_evidence: float = 8.0
 

@@ -23,6 +23,9 @@ _FUNCTION_WORDS = frozenset(
     "this to was we what when where while who with you".split()
 )
 _FUNCTION_WORD_WEIGHT = 0.1
+# In "the part where prices rise" and "she says that prices rise", what comes before these only leads up to the words.
+_LEAD_IN_ENDS = ("that", "where")
+_LONGEST_LEAD_IN = 5
 _LONGEST_TEXT = 300  # In characters, of matches that are joined.
 _CUES = "cues JOIN sources ON sources.id = source"
 
@@ -86,14 +89,21 @@ def _terms_of(database: sqlite3.Connection, text: str) -> list[_Term]:
     quoted = [" ".join(_tokens(phrase)) for phrase in _QUOTED.findall(text)]
     words = list(_words(_QUOTED.sub(" ", text)))
     (passages,) = database.execute("SELECT coalesce(max(id), 0) FROM cues").fetchone()
-    terms = []
+    lead_in, terms = _lead_in(words), []
     for word in list(dict.fromkeys(filter(None, [*quoted, *words])))[:_MOST_TERMS]:
         query = "SELECT count(*) FROM (SELECT 1 FROM passages WHERE passages MATCH ? LIMIT ?)"
         (count,) = database.execute(query, [f'"{word}"', _COMMON]).fetchone()
         weight = math.log(1 + max(passages, _SMALLEST_LIBRARY) / (count + 1))
-        is_weak = word in _FUNCTION_WORDS and word not in quoted
+        is_weak = (word in _FUNCTION_WORDS or word in lead_in) and word not in quoted
         terms.append(_Term(f'"{word}"', weight * (_FUNCTION_WORD_WEIGHT if is_weak else 1), word in quoted, count > 0))
     return terms
+
+
+def _lead_in(words: Sequence[str]) -> set[str]:
+    """Its words, less any that come again. There is none unless a clause of two telling words follows it."""
+    end = next((place for place, word in enumerate(words[:_LONGEST_LEAD_IN]) if word in _LEAD_IN_ENDS), 0)
+    clause = set(words[end:])
+    return set(words[:end]) - clause if len(clause - _FUNCTION_WORDS) >= 2 else set()
 
 
 def _tokens(text: str) -> list[str]:
