@@ -5,9 +5,12 @@ import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import freezeframe
 from freezeframe import make_index, make_stores, open_index
@@ -16,8 +19,11 @@ from freezeframe.core.errors import DataError, MediaError, StorageError
 from freezeframe.datasets import Source
 from freezeframe.datasets.catalogue import LostPart
 from freezeframe.datasets.opening import open_split
+from freezeframe.preprocess import table_builder
 from freezeframe.preprocess.store_builder import StoreBuilder
 from freezeframe.storage import shards
+from freezeframe.storage.listing import ListedFile
+from freezeframe.storage.shards import RowId
 from tests import tiny, videos
 from tests.hub import serving
 from tests.test_library import FRAMES, LIBRARY, OUT, Target, all_hits, update_index, write_clip, write_library
@@ -287,3 +293,21 @@ def test_a_store_keeps_to_its_commit_when_the_hubs_main_moves(moving_hub):
     assert fill(2)["stores"]["train"]["tables"]["vision"]["written"] == 1
     assert json.loads((OUT / "train/store.json").read_text())["models"] == [f"acme/model@{commit}"]
     assert freezeframe.evaluate("acme/model", OUT)["videos"] == 2
+
+
+NAMES, CONTENTS = st.sampled_from("abcde"), st.sampled_from(["1", "2", "3", "4", "5", ""])
+
+
+@settings(max_examples=300)
+@given(
+    stored=st.lists(st.lists(st.tuples(NAMES | st.just(""), CONTENTS), unique=True, max_size=3), max_size=3),
+    files=st.dictionaries(NAMES, st.tuples(st.sampled_from(["1:1", "1:1", ""]), CONTENTS)),
+    prune=st.booleans(),
+)
+def test_passing_over_settled_keys_gives_the_plan_of_looking_at_all(stored, files, prune):
+    ids = {Path(str(number)): [RowId(*one) for one in own] for number, own in enumerate(stored)}
+    listing = {key: ListedFile(state, digest, digest=digest) for key, (state, digest) in files.items()}
+    keys, policy = [key for key, file in listing.items() if file.state], table_builder.UpdatePolicy(prune)
+    with mock.patch.object(table_builder, "_ids_by_shard", lambda folder, damaged: ids):
+        plain = table_builder._Planner(keys, listing).plan(table_builder._entries(Path(), []), [], policy)
+        assert table_builder.TableBuilder(Path(), None).prepare(keys, listing, policy) == plain

@@ -11,6 +11,7 @@ from freezeframe.cli.arguments import IMPORTS, JSON, MODEL, OVERRIDES, REPLACE
 from freezeframe.core import limits
 from freezeframe.core.console import logger
 from freezeframe.core.errors import ConfigError, DataError, MediaError
+from freezeframe.core.host import rare_garbage_collection
 from freezeframe.core.paths import expand
 from freezeframe.core.plugins import require
 from freezeframe.core.text import read_text
@@ -58,6 +59,7 @@ def embed(
 
 
 @commands.command(epilog="Example: freezeframe index google/siglip-base-patch16-224 ~/Videos --out indexes/videos")
+@rare_garbage_collection()
 def index(
     model: str = MODEL,
     folder: str = CLIPS,
@@ -80,6 +82,7 @@ def index(
 
 
 @commands.command(epilog='Example: freezeframe search indexes/videos "a dog runs into the waves" -k 5')
+@rare_garbage_collection()
 def search(
     context: typer.Context,
     index: str = INDEX,

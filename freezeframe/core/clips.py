@@ -5,7 +5,6 @@ from __future__ import annotations
 import datetime
 import hashlib
 import math
-import os
 import re
 from pathlib import Path
 from typing import Callable, Iterator, NamedTuple, Sequence
@@ -13,6 +12,7 @@ from typing import Callable, Iterator, NamedTuple, Sequence
 import numpy as np
 
 from freezeframe.core import limits
+from freezeframe.core.archives import status_of
 from freezeframe.core.errors import DataError
 from freezeframe.core.fingerprints import content_digest, content_fingerprint, file_state
 from freezeframe.core.parallel import Result, map_over_files
@@ -97,8 +97,14 @@ def parse_time(value: object) -> float | None:
 def clip_state(key: str) -> str:
     """The `file_state` of a clip's file. That of a folder of frames is the state of its latest frame, or its own."""
     path = ClipRef.from_key(key).path
-    paths = [path, *map(str, Path(path).glob("*"))] if os.path.isdir(path) else [path]  # noqa: PTH112 - it never raises.
-    return max(filter(None, map(file_state, paths)), key=lambda state: int(state.split(":")[2]), default="")
+    try:
+        status = status_of(path)
+    except (OSError, ValueError):
+        return ""
+    if not status.is_folder or is_url(path):
+        return status.state
+    states = filter(None, [status.state, *map(file_state, Path(path).glob("*"))])
+    return max(states, key=lambda state: int(state.split(":")[2]))
 
 
 def clip_states(keys: Sequence[str]) -> Iterator[str]:

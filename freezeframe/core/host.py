@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
+import gc
 import os
 import platform
 import re
@@ -24,6 +26,7 @@ _M_MMAP_THRESHOLD = -3
 _M_MMAP_MAX = -4
 # glibc cannot report its settings, so these are restored: its default, and the thresholds that it tunes itself to.
 _MALLOC_DEFAULTS = {_M_TRIM_THRESHOLD: 64 << 20, _M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 32 << 20}
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 _kept_heap_depth = 0
 
 
@@ -90,3 +93,15 @@ def kept_heap() -> Iterator[None]:
         if _kept_heap_depth == 0:
             for parameter, value in _MALLOC_DEFAULTS.items():
                 libc.mallopt(parameter, value)
+
+
+@contextmanager
+def rare_garbage_collection() -> Iterator[None]:
+    """For a command that makes many objects that last, such as torch's modules or a listing, and soon exits."""
+    before = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, *before[1:])
+    atexit.register(gc.freeze)  # The interpreter's last collection would visit them all again.
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)

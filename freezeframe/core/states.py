@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import stat
 import zlib
 from pathlib import Path
@@ -38,7 +39,7 @@ relays: dict[str, Relay] = {}  # By URL. It is empty except in a decoder.
 
 def whole_status(path: str) -> FileStatus:
     if not is_url(path):
-        found = Path(path).stat()
+        found = os.stat(path)  # noqa: PTH116 - making a Path takes longer than this call.
         state = f"{found.st_size}:{found.st_mtime_ns}:{found.st_ctime_ns}:{found.st_ino}"
         return FileStatus(found.st_size, state, stat.S_ISREG(found.st_mode), stat.S_ISDIR(found.st_mode))
     size, version, modified, is_folder = relays[path].status if path in relays else objects.status(path)

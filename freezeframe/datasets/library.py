@@ -168,12 +168,15 @@ def files_under(root: Path, strict: bool) -> Scan:
     folders = walk(root) if is_url(root) else os.walk(root, onerror=skip_unlistable, followlinks=True)
     for folder, subfolders, names in folders:
         subfolders[:] = [name for name in sorted(subfolders) if is_entered(as_path(folder) / name)]
-        for path in (as_path(folder) / name for name in sorted(names) if not name.startswith(".")):
-            if path.name.lower().endswith(MEDIA_SUFFIXES):
-                paths[key_of(path)] = str(path)
-            elif path.suffix.lower() not in _NOT_MEDIA:
-                unknown[path.suffix.lower()] += 1
-                left_out[str(path)] = "its extension is not that of a supported video or picture format"
+        # A Path for each file would take several times as long as listing them.
+        prefix = "" if as_path(folder) == root else f"{key_of(folder)}/"
+        start = f"{str(as_path(folder)).rstrip('/')}/"
+        for name in sorted(name for name in names if not name.startswith(".")):
+            if name.lower().endswith(MEDIA_SUFFIXES):
+                paths[prefix + escape_name(name)] = start + name
+            elif (suffix := Path(name).suffix.lower()) not in _NOT_MEDIA:
+                unknown[suffix] += 1
+                left_out[start + name] = "its extension is not that of a supported video or picture format"
     if unknown:
         extensions = some_of((f"{number:,} {suffix}" for suffix, number in unknown.most_common()), 12)
         logger.warning(f"leaving out files whose extension is not a supported video or picture format: {extensions}.")

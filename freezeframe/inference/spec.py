@@ -55,11 +55,11 @@ class EmbeddingSpec(Signatures):
         arithmetic = self.precision if self.runtime == "torch" else f"{self.precision} on {self.runtime}"
         return {**getattr(self, table), "precision": arithmetic}
 
-    def for_index(self) -> dict[str, Any]:
+    def for_index(self, known_weights: str | None = None) -> dict[str, Any]:
         """What an index's windows and its queries must agree in. They may differ by rounding, so not in `ran_with`."""
         model = self.model
         return {
-            "weights": model.fingerprint(),
+            "weights": known_weights or model.fingerprint(),
             "bank_captions": 0 if model.bank is None else len(model.bank),
             "bank": None if model.bank is None else fingerprint_tensors({"bank": model.bank}),
             "frames": self.frames,

@@ -49,12 +49,15 @@ def _by_video(folder: str) -> dict[str, list[str]]:
     except OSError as error:
         if not is_url(folder):  # A web server need not list its folders.
             logger.warning(f"no subtitle files are read in {folder}, which cannot be listed: {error.strerror}.")
+    subtitles = [name for name in names if name.lower().endswith(_SUFFIXES)]
+    if not subtitles:
+        return {}
     videos: dict[str, list[str]] = {}
     for name in (name for name in names if name.lower().endswith(VIDEO_SUFFIXES)):
         for spelling in (name, name.rpartition(".")[0]):
             videos.setdefault(spelling.casefold(), []).append(name)
     found: dict[str, list[str]] = {}
-    for name in (name for name in names if name.lower().endswith(_SUFFIXES)):
+    for name in subtitles:
         starts = (name.casefold().rsplit(".", count)[0] for count in range(1, _MOST_SUFFIXES + 1))
         for video in next((videos[start] for start in starts if start in videos), []):
             found.setdefault(video, []).append(name)

@@ -41,8 +41,13 @@ _MAX_SCRATCH_TOKENS = 512  # A new text backbone gets no more positions than BER
 _DEFAULT_IMAGE_SIZE = 224
 
 
-def build_model(settings: ModelSettings, seed: int = 0, captions: Iterable[str] = ()) -> ModelBundle:
-    """`captions` are read only for the vocabulary and the length of a text backbone that trains from scratch."""
+def build_model(
+    settings: ModelSettings, seed: int = 0, captions: Iterable[str] = (), mapped: bool = False
+) -> ModelBundle:
+    """`captions` are read only for the vocabulary and the length of a text backbone that trains from scratch.
+
+    `mapped` is for a caller that uses few of the weights. They then stay in their file, and are read as they are used.
+    """
     tokenizer: TextProcessor
     if settings.init:
         weights, tokenizer = _load_whole_model(settings.init, settings)
@@ -74,7 +79,7 @@ def build_model(settings: ModelSettings, seed: int = 0, captions: Iterable[str] 
         warn_once(f"{weights.origin} keeps its query scoring. eval.rerank=0 turns that off.")
     if settings.truncate_dim is not None:
         weights.truncate(settings.truncate_dim)
-    return weights.build(_fit_tokenizer(tokenizer, weights, settings.max_tokens), seed)
+    return weights.build(_fit_tokenizer(tokenizer, weights, settings.max_tokens), seed, mapped)
 
 
 def load_saved(folder: Path, verify: bool = True) -> ModelBundle:
@@ -278,7 +283,8 @@ def _new_text_backbone(
     always_pad = text_backbones[settings.backbone].always_pad
     fits_captions = not (model.max_tokens or always_pad)
     if model.tokenizer:
-        definition, pad_id = Repository(model.tokenizer).tokenizer()
+        file, pad_id = Repository(model.tokenizer).tokenizer()
+        definition = Tokenizer(file, pad_id, USUAL_TOKENS).definition
     else:
         captions = list(captions) if fits_captions else captions  # They are read twice.
         definition, pad_id = word_tokenizer(captions), 0
@@ -356,8 +362,8 @@ def _add_query_scoring(weights: LoadedWeights, setting: bool | str) -> None:
 
 
 def _pretrained_tokenizer(repository: Repository, config: TextConfig) -> Tokenizer:
-    definition, pad_id = repository.tokenizer()
-    return Tokenizer(definition, pad_id, config.positions, text_backbones[config.family].always_pad)
+    file, pad_id = repository.tokenizer()
+    return Tokenizer(file, pad_id, config.positions, text_backbones[config.family].always_pad)
 
 
 def _fit_tokenizer(tokenizer: TextProcessor, weights: LoadedWeights, max_tokens: int | None) -> TextProcessor:

@@ -28,6 +28,7 @@ from freezeframe.models.names import find_model
 from freezeframe.models.shared import SHARED
 from freezeframe.models.tensors import fingerprint_tensors, read_tensors, write_tensors
 from freezeframe.models.tokenizer import USUAL_TOKENS, TextProcessor, Tokenizer, lower_cased
+from freezeframe.models.verifying import is_intact
 from freezeframe.models.weights import LoadedWeights
 
 FORMAT_VERSION = 3
@@ -233,7 +234,7 @@ def has_former_token_limit(folder: Path, architecture: Architecture, tokenizer: 
 
 def _changed_files(folder: Path, checksums: Mapping[str, int]) -> list[Path]:
     paths = {folder / name: expected for name, expected in checksums.items()}
-    return [path for path, expected in paths.items() if not path.is_file() or checksum(path) != expected]
+    return [path for path, expected in paths.items() if not is_intact(path, expected, checksum)]
 
 
 def write_bank(folder: Path, captions: Tensor) -> None:

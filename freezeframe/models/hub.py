@@ -5,23 +5,20 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import tokenizers
 from torch import Tensor
 
-from freezeframe.core.errors import ModelError, StorageError, reported_as
-from freezeframe.core.files import write_text
-from freezeframe.core.fingerprints import file_state
-from freezeframe.core.paths import cache_folder, expand
+from freezeframe.core.errors import ModelError, reported_as
+from freezeframe.core.paths import expand
 from freezeframe.models import peft
 from freezeframe.models.names import require_hub_name
 from freezeframe.models.revisions import is_on_hub, is_unanswered, pin_model, split_revision, unavailable
 from freezeframe.models.tensors import read_tensors
-from freezeframe.models.tokenizer import lower_cased, siglip_tokenizer
+from freezeframe.models.tokenizer import TokenizerFile, siglip_tokenizer
+from freezeframe.models.verifying import is_intact
 
 # If one of these cannot be fetched, it must not be taken for absent, since defaults would then replace it.
 _CONFIG_FILES = ("config.json", "tokenizer_config.json", "config_sentence_transformers.json")
@@ -181,7 +178,7 @@ class Repository:
                 return {key: value for path in paths for key, value in read_tensors(path).items()}
         raise self.no_weights(_WEIGHT_FILES[0])
 
-    def tokenizer(self) -> tuple[str, int]:
+    def tokenizer(self) -> tuple[TokenizerFile, int]:
         """A tokenizer's definition, and its padding id."""
         config = self.json("tokenizer_config.json", required=False)
         pieces = self.file("spiece.model") if config.get("tokenizer_class") == "SiglipTokenizer" else None
@@ -190,15 +187,14 @@ class Repository:
         else:
             ready = self.file("tokenizer.json")
             definition = ready.read_text(encoding="utf-8") if ready else self._converted_tokenizer()
-        with reported_as(ModelError, f"The tokenizer of {self.name} is damaged", Exception):  # It raises a bare one.
-            backend = tokenizers.Tokenizer.from_str(definition)
         sentence = self.json("sentence_bert_config.json", required=False) if self.file("modules.json") else {}
         # SigLIP 2 says so in its config only, and has never seen a capital letter.
-        if config.get("do_lower_case") or sentence.get("do_lower_case"):
-            definition = lower_cased(definition)
+        lower_case = bool(config.get("do_lower_case") or sentence.get("do_lower_case"))
+        with reported_as(ModelError, f"The tokenizer of {self.name} is damaged", Exception):  # It raises a bare one.
+            file = TokenizerFile(definition, lower_case)
         pad = config.get("pad_token") or self.json("special_tokens_map.json", required=False).get("pad_token")
-        pad = pad or (backend.padding or {}).get("pad_token") or ""
-        return definition, backend.token_to_id(pad["content"] if isinstance(pad, dict) else pad) or 0
+        pad = pad or (file.backend.padding or {}).get("pad_token") or ""
+        return file, file.backend.token_to_id(pad["content"] if isinstance(pad, dict) else pad) or 0
 
     def _converted_tokenizer(self) -> str:
         # Given no vocabulary, transformers makes up a tokenizer that knows no words.
@@ -215,22 +211,18 @@ class Repository:
 
 
 def _require_intact(cached: Path) -> None:
-    """The hub's cache names each large file by its SHA-256. A file that passes is not read again until it changes."""
+    """The hub's cache names each large file by its SHA-256."""
     blob = cached.resolve()
-    if not re.fullmatch("[0-9a-f]{64}", blob.name):
-        return
-    record, state = cache_folder() / "verified" / blob.name, file_state(blob)
-    with suppress(OSError):
-        if record.read_text(errors="replace") == state:
-            return
+    if re.fullmatch("[0-9a-f]{64}", blob.name) and not is_intact(blob, blob.name, _sha256):
+        raise ModelError(f"{cached.name} is damaged in the hub's cache. Delete {blob}, and it will be fetched again.")
+
+
+def _sha256(path: Path) -> str:
     digest = hashlib.sha256()
-    with blob.open("rb") as file:
+    with path.open("rb") as file:
         while block := file.read(1 << 22):
             digest.update(block)
-    if digest.hexdigest() != blob.name:
-        raise ModelError(f"{cached.name} is damaged in the hub's cache. Delete {blob}, and it will be fetched again.")
-    with suppress(StorageError):  # Without a cache of our own, it is only checked again.
-        write_text(record, state)
+    return digest.hexdigest()
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import re
 import string
 from abc import ABC, abstractmethod
 from collections import Counter
+from functools import cached_property
 from typing import Any, Iterable, Literal, Sequence
 
 import tokenizers
@@ -94,10 +95,22 @@ class TextProcessor(ABC):
         return length
 
 
+class TokenizerFile:
+    """A definition, parsed once for the one `Tokenizer` that takes it. SigLIP 2's has 34 MB, and takes a second."""
+
+    def __init__(self, text: str, lower_case: bool = False) -> None:
+        self.text = text
+        self.backend = tokenizers.Tokenizer.from_str(text)
+        self.adds_lower_casing = lower_case and _is_cased(self.backend)
+        if self.adds_lower_casing:
+            before = [] if self.backend.normalizer is None else [self.backend.normalizer]
+            self.backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *before])
+
+
 class Tokenizer(TextProcessor):
     def __init__(
         self,
-        definition: str,
+        definition: str | TokenizerFile,
         pad_id: int,
         max_tokens: int,
         always_pad: bool = False,
@@ -105,13 +118,19 @@ class Tokenizer(TextProcessor):
         cleaning: Cleaning | None = None,
     ) -> None:
         super().__init__(max_tokens, always_pad, prompt, cleaning)
-        self.definition = definition
+        file = TokenizerFile(definition) if isinstance(definition, str) else definition
+        self._text, self._adds_lower_casing = file.text, file.adds_lower_casing
         self.pad_id = pad_id
-        self._backend = tokenizers.Tokenizer.from_str(definition)
+        self._backend = file.backend
         self._backend.no_padding()
         self._backend.enable_truncation(max_tokens)
         # A caption that happens to contain "[SEP]" means those characters.
         self._backend.encode_special_tokens = True
+
+    @cached_property
+    def definition(self) -> str:
+        """As a `tokenizer.json` holds it."""
+        return lower_cased(self._text) if self._adds_lower_casing else self._text
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tokenizer, (self.definition, *self.settings.values())
@@ -138,7 +157,7 @@ class Tokenizer(TextProcessor):
         settings = {**self.settings, **changes}
         return self if settings == self.settings else Tokenizer(self.definition, **settings)
 
-    @property
+    @cached_property
     def vocabulary(self) -> int:
         return self._backend.get_vocab_size()
 
@@ -180,14 +199,8 @@ def _is_cased(backend: tokenizers.Tokenizer) -> bool:
 
 def lower_cased(definition: str) -> str:
     """The definition of a tokenizer that lower-cases text first, unless this one already does."""
-    backend = tokenizers.Tokenizer.from_str(definition)
-    if not _is_cased(backend):
-        return definition
-    steps = [normalizers.Lowercase()]
-    if backend.normalizer is not None:
-        steps.append(backend.normalizer)
-    backend.normalizer = normalizers.Sequence(steps)
-    return backend.to_str()
+    file = TokenizerFile(definition, lower_case=True)
+    return file.backend.to_str() if file.adds_lower_casing else definition
 
 
 def word_tokenizer(captions: Iterable[str]) -> str:

@@ -93,14 +93,14 @@ class LoadedWeights:
         self.update(preprocess=preprocess.model_copy(update=scaled))
         self.update_video(size=size)
 
-    def build(self, tokenizer: TextProcessor, seed: int = 0) -> ModelBundle:
-        network, new = self.build_network(seed)
+    def build(self, tokenizer: TextProcessor, seed: int = 0, mapped: bool = False) -> ModelBundle:
+        network, new = self.build_network(seed, mapped)
         unchanged = {name for name, value in self._inherited.items() if self.tensors[name] is value}
         inherited = frozenset(unchanged - {"logit_scale"})  # A run may set the temperature without training it.
         speech_files, added = tuple(self.speech_files), frozenset(self.added)
         return ModelBundle(network, tokenizer, new, speech_files, self.bank, self.base, inherited, added)
 
-    def build_network(self, seed: int = 0) -> tuple[DualEncoder, frozenset[str]]:
+    def build_network(self, seed: int = 0, mapped: bool = False) -> tuple[DualEncoder, frozenset[str]]:
         """The float32 network in evaluation mode, and the names of the weights that start afresh."""
         with torch.random.fork_rng(devices=[]):  # The caller's random state stays as it was.
             torch.default_generator.manual_seed(seed_for("constructors", seed))
@@ -113,7 +113,10 @@ class LoadedWeights:
             for backbone, settings in self.from_scratch.items():
                 getattr(network, backbone).init_weights(settings, initializer)
         for name, value in self.tensors.items():
-            state[name].data.copy_(value)
+            if mapped and value.dtype == state[name].dtype and value.is_contiguous():
+                state[name].data = value
+            else:
+                state[name].data.copy_(value)
         return network.eval(), new
 
     def _require_fit(self, state: dict[str, Tensor], new: frozenset[str]) -> None:

@@ -111,7 +111,9 @@ class _Planner:
     def _classify_stored_keys(self) -> None:
         plan = self._plan
         wanted = {self._wanted_content(key) for key in self._keys} - {""}
-        names_and_sizes = {(_name(key), size_of(file.state)) for key, file in (self._listing or {}).items()}
+        has_version_1 = any(entry.id.is_version_1 for entry in self._contents)
+        files = self._listing.items() if self._listing and has_version_1 else ()
+        names_and_sizes = {(_name(key), size_of(file.state)) for key, file in files}
         for entry, content in self._contents.items():
             key, digest = entry.id
             if entry.id.is_replaced:
@@ -255,9 +257,13 @@ class TableBuilder:
         donors: Sequence[Path] = (),
     ) -> Plan:
         """Plans the update, and writes nothing. `donors` are tables with the same signature, to copy rows from."""
-        stored = _entries(self._folder, self._damaged)
+        stored, settled = _unsettled_entries(self._folder, self._damaged, keys, listing)
         donor_entries = (_entries(folder, []) for folder in donors)  # They are read only if some rows are missing.
-        self.plan = _Planner(keys, listing).plan(stored, donor_entries, policy)
+        self.plan = _Planner(dict.fromkeys(key for key in keys if key not in settled), listing).plan(
+            stored, donor_entries, policy
+        )
+        self.plan.recognised |= settled
+        self.plan.unrecognised -= settled
         self._policy = policy
         return self.plan
 
@@ -358,12 +364,39 @@ class TableBuilder:
         return {key: error for share in self._distributed.all_gather_object(errors) for key, error in share.items()}
 
 
-def _entries(folder: Path, damaged: list[Path]) -> list[Entry]:
-    """The entries of a table's readable shards. The other shards are appended to `damaged`."""
-    entries = []
+def _ids_by_shard(folder: Path, damaged: list[Path]) -> dict[Path, list[RowId]]:
+    """The distinct ids of each of a table's readable shards. The other shards are appended to `damaged`."""
+    found = {}
     for shard in shards.shards_in(folder):
         try:
-            entries += [Entry(shard, row_id) for row_id in dict.fromkeys(shards.read_ids(shard))]
+            found[shard] = list(dict.fromkeys(shards.read_ids(shard)))
         except DamagedShardError:
             damaged.append(shard)
-    return entries
+    return found
+
+
+def _entries(folder: Path, damaged: list[Path]) -> list[Entry]:
+    return [Entry(shard, row_id) for shard, own in _ids_by_shard(folder, damaged).items() for row_id in own]
+
+
+def _unsettled_entries(
+    folder: Path, damaged: list[Path], keys: Collection[str], listing: Listing | None
+) -> tuple[list[Entry], set[str]]:
+    """The entries that a plan must look at, and the keys that it need not, which in most updates are nearly all.
+
+    A key is settled if it has just the rows of its file's content, and no other key or entry has to do with that.
+    """
+    by_shard = _ids_by_shard(folder, damaged)
+    every_id = [row_id for own in by_shard.values() for row_id in own]
+    digest_of = {key: file.digest for key, file in (listing or {}).items() if file.state and key in keys}
+    counts = Counter(key for key, _ in every_id)
+    settled = {key for key, digest in every_id if digest and digest_of.get(key) == digest and counts[key] == 1}
+    wanted = {digest for key, digest in digest_of.items() if key not in settled}
+    spare = {digest for key, digest in every_id if key not in settled}
+    # Earlier format versions name a content otherwise, so any entry may turn out to be related.
+    is_earlier = any(":" in digest for digest in spare) or any(
+        file.fingerprint in spare for file in (listing or {}).values() if file.fingerprint != file.digest
+    )
+    related = wanted | spare
+    settled = set() if is_earlier else {key for key in settled if digest_of[key] not in related}
+    return [Entry(shard, one) for shard, own in by_shard.items() for one in own if one.key not in settled], settled

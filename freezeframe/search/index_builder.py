@@ -17,10 +17,9 @@ from freezeframe.batch import Embeddings
 from freezeframe.core.console import logger, quiet
 from freezeframe.core.errors import DataError, MediaError, MediaErrorKind, StorageError
 from freezeframe.core.files import locked, remove_drafts
-from freezeframe.core.fingerprints import size_and_time_of
 from freezeframe.core.host import cores
 from freezeframe.core.parallel import map_ahead
-from freezeframe.core.paths import expand, unescape_name
+from freezeframe.core.paths import unescape_name
 from freezeframe.core.plugins import require
 from freezeframe.datasets.errors import require_few
 from freezeframe.datasets.library import Library, Scan
@@ -31,11 +30,12 @@ from freezeframe.inference.windows import Chunk, WindowEmbedder
 from freezeframe.media.reading import Reader
 from freezeframe.models.building import build_model
 from freezeframe.models.dual_encoder import ModelBundle
-from freezeframe.models.names import find_model, require_model
+from freezeframe.models.names import require_model
 from freezeframe.preprocess.table_builder import BuildResult, Outcome, TableBuilder, UpdatePolicy
 from freezeframe.runs.settings import TrainConfig
 from freezeframe.search import lookup, staging
 from freezeframe.search.manifest import FAST_VERSION, NAME, SPEECH, STAGING, WINDOWS, IndexManifest, IndexSettings
+from freezeframe.search.model import model_and_stamp
 from freezeframe.search.words import fulltext, speech
 from freezeframe.search.words.tables import CueTables, require_extras
 from freezeframe.storage.listing import Listing, read_listing, update_listing, write_listing
@@ -98,7 +98,7 @@ class IndexBuilder:
             elif policy.prune:
                 staging.discard(self.folder)
             self._read_dates(listing, errors)
-            windows = lookup.refresh(self.folder, self.settings.faiss)
+            windows = lookup.refresh(self.folder, listing, self.settings.faiss)
             # The other signals' rows of a library that was overwritten go with its windows.
             policy = replace(policy, spared=files.unlistable, prune=policy.prune or target.folder != self.folder)
             without_words = self._read_words(manifest, listing, errors, policy)
@@ -197,7 +197,7 @@ class IndexBuilder:
 
     def _is_meant(self, manifest: IndexManifest) -> bool:
         """Whether it is of this run's library and model."""
-        model, model_stamp = self._model_and_stamp()
+        model, model_stamp = model_and_stamp(self.model)
         ours = (str(self.library), Commits([manifest.model]).recorded_for(model), model_stamp)
         return (manifest.library, manifest.model, manifest.model_stamp) == ours
 
@@ -208,11 +208,6 @@ class IndexBuilder:
         if tokenizer := self.config.model.tokenizer:
             model = self.config.model.model_copy(update={"tokenizer": commits.pin(tokenizer)})
             self.config = self.config.model_copy(update={"model": model})
-
-    def _model_and_stamp(self) -> tuple[str, str]:
-        path = expand(self.model)
-        weights = sorted((find_model(path) or path).glob("*.safetensors")) or [path]
-        return str(path.resolve()) if path.exists() else self.model, " ".join(map(size_and_time_of, weights))
 
     def _keep_settings_of(self, earlier: IndexManifest) -> None:
         """What is not given again stays as it was."""
@@ -226,7 +221,7 @@ class IndexBuilder:
     def _manifest(self, earlier: IndexManifest | None) -> IndexManifest:
         """It raises if this run's windows would not go with those of the `earlier` manifest."""
         config = self.config
-        model, model_stamp = self._model_and_stamp()
+        model, model_stamp = model_and_stamp(self.model)
         new = IndexManifest(
             library=str(self.library),
             model=model,

@@ -23,7 +23,7 @@ from freezeframe.core.paths import native_path
 from freezeframe.core.plugins import require
 from freezeframe.core.records import matches_checksum, with_checksum
 from freezeframe.search.manifest import LOOKUP, WINDOWS
-from freezeframe.storage.listing import Listing, read_listing
+from freezeframe.storage.listing import Listing
 from freezeframe.storage.shards import RowId, read_shard, shards_in
 
 # `popularity` is the stored name of a window's hubness, which QB-Norm subtracts from its scores.
@@ -75,9 +75,8 @@ class Lookup:
         return np.searchsorted(self.windows["file"], np.arange(len(self.files) + 1))
 
 
-def refresh(index: Path, with_faiss: bool) -> int:
+def refresh(index: Path, listing: Listing, with_faiss: bool) -> int:
     """Rebuilds the cache if it is stale, a shard at a time, and returns the number of windows."""
-    listing = read_listing(index)
     cache_key = _cache_key(index, listing)
     about = _read_about(index, cache_key)
     if about is not None and (_FAISS in about["sizes"]) == with_faiss:
@@ -170,12 +169,14 @@ def _read_shards(index: Path, listing: Listing | None, files: dict[str, int]) ->
     """Each shard's current windows (n,), vectors (n, E), cuts and any features. It numbers their files in `files`."""
     for path in shards_in(index / WINDOWS):
         table, row_ids = read_shard(path)
-        current = {row_id for row_id in set(row_ids) if row_id.key not in files and _is_current(row_id, listing)}
+        distinct = set(row_ids)
+        current = {row_id for row_id in distinct if row_id.key not in files and _is_current(row_id, listing)}
         if not current:
             continue
-        table = table.filter(pa.array([row_id in current for row_id in row_ids]))
+        if current != distinct:
+            table = table.filter(pa.array([row_id in current for row_id in row_ids]))
         windows = np.empty(len(table), WINDOW)
-        windows["file"] = [files.setdefault(key, len(files)) for key in table["key"].to_pylist()]
+        windows["file"] = [files.setdefault(row_id.key, len(files)) for row_id in row_ids if row_id in current]
         for name in ("start", "end", "popularity"):
             windows[name] = table[name].to_numpy()
         columns = (table[name].combine_chunks() for name in ("embedding", "features") if name in table.column_names)

@@ -55,7 +55,7 @@ def read_listing(folder: Path) -> Listing | None:
 
 
 def write_listing(folder: Path, listing: Listing) -> None:
-    columns = {name: [getattr(file, name) for file in listing.values()] for name in ListedFile._fields}
+    columns = {name: [file[place] for file in listing.values()] for place, name in enumerate(ListedFile._fields)}
     schema = pa.schema([(name, _COLUMN_TYPES.get(name, pa.large_string())) for name in ("key", *columns)])
     write_parquet(folder / LISTING, pa.table({"key": list(listing), **columns}, schema=schema))
 
@@ -72,7 +72,9 @@ def update_listing(paths: Mapping[str, str], before: Listing, forget: bool = Fal
     clips = [paths[key] for key in changed]
     hashes = dict(zip(changed, clip_hashes(clips)))
     # Dates are looked up by content, so that a copy whose mtime was reset keeps them.
-    earliest = {file.fingerprint: file for file in sorted(before.values(), key=lambda file: -file.modified)}
+    fingerprints = {fingerprint for fingerprint, _ in hashes.values()}
+    alike = (file for file in before.values() if file.fingerprint in fingerprints)
+    earliest = {file.fingerprint: file for file in sorted(alike, key=lambda file: -file.modified)}
     listing = {}
     for key, state in states.items():
         if key not in hashes:

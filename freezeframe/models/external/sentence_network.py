@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
-from torchvision.transforms.functional import to_pil_image
 
 from freezeframe.batch import Processed
 from freezeframe.core.errors import ModelError, some_of
@@ -43,7 +43,8 @@ class SentenceTransformersProcessor(Processor):
 
     def video_inputs(self, clips: list[Tensor]) -> dict[str, Any]:
         if not self.has_video_input:
-            return self._inputs("video", [to_pil_image(frame) for clip in clips for frame in clip])
+            pictures = [Image.fromarray(frame.permute(1, 2, 0).numpy()) for clip in clips for frame in clip]
+            return self._inputs("video", pictures)
         videos = [{"video": clip} for clip in clips]
         return self._inputs("video", videos, processing_kwargs={"video": {"input_data_format": "channels_first"}})
 

@@ -62,7 +62,7 @@ class CueTables:
         return faults
 
     def _path(self, key: str) -> str:
-        return str(self.library / unescape_name(key))
+        return f"{str(self.library).rstrip('/')}/{unescape_name(key)}"
 
     def _listing_for(self, signal: str, listing: Listing, signals: Sequence[str]) -> Listing:
         """The files that it reads. For subtitles, a video's content includes that of its subtitle files."""
