@@ -74,3 +74,10 @@ def test_a_search_and_a_score_give_the_very_scene(block_settings):
     header = ["video", "caption", "start", "end"]
     table = videos.write_table(Path("moments.csv"), [("library/joined.mp4", "take blue away", 16.4, 23)], header)
     assert freezeframe.evaluate(model, table, ["data.queries=moment"])["moments"]["mAP"] == 100
+
+
+@pytest.mark.parametrize(
+    ("scores", "cut", "end", "time"), [([1] * 3 + [0] * 6, 1.4, 1, 0), ([0] * 6 + [1] * 3, 18.6, 2, 20)]
+)
+def test_a_moment_that_reaches_an_end_of_its_file_stays_there(scores, cut, end, time):
+    assert moments_in_video(window_bounds(20, 4, 2), np.array(scores, float), np.array([cut]))[0][end] == time

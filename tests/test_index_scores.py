@@ -5,13 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import freezeframe
 from freezeframe.core.errors import ConfigError, DataError
-from freezeframe.evaluation.metrics import Ranks, summarise
-from freezeframe.search.scoring import _Truth
+from freezeframe.search.scoring import _outcome
 from tests import blocks, videos
 
 SAID = {"red": "bronze kettles", "green": "velvet trombones", "blue": "marble zeppelins"}
@@ -47,7 +44,8 @@ def test_each_signal_finds_its_own_half_of_tvr(folder, run):
     assert ["subtitles", "66.7", "100.0", "100.0", "50.0", "50.0", "0.0", "50.0"] in map(
         str.split, printed.splitlines()
     )
-    assert freezeframe.compare(["scores.json", folder / "index"], folder, labels=["a", "b"])["rows"] == ["a", "b"]
+    (compared,) = freezeframe.compare(["scores.json", folder / "index"], folder, labels=["a", "b"])["datasets"]
+    assert compared["scores"]["b"]["corpus_moments/R1@0.7"]["mean"] == 50
 
 
 def test_only_the_datas_videos_are_searched_and_none_may_be_missing(folder):
@@ -65,9 +63,15 @@ def test_a_setting_that_an_index_has_fixed_is_refused(folder, setting):
         freezeframe.evaluate(folder / "index", folder, [setting])
 
 
-@given(found=st.lists(st.integers(0, 14)), right=st.sets(st.integers(0, 14), min_size=1))
-def test_hits_score_as_the_matrix_in_which_all_other_videos_tie(found, right):
-    ranked = _Truth({str(file): None for file in right}, 15).ranked([{"id": str(file)} for file in found])
-    scores = [[-found.index(file) if file in found else -1e6 for file in range(15)]]
-    expected = freezeframe.retrieval_metrics(scores, np.isin(np.arange(15), list(right))[None])["t2v"]
-    assert summarise(Ranks(*(np.array([field]) for field in ranked))) == pytest.approx(expected)
+def test_hits_with_equal_scores_tie():
+    hits = [{"id": file, "start": 0, "end": 2, "score": 1.0, "signals": ["subtitles"]} for file in "ab"]
+    for right in "ab":
+        outcome = _outcome(hits, {right: np.array([[0.0, 2.0]])}, {"a": 0, "b": 1, "c": 2})
+        assert (outcome.files.hits(1)[0], outcome.moments["R1@0.7"], outcome.moments["R5@0.7"]) == (0.5, 0.5, 1)
+
+
+def test_a_segment_beyond_its_video_is_refused(folder):
+    row = (str(folder / "videos/red.mp4"), "take red away")
+    table = videos.write_table(Path("a.csv"), [(*row, 0, 2), (*row, 100, 110)], ["video", "caption", "start", "end"])
+    with pytest.raises(DataError, match="t=100,110"):
+        freezeframe.evaluate(folder / "index", table)

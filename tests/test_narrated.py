@@ -17,6 +17,7 @@ from freezeframe.core.errors import DataError
 from freezeframe.datasets.opening import open_for_scoring
 from freezeframe.datasets.settings import Source
 from freezeframe.datasets.sources.narrated import segments_of
+from freezeframe.media.subtitles import read_subtitle_file
 from freezeframe.search.manifest import IndexManifest
 from freezeframe.storage.shards import ShardWriter
 from tests import blocks, tiny, videos
@@ -27,26 +28,29 @@ COLOURS = list(blocks.COLOURS)
 def test_cues_become_sentences_of_a_useful_length():
     cues = [
         (1, 2, "So."),
-        (2, 5.5, ">> First we chop"),
+        (2, 5.5, ">> CHEF: First (sighs) we chop"),
         (5.5, 7, "the onions. [laughs]"),
-        (7, 8, "Then fry them"),
-        (20, 24, "♪ [Music] ♪"),
+        (7, 8, "- Then fry them"),
+        (20, 24, "♪ la la ♪ （音楽）"),  # noqa: RUF001
+        (25, 26, "[Music]"),
         (29, 33, "Done"),
         (31, 32, "This lies past the end"),
     ]
     assert segments_of([Cue(*cue) for cue in cues], 30) == [
         (1, 7, "So. First we chop the onions."),
         (5.5, 9.5, "Then fry them"),
-        (27.5, 30, "Done"),
+        (26, 30, "Done"),
     ]
 
 
-@given(st.lists(st.tuples(st.integers(0, 99), st.integers(0, 9), st.sampled_from(["a b", "c.", "d " * 30]))))
+@given(st.lists(st.tuples(st.integers(0, 50), st.integers(0, 49), st.sampled_from(["a b", "c.", "d " * 90]))))
 def test_every_word_is_in_one_segment_within_the_video(cues):
     cues = sorted(Cue(start, start + length, text) for start, length, text in cues)
     segments = segments_of(cues, 100)
     assert " ".join(one.text for one in segments).split() == " ".join(one.text for one in cues).split()
-    assert all(0 <= start < end <= min(100, start + 15) for start, end, _ in segments)
+    assert all(0 <= start < end <= 100 for start, end, _ in segments)
+    assert all(3.99 < end - start < 15.01 for start, end, _ in segments)
+    assert all(len(text.split()) <= 40 for _, _, text in segments)
 
 
 @pytest.fixture(scope="module")
@@ -134,3 +138,14 @@ def test_a_faulty_file_is_named_and_no_words_are_an_error(narrated, capsys):
         videos.write_subtitles(file, [(0, 2, "[Music]")])
     with pytest.raises(DataError, match="has subtitles or a transcript"):
         rows_of(library)
+
+
+def test_whispers_plain_transcripts_are_not_taken_for_captions(narrated):
+    library = Path(shutil.copytree(narrated, "library"))
+    expected = rows_of(library)
+    for file in library.glob("*.srt"):
+        file.with_suffix(".txt").write_text("\n".join(cue.text for cue in read_subtitle_file(str(file))))
+    assert rows_of(library) == expected
+    for file in library.glob("*.txt"):
+        file.write_text("a colour")
+    assert {caption for _, caption in rows_of(library)} == {"a colour"}

@@ -51,6 +51,7 @@ def served(tmp_path_factory, trained):
     videos.write_with_tones(library / "audio first.mp4", 202, video_starts=3)
     for name in (MARKUP, "old"):
         videos.write_subtitles(library / f"{name}.vtt", SAID)
+        videos.write_subtitles(library / f"{name}.de.srt", [(5, 7, "Der Rat stimmt ab")])
     make_index(trained, library, library.with_name("index"), {"backend": "cpu"})
     with Server(library.with_name("index")) as server:
         yield server, open_index(library.with_name("index"))
@@ -243,6 +244,8 @@ def test_the_transcript_and_the_strip_keep_the_files_own_time(page, name):
     wait_for_frame(page, 160)
     expect(page.locator("#transcript [aria-current]")).to_contain_text("0:16")
     expect(page.locator("#clock")).to_have_text("0:16 / 0:20")
+    page.get_by_label("Which transcript").select_option(index=0)
+    expect(page.locator("#transcript")).to_have_text("0:05Der Rat stimmt ab")
 
 
 def test_a_search_is_narrowed_to_a_signal(page):

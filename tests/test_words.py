@@ -170,6 +170,18 @@ def test_an_earlier_versions_index_takes_new_signals(version):
     assert place(open_index("stored/index").search('"bronze"')[0]) == ("3.mkv", 0.1, 0.3)
 
 
+def test_a_lead_in_is_discounted_and_a_subject_is_not(index):
+    def coverage(query):
+        return max((hit["score"] for hit in index.search(query, signals="subtitles")), default=0)
+
+    assert coverage("the scene in the video where she says new tariffs on steel") > 0.75
+    assert coverage("a red car that was discussing tariffs") < 0.6
+
+
+def test_a_quoted_phrase_is_found_among_any_other_words(index):
+    assert place(index.search('"alloy" president announcing press conference', 1)[0]) == ("0.mp4", 0.5, 2)
+
+
 def test_cues_that_touch_are_one_hit_and_a_few_do_not_stand_in_for_speech(trained):
     write_library(Path("library"))
     videos.write(Path("library/long.mp4"), 2, times=[0, 600])

@@ -15,11 +15,29 @@ from freezeframe.core.records import read_versioned
 from freezeframe.evaluation.grouping import SYSTEM, Entry, by_dataset, by_row, refuse_to_pair
 from freezeframe.evaluation.metrics import Z95
 from freezeframe.evaluation.scoring import FORMAT_VERSION
-from freezeframe.evaluation.summary import COLUMNS, MOMENT_COLUMNS, caveats, data_title, left_out
+from freezeframe.evaluation.summary import (
+    COLUMNS,
+    CORPUS_DEPTHS,
+    CORPUS_IOUS,
+    MOMENT_COLUMNS,
+    caveats,
+    data_title,
+    left_out,
+)
 
 Results = Mapping[str, Any]
 Rows = Mapping[str, Sequence[Entry]]  # By label.
-_DEFAULT_METRICS = ("t2v/R1", "t2v/R5", "t2v/R10", "t2v/MedR", "moments/R1@0.5", "moments/R1@0.7", "moments/mAP")
+_DEFAULT_METRICS = (
+    "t2v/R1",
+    "t2v/R5",
+    "t2v/R10",
+    "t2v/MedR",
+    "moments/R1@0.5",
+    "moments/R1@0.7",
+    "moments/mAP",
+    "corpus_moments/R1@0.5",
+    "corpus_moments/R1@0.7",
+)
 _NOTED = (*SYSTEM, "rescore_temperature", "bank")  # The temperature is learned, so seeds may differ in it.
 _NORMAL_FREEDOM = 2000  # Beyond so many degrees of freedom, Student's t is the normal distribution.
 
@@ -130,6 +148,8 @@ def metric_named(name: str) -> str:
     """From `R@1`, `R1`, `v2t/R1`, `mAP` and the like."""
     known = {f"{task}/{key}": label for task in ("t2v", "v2t") for key, label in COLUMNS.items()}
     known.update({f"moments/{key}": label for key, label in MOMENT_COLUMNS.items()})
+    # Where two tasks have a metric, its bare name is that of the first.
+    known.update({f"corpus_moments/R{k}@{iou}": f"R{k}@{iou}" for iou in CORPUS_IOUS for k in CORPUS_DEPTHS})
     for metric, label in known.items():
         task, key = metric.split("/")
         if name.strip().lower() in map(str.lower, (metric, key, label, f"{task}/{label}")):

@@ -84,6 +84,11 @@ def rank_both_ways(score: Scorer, relevance: Relevance, reverse: Scorer | None =
     return _rank_in_blocks(t2v, relevance), _rank_in_blocks(v2t, relevance.transposed())
 
 
+def ranks_among(scores: np.ndarray, positive: np.ndarray) -> Ranks:
+    """From scores and a mask of the positives (Q, N), of which each query has at least one."""
+    return Ranks(*_rank(scores, positive))
+
+
 def _rank_in_blocks(scores_of: Callable[[slice], np.ndarray], relevance: Relevance) -> Ranks:
     ranked = [_rank(scores_of(rows), relevance.mask(rows)) for rows in blocks(*relevance.shape)]
     better, tied, true_tied, ndcg = (np.concatenate(parts) for parts in zip(*ranked))

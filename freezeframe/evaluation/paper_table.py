@@ -19,7 +19,7 @@ Comparison = Mapping[str, Any]
 
 def _label(metric: str) -> str:
     task, key = metric.split("/")
-    return ("v2t " if task == "v2t" else "") + COLUMNS.get(key, key)
+    return {"v2t": "v2t ", "corpus_moments": "VCMR "}.get(task, "") + COLUMNS.get(key, key)
 
 
 def _table(comparison: Comparison) -> Table:

@@ -19,6 +19,7 @@ COLUMNS = {
     "nDCG@10": "nDCG@10",
 }
 MOMENT_COLUMNS = {name: name for name in ("R1@0.5", "R1@0.7", "mAP@0.5", "mAP@0.75", "mAP")}
+CORPUS_DEPTHS, CORPUS_IOUS = (1, 5, 10, 100), (0.5, 0.7)  # Of TVR's recalls of moments among all videos.
 
 
 def tasks_in(results: Mapping[str, Any]) -> dict[str, str]:
@@ -158,6 +159,7 @@ def by_group(results: Mapping[str, Any]) -> dict[str, dict[str, str]]:
     rows = {}
     for group, scores in results["groups"].items():
         labels = {metric: label for metric, label in columns_of(results).items() if metric in scores}
+        labels.update({metric: metric for metric in ("R1@0.5", "R1@0.7") if metric in scores})
         rows[group] = {"Queries": f"{scores['queries']:,}", **{labels[one]: f"{scores[one]:.1f}" for one in labels}}
         if group in before:
             first = next(iter(labels))

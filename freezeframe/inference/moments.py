@@ -109,7 +109,8 @@ class _FileMoments:
         reach = _CUT_REACH * (timeline.ends[peak] - timeline.starts[peak])
         earliest = max((other for _, other in self._grown if other <= middle), default=0.0)
         latest = min((other for other, _ in self._grown if other > middle), default=np.inf)
-        before, after = np.split(timeline.cuts, [np.searchsorted(timeline.cuts, middle, side="right")])
+        cuts = np.concatenate([timeline.starts[:1], timeline.cuts, timeline.ends[-1:]])  # A file's ends are cuts too.
+        before, after = np.split(cuts, [np.searchsorted(cuts, middle, side="right")])
         return max(earliest, _nearest(before, start, reach)), min(latest, _nearest(after, end, reach))
 
     def _furthest(self, peak: int, step: int, threshold: float) -> int:

@@ -38,6 +38,7 @@ def unrelated_segments(config: TrainConfig, train: Catalogue) -> np.ndarray:
     segments = train.select(is_judged)
     texts, videos = _embedded(config, segments)
     is_related = _shares_beaten(texts, videos, segments.video_of_caption) >= config.data.relatedness
+    is_related |= ~videos.any(dim=1).numpy()[segments.video_of_caption]  # Training will name an unreadable one.
     unrelated[is_judged] = np.bincount(segments.video_of_caption[is_related], minlength=len(segments)) == 0
     if unrelated.all():
         raise DataError(f"{config.model.init} finds no words of {train.name} related to their pictures.")

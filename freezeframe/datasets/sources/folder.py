@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Collection, Iterator
 
@@ -14,7 +15,7 @@ from freezeframe.core.errors import DataError, first_line
 from freezeframe.core.parallel import map_over_files
 from freezeframe.core.paths import escape_name
 from freezeframe.core.remote.paths import as_path, entries_in, user_path, walk
-from freezeframe.core.text import encoding_of
+from freezeframe.core.text import encoding_of, read_text
 from freezeframe.datasets.catalogue import Catalogue, strings
 from freezeframe.datasets.registry import register_dataset
 from freezeframe.datasets.settings import Source, Split
@@ -24,11 +25,13 @@ from freezeframe.datasets.tables import read_table
 from freezeframe.datasets.tables.columns import CAPTION, GROUP
 from freezeframe.datasets.tables.times import TimeOptions
 from freezeframe.media.frames import PICTURE_SUFFIXES, VIDEO_SUFFIXES
+from freezeframe.media.subtitles import Sidecars, read_subtitle_file
 
 _CAPTION_SUFFIXES = (".txt", ".caption", ".json")  # A clip that has several takes the first.
 _OPTIONS = ["caption_column", "group_column", "encoding", "time_columns", "time_unit", "fps"]
 _ROLES = ("video", "caption", "group", "start", "end")
 _MAX_TEXT_BYTES = 4 * (limits.CAPTION_CHARACTERS + 1)
+_PAIRS_COMPARED = 4
 _NOT_A_CAPTION = re.compile(r"readme|licen[sc]e|notes|requirements", re.IGNORECASE)
 
 
@@ -75,7 +78,22 @@ def _with_subfolders(top: Path, other_splits: Collection[Path]) -> Iterator[Path
             yield as_path(folder)
 
 
-@register_dataset("folder", detect=lambda root: bool(_folders(root)), options=_OPTIONS)
+def _is_captioned(root: Path) -> bool:
+    """Whisper writes a transcript as `.txt` and `.json` beside its subtitles, and those are no captions."""
+    folders = _folders(root)
+    pairs = (f"{folder}/{clip}" for folder in folders for clip, caption in _pairs_in(folder) if clip and caption)
+    return bool(folders) and not all(map(_has_transcript_as_text, islice(pairs, _PAIRS_COMPARED)))
+
+
+def _has_transcript_as_text(video: str) -> bool:
+    with suppress(DataError):
+        said = [[cue.text for cue in read_subtitle_file(file)] for file in Sidecars().of(video)]
+        written = read_text(as_path(f"{_stem(video)}.txt")) if said else ""
+        return any(" ".join(lines).split() == written.split() for lines in said)
+    return False
+
+
+@register_dataset("folder", detect=_is_captioned, options=_OPTIONS)
 def open_folder(source: Source, split: Split) -> Catalogue | None:
     """The clips may be in the folder itself, or in folders named for their splits."""
     root = user_path(source.path)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from contextlib import suppress
 from dataclasses import replace
@@ -33,7 +34,9 @@ from freezeframe.storage.listing import read_listing
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 4.0, 15.0
 _LONGEST_PAUSE_SECONDS = 2.0
 _MOST_WORDS = 40  # Text backbones take about 64 tokens.
-_NOT_SPEECH = re.compile(r"\[[^\[\]]*\]|^\([^()]*\)$|[♪♫]|>>")  # Such as `[Music]`, and the mark of a new speaker.
+# Sounds such as `[Music]` or `(laughs)`, lyrics, and what marks or names a new speaker.
+_SOUND = r"\[[^\[\]]*\]|[(（][^()（）]*[)）]|[♪♫][^♪♫]*[♪♫]?"  # noqa: RUF001
+_NOT_SPEECH = re.compile(_SOUND + r"|>>|(?<!\S)-(?= )|^-|\b[A-Z]{2,}(?: \d)?:(?= )")
 _SENTENCE_END = re.compile(r"[.!?…。！？][\"'”’)]*$")  # noqa: RUF001
 _VIDEOS_PROBED = 8  # For tracks of their own, to tell what a folder is.
 
@@ -48,15 +51,24 @@ class _Narration(NamedTuple):
 def segments_of(cues: Sequence[Cue], duration: float) -> list[Cue]:
     """A track's cues, joined into sentences of a useful length, within a video of that duration."""
     joined: list[Cue] = []
-    for cue in cues:
-        text = " ".join(_NOT_SPEECH.sub(" ", cue.text).split())
-        if cue.start >= duration or not any(map(str.isalpha, text)):
-            continue
+    for cue in (part for whole in cues for part in _spoken_parts(whole) if part.start < duration):
         if joined and _goes_on(joined[-1], cue):
-            joined[-1] = Cue(joined[-1].start, max(joined[-1].end, cue.end), f"{joined[-1].text} {text}")
+            joined[-1] = Cue(joined[-1].start, max(joined[-1].end, cue.end), f"{joined[-1].text} {cue.text}")
         else:
-            joined.append(cue._replace(text=text))
+            joined.append(cue)
     return [_fitted(segment, duration) for segment in joined]
+
+
+def _spoken_parts(cue: Cue) -> Iterator[Cue]:
+    """One that is too long is divided evenly, as far as it has spaces."""
+    words = _NOT_SPEECH.sub(" ", cue.text).split()
+    if not any(map(str.isalpha, "".join(words))):
+        return
+    seconds = cue.end - cue.start
+    count = min(len(words), math.ceil(max(seconds / _LONGEST_SECONDS, len(words) / _MOST_WORDS)))
+    for part in range(count):
+        own = words[part * len(words) // count : (part + 1) * len(words) // count]
+        yield Cue(cue.start + seconds * part / count, cue.start + seconds * (part + 1) / count, " ".join(own))
 
 
 def _goes_on(segment: Cue, cue: Cue) -> bool:
@@ -66,9 +78,11 @@ def _goes_on(segment: Cue, cue: Cue) -> bool:
 
 
 def _fitted(segment: Cue, duration: float) -> Cue:
+    """Of an allowed length around its middle, unless the video is shorter."""
     end = min(segment.end, duration)
-    margin = max(0.0, _SHORTEST_SECONDS - (end - segment.start)) / 2
-    start, end = max(0.0, segment.start - margin), min(duration, end + margin)
+    length = min(max(end - segment.start, _SHORTEST_SECONDS), _LONGEST_SECONDS, duration)
+    start = min(max(0.0, (segment.start + end - length) / 2), duration - length)
+    end = start + length
     return Cue(round(start, 3), round(end, 3), segment.text[: limits.CAPTION_CHARACTERS])
 
 
@@ -104,6 +118,8 @@ def open_narrated(source: Source, split: Split) -> Catalogue | None:
         for video in videos
         for start, end, text in dict.fromkeys(video.segments)
     ]
+    if lost and not rows:
+        raise DataError(f"{source.path} has nothing to train on: {lost[0].reason}.")
     if not rows:
         raise DataError(
             f"No video of {source.path} has subtitles or a transcript. Index them with "
@@ -133,8 +149,10 @@ def _in_index(index: Path) -> Iterator[_Narration]:
         raise DataError(f"{index} is not a finished index. Let `freezeframe index` run to its end.")
     signals = [signal for signal in (SUBTITLES, SPEECH) if signal in (manifest.get("signals") or ())]
     subtitled = keys_with_subtitles(index) if SUBTITLES in signals else set()
-    spoken = {key: (signal, own) for signal in signals for key, own in tracks_in(index, signal).items()}
-    spoken.update({key: (SUBTITLES, own) for key, own in tracks_in(index, SUBTITLES).items() if key in subtitled})
+    spoken: dict[str, tuple[str, list[list[Cue]]]] = {}
+    for signal in signals:  # A transcript replaces subtitles that are too few to stand in for it.
+        found = tracks_in(index, signal).items()
+        spoken.update({key: (signal, own) for key, own in found if signal == SUBTITLES or key not in subtitled})
     library = as_path(manifest["library"])
     key_of = {str(library / unescape_name(key)): key for key, file in listing.items() if file.state and key in spoken}
 
@@ -152,4 +170,6 @@ def _in_index(index: Path) -> Iterator[_Narration]:
 
 def _all_segments(path: str, tracks: Sequence[Sequence[Cue]], reader: Reader) -> list[Cue]:
     duration = reader.duration(path) if any(tracks) else 0.0
+    if any(tracks) and all(cue.start >= duration for track in tracks for cue in track):
+        raise MediaError(path, "all its subtitles begin after its end")
     return [segment for track in tracks for segment in segments_of(track, duration)]

@@ -3,7 +3,7 @@
 
 import * as collection from "./collection.js";
 import * as player from "./player.js";
-import { $, SIGNAL_NAMES, causeOfFailure, element, formatSpan, formatTime, getJson, pluralize, urlOf } from "./shared.js";
+import { $, SIGNAL_NAMES, causeOfFailure, element, formatScore, formatSpan, formatTime, getJson, pluralize, urlOf } from "./shared.js";
 
 const FILTERS = ["folder", "signals", "since", "until", "min_score"];
 const MOMENT = ["play", "at", "from", "to", "copy"];
@@ -93,7 +93,7 @@ function makeCard(hit) {
   const [words] = hit.words;
   if (words) $(".words", item).append(element("b", {}, SIGNAL_NAMES[words.signal]), ` ${words.text}`);
   $(".folder", item).textContent = hit.path.slice(0, cut + 1);
-  $(".score", item).textContent = hit.score.toFixed(3);
+  $(".score", item).textContent = formatScore(hit);
   $(".hit", item).setAttribute("aria-label", `Play ${hit.path}, ${formatSpan(hit)}`);
   $(".hit", item).onclick = () => play(hit);
   $(".like", item).href = `?${likeQuery(hit)}`;

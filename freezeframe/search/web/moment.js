@@ -2,6 +2,7 @@
 
 import { $, element, formatSpan, formatTime } from "./shared.js";
 
+const FAINTEST_HIT = 0.25;
 const slider = $("#strip input");
 const mark = element("mark", {});
 let ends = { start: 0, end: 0 };
@@ -26,9 +27,11 @@ export function setSpan({ start, end }) {
 
 export function show(fileSeconds, hits) {
   seconds = slider.max = fileSeconds;
+  const best = Math.max(1e-6, ...hits.map((hit) => hit.score ?? 0));
   const bars = hits.map((hit) => {
-    const title = `Go to the hit at ${formatSpan(hit)}`;
-    return placed(element("button", { title, onclick: () => seekTo(hit.start) }), hit);
+    const bar = element("button", { title: `Go to the hit at ${formatSpan(hit)}`, onclick: () => seekTo(hit.start) });
+    bar.style.opacity = Math.max(FAINTEST_HIT, (hit.score ?? best) / best);
+    return placed(bar, hit);
   });
   $("#strip div").replaceChildren(...bars, placed(mark, ends));
   follow(ends.start);

@@ -2,7 +2,7 @@
 
 import * as collection from "./collection.js";
 import * as moment from "./moment.js";
-import { $, causeOfFailure, download, formatSpan, formatTime, getJson, notify, urlOf } from "./shared.js";
+import { $, causeOfFailure, download, formatScore, formatSpan, formatTime, getJson, notify, urlOf } from "./shared.js";
 import * as transcript from "./transcript.js";
 
 const PREVIEW_SECONDS = 20;
@@ -55,7 +55,7 @@ function seek(time) {
   else playPreview(playing, time);
 }
 
-function playPreview(hit, from = hit.start) {
+function playPreview(hit, from = moment.span().start) {
   const end = from + Math.min(Math.max(hit.end - from, PREVIEW_SECONDS), LONGEST_PREVIEW_SECONDS);
   const url = urlOf("preview", hit, { t: from, end });
   previewStart = from;
@@ -70,14 +70,14 @@ function playOriginal(hit) {
   video.onerror = () => playPreview(hit);
   video.onloadedmetadata = () => {
     if (!video.videoWidth) return playPreview(hit); // The browser can decode only the audio.
-    video.currentTime = hit.start;
+    video.currentTime = moment.span().start;
     start();
   };
   video.src = urlOf("media", hit);
 }
 
 const describe = (hit) =>
-  [formatSpan(hit), hit.date, hit.score !== undefined && `score ${hit.score.toFixed(3)}`].filter(Boolean).join(" · ");
+  [formatSpan(hit), hit.date, hit.score !== undefined && `score ${formatScore(hit)}`].filter(Boolean).join(" · ");
 
 // `others` are all the hits in its file, and `span` has the ends that the user gave it.
 export async function open(hit, others, span) {
@@ -85,7 +85,7 @@ export async function open(hit, others, span) {
   unload();
   playing = hit;
   $("#title").textContent = hit.path;
-  setNote(describe(hit));
+  setNote(describe({ ...hit, ...span }));
   video.hidden = hit.picture;
   $("#moment").hidden = $("#collect").hidden = true;
   moment.setSpan(span);
@@ -159,5 +159,9 @@ export function listen({ onClose, onLike, onSpan }) {
   saveButton.onclick = () => save(playing);
   $("#collect").onclick = () => setNote(collection.add({ ...playing, ...moment.span() }));
   video.ontimeupdate = () => follow(now());
-  moment.listen({ now, seek, onSpan });
+  const onMoved = (span) => {
+    setNote(describe({ ...playing, ...span }));
+    onSpan(span);
+  };
+  moment.listen({ now, seek, onSpan: onMoved });
 }

@@ -65,3 +65,5 @@ export async function causeOfFailure(path) {
     controller.abort();
   }
 }
+
+export const formatScore = ({ score }) => score.toFixed(3).replace("-0.000", "0.000");

@@ -3,27 +3,40 @@
 import { $, element, formatTime } from "./shared.js";
 
 const list = $("#transcript");
+const choice = $("#track");
+const OPENING_CHARACTERS = 30;
 let shown = [];
 let current = null;
 
 export function clear() {
   shown = [];
+  choice.hidden = true;
   list.replaceChildren();
 }
 
-// Of several tracks, such as languages, it shows the one that matched, or else the first.
+const trackOf = (cue) => `${cue.signal} ${cue.track}`;
+
+// Of several tracks, such as languages, it begins with the one that matched, or else the first.
 export function show(cues, hit, seek) {
   const isMatched = (cue) =>
     hit.words?.some((words) => words.signal === cue.signal && words.text.includes(cue.text) && cue.start < words.end && words.start < cue.end);
-  const chosen = cues.find(isMatched) ?? cues[0];
-  shown = cues.filter((cue) => cue.signal === chosen.signal && cue.track === chosen.track);
-  list.replaceChildren();
-  for (const cue of shown) {
+  const line = (cue) => {
     const properties = { className: isMatched(cue) ? "matched" : "", onclick: () => seek(cue.start) };
     const parts = [element("time", {}, formatTime(cue.start)), element("span", { dir: "auto" }, cue.text)];
-    list.append(element("li", {}, element("button", properties, ...parts)));
-  }
-  follow(hit.start);
+    return element("li", {}, element("button", properties, ...parts));
+  };
+  const firsts = cues.filter((cue, place) => !place || trackOf(cue) !== trackOf(cues[place - 1]));
+  const option = (cue) => element("option", { value: trackOf(cue) }, `${cue.signal}: ${cue.text.slice(0, OPENING_CHARACTERS)}…`);
+  choice.replaceChildren(...firsts.map(option));
+  choice.hidden = firsts.length < 2;
+  choice.onchange = () => {
+    shown = cues.filter((cue) => trackOf(cue) === choice.value);
+    list.replaceChildren();
+    for (const cue of shown) list.append(line(cue));
+    follow(hit.start);
+  };
+  if (cues.length) choice.value = trackOf(cues.find(isMatched) ?? cues[0]);
+  choice.onchange();
 }
 
 export function follow(time) {

@@ -6,7 +6,7 @@ import math
 import re
 import sqlite3
 import unicodedata
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Callable, Iterable, Iterator, NamedTuple, Sequence
 
 from freezeframe.search.manifest import OCR
@@ -23,9 +23,13 @@ _FUNCTION_WORDS = frozenset(
     "this to was we what when where while who with you".split()
 )
 _FUNCTION_WORD_WEIGHT = 0.1
-# In "the part where prices rise" and "she says that prices rise", what comes before these only leads up to the words.
-_LEAD_IN_ENDS = ("that", "where")
-_LONGEST_LEAD_IN = 5
+# At a query's start, as in "the part where she says that prices rise", these only lead up to what is looked for.
+_LEAD_IN_WORDS = frozenset(
+    "announces asks bit claims clip describes discusses explains mentions moment news part person said says scene "  # noqa: SIM905
+    "section somebody someone speaker statement states talks tells video".split()
+)
+_MAIN_TERM_SHARE = 0.2  # Of the strongest term's weight. Weaker ones may all be missing from a passage at once.
+_STRAY_SHARE = 0.1  # Of a passage's weight.
 _LONGEST_TEXT = 300  # In characters, of matches that are joined.
 _CUES = "cues JOIN sources ON sources.id = source"
 
@@ -57,6 +61,8 @@ def find_matches(
     """The best first. Words in quotes must come together. `is_wanted` takes a signal and a key."""
     terms = _terms_of(database, text)
     total = sum(term.weight for term in terms)
+    if quoted := sum(term.weight for term in terms if term.is_required):  # They are enough, whatever else is asked.
+        least_coverage = min(least_coverage, (1 - 1e-6) * quoted / total)
     database.create_function("is_wanted", 2, is_wanted or (lambda signal, key: True))
     matches: dict[tuple[int, int], Match] = {}
     for kept in _enough_terms(terms, least_coverage * total):
@@ -100,10 +106,10 @@ def _terms_of(database: sqlite3.Connection, text: str) -> list[_Term]:
 
 
 def _lead_in(words: Sequence[str]) -> set[str]:
-    """Its words, less any that come again. There is none unless a clause of two telling words follows it."""
-    end = next((place for place, word in enumerate(words[:_LONGEST_LEAD_IN]) if word in _LEAD_IN_ENDS), 0)
-    clause = set(words[end:])
-    return set(words[:end]) - clause if len(clause - _FUNCTION_WORDS) >= 2 else set()
+    """Its words, less any that come again. There is none unless two telling words follow it."""
+    lead_in = list(takewhile(lambda word: word in _LEAD_IN_WORDS or word in _FUNCTION_WORDS, words))
+    rest = set(words[len(lead_in) :])
+    return set(lead_in) - rest if len(rest - _FUNCTION_WORDS) >= 2 else set()
 
 
 def _tokens(text: str) -> list[str]:
@@ -120,19 +126,21 @@ def _words(text: str) -> Iterator[str]:
 
 
 def _enough_terms(terms: Sequence[_Term], least_weight: float) -> Iterator[list[_Term]]:
-    """All that occur; then those without the weakest; and then these less any one, as far as that leaves enough."""
+    """All that occur; those without the weakest; these less any one, if that leaves enough; and those in quotes."""
     occurring = [term for term in terms if term.occurs or term.is_required]
     spare = sum(term.weight for term in occurring) - least_weight
     if not occurring or spare < 0:
         return
     yield occurring
     strongest = max(term.weight for term in occurring)
-    main = [term for term in occurring if term.is_required or term.weight > 2 * _FUNCTION_WORD_WEIGHT * strongest]
+    main = [term for term in occurring if term.is_required or term.weight > _MAIN_TERM_SHARE * strongest]
     if len(main) < len(occurring):
         yield main
     for left_out in main if len(main) > 1 else ():
         if left_out.weight <= spare and not left_out.is_required:
             yield [term for term in main if term is not left_out]
+    if required := [term for term in main if term.is_required]:
+        yield required
 
 
 def _passages_with(database: sqlite3.Connection, terms: Sequence[_Term], is_filtered: bool) -> list[int]:
@@ -169,7 +177,7 @@ def _matches_in(
     is_quoted = any(term.is_required for term in terms)
     for passage in passages:
         both, first, second = (weights.get(3 * passage + part, 0.0) for part in range(3))
-        slack = _FUNCTION_WORD_WEIGHT * both  # A stray "the" does not draw in the other cue.
+        slack = _STRAY_SHARE * both  # A stray "the" does not draw in the other cue.
         span = (passage, passage) if first >= both - slack else (passage + (second >= both - slack), passage + 1)
         query = f"SELECT signal, key, start, end, text FROM {_CUES} WHERE cues.id BETWEEN ? AND ?"
         signals, keys, starts, ends, texts = zip(*database.execute(query, span))
