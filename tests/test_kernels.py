@@ -1,6 +1,7 @@
 """oneDNN, int8 quantization, token merging and frame reuse, against torch's float32; and the choice among kernels."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from freezeframe.core.errors import ConfigError, StorageError
 from freezeframe.models.architecture import TransformerConfig
 from freezeframe.models.layers import ACTIVATIONS, Block, Kernels
 from freezeframe.models.token_merging import MergedTokens, merge_most_similar, run_with_token_merging
+from freezeframe.runs.folder import RunFolder
 from tests import tiny, videos
 from tests.test_models import gradients
 
@@ -271,3 +273,47 @@ def test_scores_from_fast_features_say_so(siglip, clips):
     settings = {"model.init": siglip, "data.train": str(clips), "data.store": "store", "data.holdout": 0}
     freezeframe.train("finetune-fast", {**settings, "train.batch_size": 4, "train.max_steps": 1, "output": "run"})
     assert freezeframe.evaluate("run", "store/train")["protocol"]["precision"] == "fast"
+
+
+@needs_int8
+@pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.parametrize("gradient_size", [1, 1e-12])
+def test_int8_gradients_are_close_and_follow_a_trained_weight(is_frozen, gradient_size):
+    generator, linear = torch.Generator().manual_seed(0), quantization.Int8TrainingLinear()
+    x, weight, bias, gradient = (
+        torch.randn(shape, generator=generator) for shape in ((2, 9, 32), (48, 32), (48,), (2, 9, 48))
+    )
+    inputs = [tensor.requires_grad_() for tensor in ([x] if is_frozen else [x, weight, bias])]
+    for _ in range(2):
+        outputs = [function(x, weight, bias) for function in (linear, F.linear)]
+        found, expected = ([one, *torch.autograd.grad(one, inputs, gradient_size * gradient)] for one in outputs)
+        assert all((ours - plain).norm() < 0.03 * plain.norm() for ours, plain in zip(found, expected))
+        if not is_frozen:
+            weight.data.neg_()
+
+
+@needs_int8
+@pytest.mark.parametrize("precision", ["int8", "fast"])
+def test_int8_training_follows_float32_and_resumes_exactly(siglip, clips, block_times, precision, monkeypatch):
+    monkeypatch.setattr("freezeframe.backends.devices.has_bf16", lambda: False)
+    block_times["int8"] = 0.5
+    tuning = {
+        "model.init": siglip,
+        "model.lora": {},
+        "model.image_size": 48,
+        "model.max_tokens": None,
+        "train.epochs": 2,
+    }
+    tiny.train(clips, "plain", tuning)
+    results = tiny.train(clips, "whole", {**tuning, "train.precision": precision})
+    assert (results["run"]["precision"], results["run"]["products"]) == ("int8", "int8")
+    plain, rough = (RunFolder(name).read_metrics()[0]["loss"] for name in ("plain", "whole"))
+    assert 0 < abs(rough - plain) < 0.1 * plain
+    tiny.train(clips, "broken", {**tuning, "train.precision": precision, "train.max_steps": 3})
+    tiny.train(clips, "broken", {**tuning, "train.precision": precision}, resume=True)
+    tiny.assert_same(tiny.last_weights(Path("broken")), tiny.last_weights(Path("whole")), atol=0)
+
+
+def test_int8_training_is_refused_with_other_kernels(clips):
+    with pytest.raises(ConfigError, match="has its own kernels"):
+        tiny.train(clips, "run", {"train.precision": "int8", "train.compile": True})

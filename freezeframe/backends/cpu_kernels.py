@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from freezeframe.backends.matmul import LibraryLinear
-from freezeframe.backends.quantization import Int8Linear
+from freezeframe.backends.quantization import Int8Linear, Int8TrainingLinear
 from freezeframe.core.console import warn_once
 from freezeframe.core.errors import ConfigError, StorageError
 from freezeframe.core.files import write_json
@@ -48,9 +48,9 @@ def float32_kernels(width: int, libraries: Sequence[str] | None, training: bool)
     return kernels if training or width < WIDE else replace(kernels, activate=_activate_without_tanh)
 
 
-def int8_kernels(width: int, libraries: Sequence[str] | None) -> Kernels:
+def int8_kernels(width: int, libraries: Sequence[str] | None, training: bool) -> Kernels:
     """Those of float32, wherever int8 would not be faster."""
-    plain = float32_kernels(width, libraries, training=False)
+    plain = float32_kernels(width, libraries, training)
     if width < WIDE:
         warn_once(f"int8 would be slower for a model of width {width}, so its matmuls stay in float32.")
         return plain
@@ -61,7 +61,8 @@ def int8_kernels(width: int, libraries: Sequence[str] | None) -> Kernels:
             "If the machine was only busy, the next command will time it again."
         )
         return plain
-    return replace(quantized, linear=Int8Linear())  # The timed one holds the timed block's weights.
+    # The timed one holds the timed block's weights.
+    return replace(quantized, linear=Int8TrainingLinear() if training else Int8Linear())
 
 
 def describe(kernels: Kernels) -> str:
@@ -95,9 +96,11 @@ def _activate_without_tanh(name: str, x: Tensor) -> Tensor:
 def _gelu_inplace(name: str, x: Tensor) -> Tensor:
     """The exact GELU is faster still, and differs from its tanh approximation by less than int8 can show.
 
-    It overwrites x, which spares the memory traffic of the widest tensor in a block.
+    Unless a gradient needs x, it overwrites that, which spares the memory traffic of the widest tensor in a block.
     """
-    return torch.ops.aten.gelu_(x) if name in ("gelu", "gelu_tanh") else activate(name, x)
+    if name not in ("gelu", "gelu_tanh"):
+        return activate(name, x)
+    return activate("gelu", x) if x.requires_grad else torch.ops.aten.gelu_(x)
 
 
 def fastest(candidates: Mapping[str, Kernels], training: bool, asked_for: str | None = None) -> str:

@@ -47,6 +47,7 @@ class Device:
     pins_memory = False
     has_fused_adamw = torch.__version__ >= "2.4"
     fastest_precision = "int8"  # That of `eval.precision=fast`.
+    reuses_patches = True  # Under `fast`. Its shapes follow the footage, so an accelerator would wait for the host.
     frames_per_batch = 32  # Of an embedding batch. More no longer fit in the cache, and are slower.
 
     def __init__(self) -> None:
@@ -92,6 +93,10 @@ class Device:
             return "bf16" if has_bf16() and width >= cpu_kernels.WIDE and torch.__version__ >= "2.4" else "fp32"
         return wanted
 
+    def fastest_for_training(self) -> str:
+        """The precision of `train.precision=fast`. Under int8, weight gradients would miss the bfloat16 units."""
+        return "auto" if has_bf16() else "int8"
+
     def autocast(self, precision: str) -> ContextManager[object]:
         if precision in ("fp32", "int8"):
             return nullcontext()
@@ -100,12 +105,12 @@ class Device:
     def kernels(self, precision: str, width: int, libraries: Sequence[str] | None, training: bool) -> Kernels:
         """`libraries` is the `products` setting."""
         if precision == "int8":
-            return cpu_kernels.int8_kernels(width, libraries)
+            return cpu_kernels.int8_kernels(width, libraries, training)
         return cpu_kernels.float32_kernels(width, libraries, training) if precision == "fp32" else Kernels()
 
     def matmul_gflops(self, precision: str) -> float:
-        """The rate of one large matmul, in the fastest library."""
-        return matmul.matmul_gflops(DTYPES[precision])
+        """The rate of one large matmul, in the fastest library. For int8, that is still float32's."""
+        return matmul.matmul_gflops(DTYPES.get(precision, torch.float32))
 
     def peak_memory_mb(self) -> float:
         unit = 1 if sys.platform == "darwin" else 1024
@@ -116,7 +121,11 @@ class Accelerator(Device):
     """A device that works apart from the host, and has its own matmuls."""
 
     frames_per_batch = 256
+    reuses_patches = False
     fastest_precision = "auto"
+
+    def fastest_for_training(self) -> str:
+        return "auto"
 
     def kernels(self, precision: str, width: int, libraries: Sequence[str] | None, training: bool) -> Kernels:
         return Kernels()

@@ -1,10 +1,10 @@
-"""Dynamic int8 quantization of linear layers, through oneDNN, for inference on CPUs. It needs no calibration data."""
+"""Dynamic int8 quantization of linear layers, through oneDNN, on CPUs. It needs no calibration data."""
 
 from __future__ import annotations
 
 import math
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -41,13 +41,29 @@ def _quantize(rows: Tensor, levels: int) -> tuple[Tensor, Tensor]:
     rows = _rotate(rows)
     largest = torch.maximum(rows.amax(dim=1, keepdim=True), -rows.amin(dim=1, keepdim=True))
     top = levels * (1 - torch.finfo(rows.dtype).eps)  # Rounding in bfloat16 must not pass the last level.
-    factor = (top / largest.float().clamp_(min=1e-12)).to(rows.dtype)
+    factor = (top / largest.float().clamp_(min=1e-30)).to(rows.dtype)
     return rows.mul_(factor).round_().to(torch.int8), 1 / factor.float()
 
 
 class _PackedWeight(NamedTuple):
     values: Tensor  # From `pack_int8`.
     scales: Tensor  # (outputs,)
+
+    @classmethod
+    def of(cls, weight: Tensor) -> _PackedWeight:
+        values, scales = _quantize(weight, _WEIGHT_LEVELS)
+        return cls(pack_int8(values), scales.flatten())
+
+    def linear(self, x: Tensor, bias: Tensor | None, dtype: torch.dtype = torch.float32) -> Tensor:
+        """`F.linear` of x (..., D), with a scale for each token and each output, so that no token affects another."""
+        levels = _activation_levels()
+        rows, row_scales = _quantize(x.flatten(0, -2), levels)
+        output = self.multiply(rows, levels, dtype)
+        if bias is None:
+            output.mul_(row_scales.to(dtype))
+        else:
+            torch.addcmul(bias.to(dtype), output, row_scales.to(dtype), out=output)
+        return output.view(*x.shape[:-1], -1)
 
     def multiply(self, rows: Tensor, levels: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """int8 (N, D), which it overwrites -> (N, outputs). The kernel takes bytes around a zero point."""
@@ -63,29 +79,67 @@ def _activation_levels() -> int:
     return 127 if bool((product == 64 * 127 * _WEIGHT_LEVELS).all()) else 63
 
 
+def _is_pooled(x: Tensor) -> bool:
+    """Pooled tokens and their projections cost little and matter much, so they stay in floating point."""
+    return x.ndim < 3 or x.shape[1] == 1
+
+
 class Int8Linear:
-    """`F.linear` in int8, with a scale for each token and each output, so that no sample depends on its batch."""
+    """`F.linear` in int8, for inference."""
 
     def __init__(self, output_dtype: torch.dtype = torch.float32) -> None:
         self._output_dtype = output_dtype
-        self._weights: dict[tuple[int, int], _PackedWeight] = {}
+        self._weights: dict[tuple[int, torch.Size, bool], _PackedWeight] = {}
 
     def clear_cache(self) -> None:
         """Call this when the weights have changed."""
         self._weights.clear()
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if x.ndim < 3 or x.shape[1] == 1:  # Pooled tokens and their projections cost little, and matter much.
-            return F.linear(x, weight, bias)
-        key = (weight.data_ptr(), len(weight))
+        return F.linear(x, weight, bias) if _is_pooled(x) else self.packed(weight).linear(x, bias, self._output_dtype)
+
+    def packed(self, weight: Tensor, transposed: bool = False) -> _PackedWeight:
+        key = (weight.data_ptr(), weight.shape, transposed)
         if key not in self._weights:
-            values, scales = _quantize(weight, _WEIGHT_LEVELS)
-            self._weights[key] = _PackedWeight(pack_int8(values), scales.flatten())
-        levels = _activation_levels()
-        rows, row_scales = _quantize(x.flatten(0, -2), levels)
-        output = self._weights[key].multiply(rows, levels, self._output_dtype)
-        if bias is None:
-            output.mul_(row_scales.to(output.dtype))
-        else:
-            torch.addcmul(bias.to(output.dtype), output, row_scales.to(output.dtype), out=output)
-        return output.view(*x.shape[:-1], -1)
+            self._weights[key] = _PackedWeight.of(weight.T if transposed else weight)
+        return self._weights[key]
+
+
+class Int8TrainingLinear(Int8Linear):
+    """The output and the input gradient are in int8, and the weight gradient in float32, as in SwitchBack.
+
+    That is Wortsman et al., 2023. A weight gradient sums over all tokens, and so would gather the most rounding.
+    """
+
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if _is_pooled(x):
+            return F.linear(x, weight, bias)
+        return _Int8Function.apply(x, weight, bias, self).view(*x.shape[:-1], -1)
+
+    def packed(self, weight: Tensor, transposed: bool = False) -> _PackedWeight:
+        """Only frozen weights are kept."""
+        if weight.requires_grad:
+            return _PackedWeight.of(weight.detach().T if transposed else weight.detach())
+        return super().packed(weight, transposed)
+
+
+class _Int8Function(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None, linear: Int8TrainingLinear) -> Tensor:
+        """x (..., D) -> (tokens, outputs)."""
+        rows = x.flatten(0, -2)
+        context.linear, context.shape = linear, x.shape
+        context.save_for_backward(rows if weight.requires_grad else None, weight)
+        return linear.packed(weight).linear(rows, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Any:
+        rows, weight = context.saved_tensors
+        for_input, for_weight, for_bias, _ = context.needs_input_grad
+        transposed = context.linear.packed(weight, transposed=True) if for_input else None
+        return (
+            transposed and transposed.linear(gradient, None).view(context.shape),
+            gradient.T @ rows if for_weight else None,
+            gradient.sum(dim=0) if for_bias else None,
+            None,
+        )

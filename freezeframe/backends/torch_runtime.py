@@ -30,7 +30,7 @@ class TorchRuntime(Runtime):
             precision = "bf16"  # Between the int8 matmuls. On a CPU, torch's fused attention gains nothing from it.
             kernels = replace(kernels, linear=Int8Linear(DTYPES[precision]), fused_attention=False)
         self._autocast_precision = precision
-        self._kernels = replace(kernels, merged_tokens=options.merged_tokens)
+        self._kernels = replace(kernels, merged_tokens=options.merged_tokens, reuses_patches=device.reuses_patches)
         self.precision = "fast" if is_fast else precision
         self.matmul_library = cpu_kernels.describe(kernels)
 

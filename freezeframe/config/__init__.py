@@ -82,6 +82,8 @@ class RunConfig(TrainConfig):
             raise ValueError(f"eval.rerank adds to cosines, which eval.rescore={self.eval.rescore} changes. Choose one")
         if self.backend == "cpu" and "fp16" in (train.precision, self.eval.precision):
             raise ValueError("fp16 needs a GPU; with backend=cpu use bf16, fp32 or auto")
+        if train.precision == "int8" and (train.compile or train.fsdp):
+            raise ValueError("train.precision=int8 has its own kernels: unset train.compile and train.fsdp")
         if self.backend.startswith("ipu"):
             IPU_CAPABILITIES.require(self.features(uses_store=False))
             if self.eval.precision not in ("auto", "fp32"):

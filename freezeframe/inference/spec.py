@@ -12,8 +12,7 @@ from freezeframe.core.errors import ConfigError
 from freezeframe.inference.settings import EmbedSettings
 from freezeframe.models.dual_encoder import ModelBundle
 from freezeframe.models.tensors import fingerprint_tensors
-
-_MERGED_TOKENS = 0.55  # It saves a quarter of the arithmetic.
+from freezeframe.models.token_merging import FAST_SHARE
 
 
 @dataclass(frozen=True)
@@ -92,7 +91,7 @@ def resolve(
     Windows of one video differ little, and token merging moves their vectors enough to change their order. So under
     `fast`, they reuse the features of frames that repeat instead.
     """
-    merged_tokens = _MERGED_TOKENS if settings.precision == "fast" and not for_windows else 0.0
+    merged_tokens = FAST_SHARE if settings.precision == "fast" and not for_windows else 0.0
     batch_size = backend.embedding_batch_size(settings.batch_size, frames)
     options = RuntimeOptions(batch_size, settings.precision, settings.runtime, merged_tokens, backend.settings.products)
     runtime = backend.runtime(model.network, options)

@@ -186,7 +186,7 @@ class Repository:
             definition = siglip_tokenizer(pieces.read_bytes())
         else:
             ready = self.file("tokenizer.json")
-            definition = ready.read_text(encoding="utf-8") if ready else self._converted_tokenizer()
+            definition = ready.read_bytes().decode() if ready else self._converted_tokenizer()
         sentence = self.json("sentence_bert_config.json", required=False) if self.file("modules.json") else {}
         # SigLIP 2 says so in its config only, and has never seen a capital letter.
         lower_case = bool(config.get("do_lower_case") or sentence.get("do_lower_case"))

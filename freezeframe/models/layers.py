@@ -50,6 +50,7 @@ class Kernels:
     linear: Callable[[Tensor, Tensor, Any], Tensor] = F.linear
     activate: Callable[[str, Tensor], Tensor] = activate
     merged_tokens: float = 0.0  # The share that token merging takes away, in the backbones that have it.
+    reuses_patches: bool = False  # In place of that, for clips that hardly change.
     run_block: Callable[..., Tensor] = _call  # Activation checkpointing replaces this.
 
     def install(self, model: nn.Module) -> None:

@@ -1,11 +1,16 @@
-"""Token merging (ToMe; Bolya et al., 2023): faster inference through averaging a sequence's most similar tokens."""
+"""Token merging (ToMe; Bolya et al., 2023): less work through averaging a sequence's most similar tokens."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from functools import partial
+from typing import Callable, NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+from freezeframe.models.layers import Kernels
+
+FAST_SHARE = 0.55  # What `fast` merges. It saves a quarter of the arithmetic.
 
 
 class MergedTokens(NamedTuple):
@@ -18,7 +23,9 @@ class MergedTokens(NamedTuple):
         return self.sizes.log().transpose(1, 2)[:, None]
 
 
-def run_with_token_merging(blocks: nn.ModuleList, x: Tensor, share: float) -> MergedTokens:
+def run_with_token_merging(
+    blocks: nn.ModuleList, x: Tensor, share: float, run_block: Callable[..., Tensor] = Kernels.run_block
+) -> MergedTokens:
     """Blocks over x (B, L, D), which loses `share` of its tokens in all, as many between each block and the next.
 
     No sequence depends on another.
@@ -30,7 +37,7 @@ def run_with_token_merging(blocks: nn.ModuleList, x: Tensor, share: float) -> Me
         left = tokens.x.shape[1]
         if count := min(left - wanted, left // 2):
             tokens = merge_most_similar(tokens, count)
-        tokens = tokens._replace(x=block(tokens.x, tokens.attention_bias))
+        tokens = tokens._replace(x=run_block(partial(block, bias=tokens.attention_bias), tokens.x))
     return tokens
 
 
@@ -42,7 +49,8 @@ def merge_most_similar(tokens: MergedTokens, count: int) -> MergedTokens:
     """
     batch, length, width = tokens.x.shape
     device = tokens.x.device
-    distances = torch.cdist(tokens.x[:, ::2].float(), tokens.x[:, 1::2].float())
+    values = tokens.x.detach().float()
+    distances = torch.cdist(values[:, ::2], values[:, 1::2])
     inverse_sizes = 1 / tokens.sizes[:, ::2] + 1 / tokens.sizes[:, 1::2].transpose(1, 2)
     costs, partners = (distances.square() / inverse_sizes).min(dim=2)
     chosen = costs.topk(count, dim=1, largest=False).indices

@@ -52,8 +52,9 @@ class TrainSettings(Settings):
     """AdamW's epsilon."""
     clip_norm: float | None = Field(1.0, gt=0)
     """Gradient clipping: the largest global norm. `null` turns it off."""
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp16", "int8", "fast"] = "auto"
     """Mixed precision (autocast); weights stay float32. `auto` takes 16 bits where the device and the model gain.
+    On CPUs, [`int8` and `fast`](scaling.md#training-in-int8) do less work.
     IPUs follow `ipu.weights` instead."""
     epochs: PositiveInt | None = 10
     """Passes over the videos, each with one of its captions. The schedule spans them; with `null`, it
@@ -227,7 +228,7 @@ class TrainConfig(MachineSettings):
             Feature.FSDP: self.train.fsdp,
             Feature.COMPILE: self.train.compile,
             Feature.RECOMPUTE: self.train.recompute,
-            Feature.AUTOCAST: self.train.precision != "auto",
+            Feature.AUTOCAST: self.train.precision not in ("auto", "fast"),
         }
         return [feature for feature, is_asked in asked.items() if is_asked]
 

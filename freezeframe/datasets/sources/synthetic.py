@@ -9,8 +9,9 @@ from typing import Callable, List, Sequence, Tuple
 
 import numpy as np
 
-from freezeframe.core.console import ProgressBar
 from freezeframe.core.files import locked, remove_drafts, replacing
+from freezeframe.core.host import cores
+from freezeframe.core.parallel import map_in_threads
 from freezeframe.core.paths import cache_folder
 from freezeframe.core.seeding import rng_for
 from freezeframe.datasets.catalogue import Catalogue
@@ -48,6 +49,7 @@ ClipMaker = Callable[[str, int], Tuple[np.ndarray, List[str]]]
 SIDE = 64
 FRAMES = 8
 _CLIP_COUNTS = {"train": 12 * len(SCENES), "val": len(SCENES), "test": len(SCENES)}
+_MOST_THREADS = 4  # Drawing holds the interpreter's lock, so more would only wait.
 _VERSION = 1  # Raise it when the clips change, so that cached ones are made again.
 
 _NOISE_CLIP_COUNTS = {"train": 500_000, "val": 1_000}
@@ -95,16 +97,18 @@ def _montage_clip(split: str, number: int) -> tuple[np.ndarray, list[str]]:
 def _generate(folder: Path, split: str, count: int, make_clip: ClipMaker) -> None:
     from freezeframe.media.writing import write_video
 
+    def write_clip(number: int) -> list[list[str]]:
+        name = f"{split}{number:05d}.mp4"
+        frames, captions = make_clip(split, number)
+        write_video(folder / name, frames, rate=4)
+        return [[name, caption] for caption in captions]
+
     folder.mkdir()
-    with (folder / "captions.csv").open("w", newline="") as file, ProgressBar(f"making {split} clips", count) as bar:
+    with (folder / "captions.csv").open("w", newline="") as file:
         table = csv.writer(file)
         table.writerow(["video", "caption"])
-        for number in range(count):
-            name = f"{split}{number:05d}.mp4"
-            frames, captions = make_clip(split, number)
-            write_video(folder / name, frames, rate=4)
-            table.writerows([name, caption] for caption in captions)
-            bar.advance()
+        for rows in map_in_threads(write_clip, range(count), f"making {split} clips", min(cores(), _MOST_THREADS)):
+            table.writerows(rows)
 
 
 def _open(name: str, split: Split, count: int, make_clip: ClipMaker) -> Catalogue:

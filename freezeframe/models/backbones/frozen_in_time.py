@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from freezeframe.batch import Features
@@ -26,10 +27,11 @@ from freezeframe.models.backbones.transformer import (
     frame_sizes,
 )
 from freezeframe.models.hub import Repository
-from freezeframe.models.layers import Attention, Mlp, layer_norm, learned_embedding, zero_linear
+from freezeframe.models.layers import MASKED, Attention, Mlp, layer_norm, learned_embedding, zero_linear
 from freezeframe.models.renaming import Renamer, activation_of, pixel_statistics
 from freezeframe.models.weights import LoadedWeights
 
+_MOST_TOKENS_UNDER_A_MASK = 32  # So few take less time in one masked attention than it takes to sort them into groups.
 # Our name for each layer of a block, and its name in transformers' ViT and in the original code.
 _VIT_BLOCK = {
     **BERT_BLOCK,
@@ -66,12 +68,20 @@ class DividedAttention(Attention):
         """x (B, 1 + frames * N, D) -> the same; or (B, 1, D), given the class token as `query`."""
         if query is not None:
             return super().forward(x, query=query)
+        if self.kernels.fused_attention and x.shape[1] <= _MOST_TOKENS_UNDER_A_MASK:
+            return super().forward(x, self._mask(x, frames))
         q, k, v = self.qkv(x).chunk(3, dim=-1)
         # `split` has a cheaper backward pass than two slices, each of which fills a whole gradient.
         (class_query, patch_queries), keys, values = (part.split([1, x.shape[1] - 1], dim=1) for part in (q, k, v))
         patch_queries = self._groups(patch_queries, frames).flatten(0, 1)
         patches = self.attend(patch_queries, self._with_class(keys, frames), self._with_class(values, frames))
         return self.out(torch.cat([self.attend(class_query, k, v), self._ungrouped(patches, x.shape[0])], dim=1))
+
+    def _mask(self, x: Tensor, frames: int) -> Tensor:
+        """(1, 1, L, L): it hides the patches of different groups from each other."""
+        patches, per_frame = torch.arange(x.shape[1] - 1, device=x.device), (x.shape[1] - 1) // frames
+        groups = patches % per_frame if self.over_time else patches // per_frame
+        return F.pad((groups[:, None] != groups) * MASKED, (1, 0, 1, 0))[None, None]
 
     def _groups(self, patches: Tensor, frames: int) -> Tensor:
         """(B, T * N, D) -> (B, groups, members, D)."""

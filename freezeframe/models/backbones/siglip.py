@@ -21,6 +21,7 @@ from freezeframe.models.backbones.transformer import (
 from freezeframe.models.focus import with_focus
 from freezeframe.models.hub import Repository
 from freezeframe.models.layers import Attention, Block, Mlp, layer_norm, learned_embedding
+from freezeframe.models.patch_reuse import MOST_CHANGED, changed_patches, run_with_patch_reuse
 from freezeframe.models.token_merging import run_with_token_merging
 
 # transformers leaves a value out of a saved config if it is the default.
@@ -66,7 +67,7 @@ class SiglipVision(VisionTransformer):
         self.embed = SiglipEmbedding(architecture)
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.depth))
         self.head = AttentionPool(config)
-        self._grid = config.grid
+        self._grid, self._patch = config.grid, config.patch
 
     def forward(self, frames: Tensor, with_tokens: bool = False, patch_dropout: float = 0.0) -> Features:
         """The tokens are the last block's output."""
@@ -80,11 +81,29 @@ class SiglipVision(VisionTransformer):
         if patch_dropout:
             x = drop_patches(x.unflatten(0, clips), patch_dropout).flatten(0, 1)
         if self.kernels.merged_tokens and not with_tokens:
-            merged = run_with_token_merging(self.blocks, x, self.kernels.merged_tokens)
-            return Features(self.head(merged.x, merged.attention_bias).reshape(*clips, -1))
+            return Features(self._with_fewer_tokens(frames, x.unflatten(0, clips)))
         for block in self.blocks:
             x = self.kernels.run_block(block, x)
         return Features(self.head(x).reshape(*clips, -1), x.reshape(*clips, *x.shape[1:]))
+
+    def _with_fewer_tokens(self, frames: Tensor, x: Tensor) -> Tensor:
+        """x (B, T, N, D) -> (B, T, E). Each clip's own footage decides between patch reuse and token merging."""
+        if not self.kernels.reuses_patches:
+            return self._with_merged_tokens(x)
+        has_changed = changed_patches(frames, self._patch)
+        is_still = has_changed.float().mean(dim=(1, 2)) <= MOST_CHANGED
+        pooled = x.new_empty(*x.shape[:2], self.embed_dim)
+        if is_still.any():
+            tokens = run_with_patch_reuse(self.blocks, x[is_still].flatten(0, 1), has_changed[is_still].flatten(0, 1))
+            pooled[is_still] = self.head(tokens).unflatten(0, (-1, x.shape[1])).to(pooled.dtype)
+        if not is_still.all():
+            pooled[~is_still] = self._with_merged_tokens(x[~is_still]).to(pooled.dtype)
+        return pooled
+
+    def _with_merged_tokens(self, x: Tensor) -> Tensor:
+        kernels = self.kernels
+        merged = run_with_token_merging(self.blocks, x.flatten(0, 1), kernels.merged_tokens, kernels.run_block)
+        return self.head(merged.x, merged.attention_bias).unflatten(0, x.shape[:2])
 
     @classmethod
     def from_pretrained(cls, repository: Repository) -> Pretrained:

@@ -70,6 +70,8 @@ def find_matches(
         for cues, match in _matches_in(database, passages, terms, total):
             if match.coverage >= least_coverage and match.coverage > getattr(matches.get(cues), "coverage", 0):
                 matches[cues] = match
+        if len(passages) == _MOST_PASSAGES and len(kept) == sum(term.occurs for term in terms):
+            break  # So many have every word that none with fewer would be shown.
     return sorted(_joined(matches.values()), key=lambda match: (-match.coverage, match.end - match.start))
 
 

@@ -55,7 +55,8 @@ def require_shardable(config: TrainConfig, backend: Backend) -> None:
     train, scoring = config.train, config.eval
     conflicts = {
         "train.compile": train.compile,
-        "float16 (train.precision)": backend.device.resolve_precision(train.precision, 0) == "fp16",
+        "float16 (train.precision)": backend.device.resolve_precision(train.precision.replace("fast", "auto"), 0)
+        == "fp16",
         f"eval.precision={scoring.precision}, which keeps whole weights": scoring.precision in ("int8", "fast"),
         "eval.sizes": bool(scoring.sizes),
         "a sweep of eval.frames": bool(scoring.swept_frames),

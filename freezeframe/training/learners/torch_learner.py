@@ -21,6 +21,7 @@ from freezeframe.datasets.loader import Samples, load_batches, load_in_pieces
 from freezeframe.models.layers import Kernels
 from freezeframe.models.losses import LossTerms
 from freezeframe.models.objective import Encoded, Objective, total_loss
+from freezeframe.models.token_merging import FAST_SHARE
 from freezeframe.torch_internals import GROWTH_TRACKER, clip_in_fused_step
 from freezeframe.training.learners.base import (
     LOSS_STATE,
@@ -72,8 +73,14 @@ class TorchLearner(Learner[Backend]):
 
     def __init__(self, task: Task, backend: Backend, frames: int, state: State | None) -> None:
         settings, device, width = task.config.train, backend.device, task.model.architecture.video.width
-        self.precision = precision = device.resolve_precision(settings.precision, width)
+        is_fast = settings.precision == "fast"
+        wanted: str = settings.precision
+        if is_fast:  # The compiler and FSDP have no int8.
+            wanted = "auto" if settings.compile or settings.fsdp else device.fastest_for_training()
+        self.precision = precision = device.resolve_precision(wanted, width)
         kernels = self._choose_kernels(task, backend)
+        if is_fast and backend.runs_on_host:  # An accelerator's first step is checked against the plain one.
+            kernels = replace(kernels, merged_tokens=FAST_SHARE)
         if settings.recompute:
             kernels = replace(kernels, run_block=partial(checkpoint, use_reentrant=False))
         self.matmul_library = cpu_kernels.describe(kernels)
