@@ -62,9 +62,9 @@ def test_a_library_must_win_clearly_and_the_choice_is_kept(block_times, monkeypa
 @pytest.mark.parametrize(("first_seconds", "later_choice"), [(1.3, "int8"), (20, "torch")])
 def test_only_a_clear_loss_of_int8_is_kept(block_times, first_seconds, later_choice):
     block_times["int8"] = first_seconds
-    assert cpu_kernels.describe(cpu_kernels.int8_kernels(768, ["torch"])) == "torch"
+    assert cpu_kernels.describe(cpu_kernels.int8_kernels(768, ["torch"], training=False)) == "torch"
     block_times["int8"] = 0.5
-    assert cpu_kernels.describe(cpu_kernels.int8_kernels(768, ["torch"])) == later_choice
+    assert cpu_kernels.describe(cpu_kernels.int8_kernels(768, ["torch"], training=False)) == later_choice
 
 
 def test_bfloat16_is_not_chosen_when_onednn_may_not_use_its_instructions(monkeypatch):

@@ -14,6 +14,7 @@ from freezeframe.torch_internals import int8_linear, pack_int8
 
 _ROTATED_CHANNELS = 16  # More cost time, and gain almost no accuracy.
 _WEIGHT_LEVELS = 127
+_TINY = 1e-30  # It stands for the largest of a row of zeros. Gradients can be nearly so small.
 
 
 @lru_cache(maxsize=None)
@@ -41,8 +42,16 @@ def _quantize(rows: Tensor, levels: int) -> tuple[Tensor, Tensor]:
     rows = _rotate(rows)
     largest = torch.maximum(rows.amax(dim=1, keepdim=True), -rows.amin(dim=1, keepdim=True))
     top = levels * (1 - torch.finfo(rows.dtype).eps)  # Rounding in bfloat16 must not pass the last level.
-    factor = (top / largest.float().clamp_(min=1e-30)).to(rows.dtype)
+    factor = (top / largest.float().clamp_(min=_TINY)).to(rows.dtype)
     return rows.mul_(factor).round_().to(torch.int8), 1 / factor.float()
+
+
+def _quantize_columns(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """`_quantize` of its transpose. Transposing the floats first would take three times as long."""
+    size = math.gcd(len(weight), _ROTATED_CHANNELS)
+    rotated = (_hadamard(size) @ weight.unflatten(0, (-1, size))).flatten(0, 1)
+    factor = _WEIGHT_LEVELS / rotated.abs().amax(dim=0).clamp_(min=_TINY)
+    return rotated.mul_(factor).round_().to(torch.int8).T.contiguous(), 1 / factor
 
 
 class _PackedWeight(NamedTuple):
@@ -50,8 +59,8 @@ class _PackedWeight(NamedTuple):
     scales: Tensor  # (outputs,)
 
     @classmethod
-    def of(cls, weight: Tensor) -> _PackedWeight:
-        values, scales = _quantize(weight, _WEIGHT_LEVELS)
+    def of(cls, weight: Tensor, transposed: bool = False) -> _PackedWeight:
+        values, scales = _quantize_columns(weight) if transposed else _quantize(weight, _WEIGHT_LEVELS)
         return cls(pack_int8(values), scales.flatten())
 
     def linear(self, x: Tensor, bias: Tensor | None, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -101,7 +110,7 @@ class Int8Linear:
     def packed(self, weight: Tensor, transposed: bool = False) -> _PackedWeight:
         key = (weight.data_ptr(), weight.shape, transposed)
         if key not in self._weights:
-            self._weights[key] = _PackedWeight.of(weight.T if transposed else weight)
+            self._weights[key] = _PackedWeight.of(weight, transposed)
         return self._weights[key]
 
 
@@ -119,7 +128,7 @@ class Int8TrainingLinear(Int8Linear):
     def packed(self, weight: Tensor, transposed: bool = False) -> _PackedWeight:
         """Only frozen weights are kept."""
         if weight.requires_grad:
-            return _PackedWeight.of(weight.detach().T if transposed else weight.detach())
+            return _PackedWeight.of(weight.detach(), transposed)
         return super().packed(weight, transposed)
 
 
