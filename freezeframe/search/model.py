@@ -33,7 +33,8 @@ def query_embedder(index: Path, manifest: IndexManifest, moved_to: str | None, m
     except ValidationError:
         raise StorageError(f"The settings in {index / NAME} are damaged. Index with --overwrite.") from None
     try:
-        model = build_model(asked, mapped=True)
+        # The hub's cache never changes a file. A user may copy over one of theirs while a server has it open.
+        model = build_model(asked, mapped=is_on_hub(name))
     except ModelError as error:
         raise ModelError(f"{error} If the index's model has moved, pass --model.") from None
     embedder = Embedder(model, backend, settings, DataSettings())
