@@ -47,7 +47,7 @@ def _quantize(rows: Tensor, levels: int) -> tuple[Tensor, Tensor]:
 
 
 def _quantize_columns(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """`_quantize` of its transpose. Transposing the floats first would take three times as long."""
+    """`_quantize` of its transpose. Transposing the floats first would take half as long again."""
     size = math.gcd(len(weight), _ROTATED_CHANNELS)
     rotated = (_hadamard(size) @ weight.unflatten(0, (-1, size))).flatten(0, 1)
     factor = _WEIGHT_LEVELS / rotated.abs().amax(dim=0).clamp_(min=_TINY)

@@ -53,10 +53,10 @@ def require_shardable(config: TrainConfig, backend: Backend) -> None:
     if torch.__version__ < "2.8":
         raise ConfigError(f"train.fsdp needs torch 2.8 or later, not {torch.__version__}.")
     train, scoring = config.train, config.eval
+    precision = backend.device.resolve_precision("auto" if train.precision == "fast" else train.precision, 0)
     conflicts = {
         "train.compile": train.compile,
-        "float16 (train.precision)": backend.device.resolve_precision(train.precision.replace("fast", "auto"), 0)
-        == "fp16",
+        "float16 (train.precision)": precision == "fp16",
         f"eval.precision={scoring.precision}, which keeps whole weights": scoring.precision in ("int8", "fast"),
         "eval.sizes": bool(scoring.sizes),
         "a sweep of eval.frames": bool(scoring.swept_frames),
