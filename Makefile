@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadgroup
 
 # Tested versions exist for Python 3.8 and for 3.11 onwards; in between, pip chooses.
 MINOR := $(shell $(PYTHON) -c 'import sys; print(sys.version_info[1])')
@@ -9,7 +10,7 @@ PINS := $(if $(filter 8,$(MINOR)),-r requirements-ipu.txt,$(if $(filter 9 10,$(M
 # An environment that is shared between checkouts must point at this one.
 STAMP := $(VENV)/.installed-$(shell echo '$(CURDIR)' | cksum | cut -d' ' -f1)
 
-.PHONY: demo install test test-real gpu-check lint docs
+.PHONY: demo install test test-long test-real gpu-check lint docs
 
 demo: $(STAMP)
 	$(BIN)/freezeframe train demo --overwrite
@@ -20,7 +21,11 @@ demo: $(STAMP)
 install: $(STAMP)
 
 test: $(STAMP)-test
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
+	$(PYTEST) -m 'not (long or hub or shared or ipu)' $(ARGS)
+
+# Random histories, kills and fuzzing, and the further cases of what `make test` checks once.
+test-long: $(STAMP)-test
+	$(PYTEST) -m 'long and not (hub or shared or ipu)' $(ARGS)
 
 # These download pretrained models, or read real clips from ../shared.
 test-real: $(STAMP)-test

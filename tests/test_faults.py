@@ -48,6 +48,7 @@ def assert_same_run(run, whole):
     assert not list(run.rglob("*.partial"))
 
 
+@pytest.mark.long
 def test_twenty_random_kills_resume_to_the_weights_of_an_unbroken_run(clips):
     settings, rng = {"train.epochs": 8, "train.checkpoint_every": 1, "data.workers": 1}, random.Random(0)
     for _ in range(20):

@@ -30,6 +30,8 @@ from tests import interface, test_compat, test_tables, videos
 from tests.test_released import RELEASED
 from tests.test_tables import COCO, COLUMNS, RECORDS, ROWS, delimited, rows_in
 
+pytestmark = pytest.mark.long
+
 NUMBERS = count()
 SIGNS = [*"\0\t\r\n\"',;|\\/~$&*!%?:-[]{}<>#", "\ufeff", "é", "1e999", "!!int ", "!!bool ", "!!set ", "<<: ", "\\ud800"]
 PIECES = st.sampled_from(SIGNS).map(str.encode) | st.binary(max_size=3)

@@ -140,6 +140,7 @@ def change_at_random(rng, new_seed):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("LIBRARY_SEEDS", 2))))
+@pytest.mark.long
 def test_any_history_ends_as_a_fresh_one_and_embeds_nothing_twice(target, seed):
     rng = random.Random(seed)
     counts = Counter()
@@ -201,6 +202,7 @@ def change_subtitles_at_random(rng, new_seed):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("LIBRARY_SEEDS", 1))))
+@pytest.mark.long
 def test_any_history_ends_with_a_fresh_indexs_words_and_reads_nothing_twice(trained, seed):
     rng, counts, kills = random.Random(seed), Counter(), 0
     Path("unmounted").mkdir()

@@ -172,6 +172,7 @@ def job_file(table):
     return "job.yaml"
 
 
+@pytest.mark.long
 def test_random_kills_give_the_same_rows_each_once(table, trained):
     command, rng = [sys.executable, "-c", SLOWLY, "preprocess", job_file(table), "--out", "store"], random.Random(0)
     for _ in range(3):
