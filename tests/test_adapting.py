@@ -93,6 +93,7 @@ def test_the_loss_with_hard_negatives_equals_it_written_out():
 
 
 @pytest.mark.parametrize("way", ["GradCache", "IPU", "two ranks"])
+@pytest.mark.long
 def test_lora_and_both_kinds_of_hard_negatives_train_alike_everywhere(trained, with_negatives, way, request):
     common = {"model.lora.rank": 2, "train.mine_negatives": 2, "train.batch_size": 4}
     adapt(trained, with_negatives, PLAIN, common)

@@ -53,6 +53,7 @@ def test_a_device_that_does_not_replay_its_dropout_fails(rack, monkeypatch):
 
 
 @pytest.mark.parametrize("check", ["steps", "embeddings", "replay"])
+@pytest.mark.long
 def test_nan_passes_no_check(rack, check):
     stage = next(stage for stage in survey().stages if stage.name == "GradCache on IPUs")
     examination = checks.Examination(stage)
@@ -63,6 +64,7 @@ def test_nan_passes_no_check(rack, check):
         examination.run(check)
 
 
+@pytest.mark.long
 def test_each_check_can_fail(monkeypatch):
     real_train, real_encode = TorchLearner.train, TorchRuntime.encode_video
 

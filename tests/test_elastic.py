@@ -137,6 +137,7 @@ def test_sharded_ranks_equal_one_process_hold_half_and_share_its_checkpoints(cli
 
 @needs_fsdp
 @libraries.needs_current
+@pytest.mark.long
 def test_other_libraries_models_train_sharded(clips):
     cases = {}
     for make, lora in ((libraries.videoprism, None), (libraries.qwen_vl, {"rank": 2})):

@@ -187,6 +187,7 @@ main(sys.argv[1:])
 """
 
 
+@pytest.mark.long
 def test_two_ranks_that_are_killed_and_run_again_embed_every_clip_once(table, trained):
     for name in names_in(table):
         for copy in range(5):

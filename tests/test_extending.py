@@ -72,6 +72,7 @@ def test_grad_cache_equals_one_large_batch(clips, device):
 
 
 @pytest.mark.parametrize("grad_cache", [False, True])
+@pytest.mark.long
 def test_two_ranks_equal_one_through_entry_points(clips, installed, grad_cache, two_devices):
     tiny.train(clips, PLAIN, {**EXTERNAL, "train.batch_size": 8})
     Path("job.yaml").write_text(yaml.safe_dump(tiny.config(clips, RUN)))

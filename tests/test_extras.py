@@ -48,6 +48,7 @@ def rows(table):
     return rows
 
 
+@pytest.mark.long
 def test_grad_cache_and_two_ranks_equal_one_batch(table, rows, two_devices):
     tiny.train(table, PLAIN, {**WEIGHTED, "train.batch_size": 8})
     cached = {**WEIGHTED, "train.batch_size": 2, "train.cache_embeddings": True}

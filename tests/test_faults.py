@@ -326,6 +326,7 @@ def test_little_shared_memory_changes_no_step(clips, monkeypatch, capsys, free, 
     assert_same_run(RUN, Path("whole"))
 
 
+@pytest.mark.long
 def test_a_dev_shm_that_is_smaller_than_a_batch(clips):
     mounted = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=2m tmpfs /dev/shm && exec "$@"', "sh"]
     if not shutil.which("unshare") or subprocess.run([*mounted, "true"], capture_output=True).returncode:

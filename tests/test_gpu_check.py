@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from scripts import gpu_check
 from scripts.gpu_check import Step
@@ -86,10 +87,23 @@ def test_it_collects_the_tests_of_devices_and_not_those_that_need_a_browser_or_a
 
 
 def test_those_tests_are_collected_without_the_packages_that_it_does_not_ask_for():
-    required = {Requirement(line).name for line in metadata.requires("freezeframe") if "extra ==" not in line}
-    absent = [name.replace("-", "_") for name in required - {*gpu_check.PACKAGES, "fsspec", "eval_type_backport"}]
+    required = [Requirement(line).name for line in metadata.requires("freezeframe") if "extra ==" not in line]
+    present = map(canonicalize_name, [*gpu_check.PACKAGES, "fsspec", "eval_type_backport"])
+    absent = [name.replace("-", "_") for name in set(map(canonicalize_name, required)).difference(present)]
     assert "pysubs2" in absent
     program = f"import sys, pytest; sys.modules.update(dict.fromkeys({absent})); sys.exit(pytest.main(sys.argv[1:]))"
-    command = [sys.executable, "-c", program, "--collect-only", "-q", "-m", "cuda", *gpu_check.device_test_files()]
-    collected = subprocess.run(command, cwd=gpu_check.CHECKOUT, capture_output=True, text=True)
-    assert collected.returncode == 0, collected.stdout
+    command = [
+        sys.executable,
+        "-c",
+        program,
+        "--collect-only",
+        "-q",
+        "-o",
+        "addopts=",
+        "-m",
+        "cuda",
+        *gpu_check.device_test_files(),
+    ]
+    variables = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}  # Plugins look at every module.
+    collected = subprocess.run(command, cwd=gpu_check.CHECKOUT, env=variables, capture_output=True, text=True)
+    assert collected.returncode == 0, collected.stdout + collected.stderr

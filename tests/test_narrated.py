@@ -105,6 +105,7 @@ def test_peoples_captions_are_never_left_out(narrated, block_settings, clips):
     assert len({path for path in trained if path.parent == clips.parent}) == 24
 
 
+@pytest.mark.long
 def test_two_ranks_leave_out_the_same(narrated, block_settings):
     overrides = [f"{key}={value}" for key, value in settings(narrated, block_settings).items()]
     Path("empty.yaml").write_text("seed: 0")

@@ -348,6 +348,7 @@ def test_an_address_follows_its_content_wherever_it_ranks(browser, trained):
         page.close()
 
 
+@pytest.mark.long
 def test_the_page_follows_a_library_that_changes_under_a_warm_cache(browser, trained, tmp_path):
     def write_clip(first):
         videos.write(tmp_path / "library/a.mp4", map(videos.numbered, range(first, first + 30)))

@@ -52,6 +52,7 @@ def unbroken(shards, tmp_path_factory):
     return folder
 
 
+@pytest.mark.long
 def test_remote_shards_give_the_local_weights_across_a_kill_while_requests_fail(s3, shards, unbroken, monkeypatch):
     monkeypatch.setenv("FREEZEFRAME_CACHE_GB", "0.00005")
     train = partial(tiny.train, s3.put(shards, f"{s3.url}/data"), f"{s3.url}/run", {**RUN, "data.workers": 2})
@@ -170,6 +171,7 @@ main(sys.argv[1:])
 """
 
 
+@pytest.mark.long
 def test_two_ranks_with_no_shared_disk_resume_one_processs_run(s3, shards):
     settings, url = {**RUN, "train.eps": 1e-3}, f"{s3.url}/run"
     tiny.train(s3.put(shards, f"{s3.url}/data"), url, {**settings, "train.max_steps": 3})

@@ -78,6 +78,7 @@ main(sys.argv[1:])
 """
 
 
+@pytest.mark.long
 def test_a_restart_after_a_lost_worker_carries_on(clips):
     Path("worker.py").write_text(LOSES_A_WORKER)
     done = torchrun("train", job(clips, {"train.batch_size": 2}), "--overwrite", restarts=1, program=["worker.py"])
@@ -107,6 +108,7 @@ main(sys.argv[1:])
 """
 
 
+@pytest.mark.long
 def test_a_rank_that_fails_ends_the_job_with_its_own_error(clips):
     Path("worker.py").write_text(FAILS_AS_UNDER_NCCL)
     done = torchrun("train", job(clips, {"train.batch_size": 2}), program=["worker.py"], status=1)
@@ -133,6 +135,7 @@ def two_hosts():
             subprocess.run(["ip", "netns", "delete", name])
 
 
+@pytest.mark.long
 def test_two_nodes_give_one_processs_weights(two_hosts, clips):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master_addr=192.0.2.1"]
     command = ["-m", "freezeframe", "train", job(clips, {"train.batch_size": 2})]
@@ -155,6 +158,7 @@ def test_two_nodes_give_one_processs_weights(two_hosts, clips):
     assert_same(last_weights(RUN), last_weights(ONE), atol=2e-5)
 
 
+@pytest.mark.long
 def test_two_ranks_cross_validate_as_one_does(block_settings):
     settings = {**block_settings, "train.eps": 1e-3, "train.lr": 3e-4, "train.epochs": 8}
     arguments = [f"{key}={value}" for key, value in settings.items()]

@@ -91,6 +91,7 @@ def test_grad_cache_with_checkpointing_equals_one_batch(make, method, config, de
     assert_same(last_weights("cached"), last_weights("one"), atol=2e-5)
 
 
+@pytest.mark.long
 def test_two_ranks_equal_one(config):
     cases = {f"{make.__name__}-{method}": (make, METHODS[method]) for make in MODELS for method in METHODS}
     runs = [(config(make, f"two/{name}", batch_size=2), changes) for name, (make, changes) in cases.items()]
