@@ -84,7 +84,9 @@ def kind_of(source: Source) -> str:
     path = user_path(source.path)
     if not path.is_dir():
         for known, kind in _kinds.items():
-            if kind.detect_file is not None and kind.detect_file(path):
+            # A file whose columns are both named is meant as a table, whichever benchmark's name it has.
+            is_meant_as_table = source.video_column and source.caption_column and "video_column" not in kind.options
+            if kind.detect_file is not None and kind.detect_file(path) and not is_meant_as_table:
                 return known
     if path.is_file():
         return "table"
