@@ -33,7 +33,7 @@ from freezeframe.models.revisions import is_on_hub, split_revision
 from freezeframe.runs.folder import run_of
 from freezeframe.runs.history import history_of
 from freezeframe.runs.remote import local_model, shown_name
-from freezeframe.storage.cues import INDEX_MANIFEST
+from freezeframe.storage.cues import is_index_folder
 
 if TYPE_CHECKING:
     from freezeframe.evaluation.scoring import Evaluation, MomentEvaluation, Scored
@@ -90,7 +90,7 @@ def is_saved(model: Any) -> bool:
 
 
 def is_index(model: Any) -> bool:
-    return isinstance(model, (str, os.PathLike)) and (expand(model) / INDEX_MANIFEST).is_file()
+    return isinstance(model, (str, os.PathLike)) and is_index_folder(expand(model))
 
 
 def scoring_config(model: Any, overrides: Overrides) -> RunConfig:

@@ -392,9 +392,10 @@ def _unsettled_entries(
     counts = Counter(key for key, _ in every_id)
     settled = {key for key, digest in every_id if digest and digest_of.get(key) == digest and counts[key] == 1}
     wanted = {digest for key, digest in digest_of.items() if key not in settled}
-    spare = {digest for key, digest in every_id if key not in settled}
+    unsettled = [row_id for row_id in every_id if row_id.key not in settled]
+    spare = {row_id.digest for row_id in unsettled}
     # Earlier format versions name a content otherwise, so any entry may turn out to be related.
-    is_earlier = any(":" in digest for digest in spare) or any(
+    is_earlier = any(row_id.is_version_1 for row_id in unsettled) or any(
         file.fingerprint in spare for file in (listing or {}).values() if file.fingerprint != file.digest
     )
     related = wanted | spare

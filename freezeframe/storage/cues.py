@@ -12,6 +12,10 @@ INDEX_MANIFEST = "index.json"
 SUBTITLES, SPEECH = "subtitles", "speech"  # Each is a signal, and the folder of its table.
 
 
+def is_index_folder(folder: Path) -> bool:
+    return (folder / INDEX_MANIFEST).is_file()
+
+
 def keys_with_subtitles(index: Path) -> set[str]:
     """Those of the videos whose subtitles stand in for their speech."""
     parts = (read_shard(shard)[0] for shard in shards_in(index / SUBTITLES))

@@ -27,7 +27,7 @@ from freezeframe.datasets.settings import Source, Split
 from freezeframe.datasets.sources.table import left_out
 from freezeframe.media.reading import Reader
 from freezeframe.media.subtitles import Sidecars, subtitles_of
-from freezeframe.storage.cues import INDEX_MANIFEST, SPEECH, SUBTITLES, keys_with_subtitles, tracks_in
+from freezeframe.storage.cues import INDEX_MANIFEST, SPEECH, SUBTITLES, is_index_folder, keys_with_subtitles, tracks_in
 from freezeframe.storage.listing import read_listing
 
 # A single cue is often half a sentence, and what it speaks of is shown a little before or after it.
@@ -87,7 +87,7 @@ def _fitted(segment: Cue, duration: float) -> Cue:
 
 
 def _is_narrated(root: Path) -> bool:
-    if (root / INDEX_MANIFEST).is_file():
+    if is_index_folder(root):
         return True
     videos = (f"{folder}/{name}" for folder, _, names in walk(root) for name in names if _is_video(name))
     sidecars, first = Sidecars(), list(islice(videos, _VIDEOS_PROBED))
@@ -110,7 +110,7 @@ def open_narrated(source: Source, split: Split) -> Catalogue | None:
     if split != "train":
         return None
     root, name = user_path(source.path).resolve(), f"{source.path} (model-labelled)"
-    is_index = (root / INDEX_MANIFEST).is_file()
+    is_index = is_index_folder(root)
     videos = list(_in_index(root) if is_index else _in_folder(root, source.encoding))
     lost = left_out(name, "file(s) cannot be used", [fault for video in videos for fault in video.faults])
     rows = [
