@@ -430,3 +430,10 @@ def test_the_real_annotations_give_the_standard_sizes(name):
         assert test.lost == ()
     for split in ("train", "val"):
         assert (part := open_split(source, split)) is None or set(part.files[0].to_pylist()).isdisjoint(paths)
+
+
+@pytest.mark.parametrize("column", [{"caption_column": "desc"}, {"video_column": "vid_name"}])
+def test_a_benchmarks_file_with_a_named_column_is_a_table(column):
+    Path("tvr_val_release.jsonl").write_text("{}")
+    assert kind_of(Source(path="tvr_val_release.jsonl")) == "tvr"
+    assert kind_of(Source(path="tvr_val_release.jsonl", **column)) == "table"

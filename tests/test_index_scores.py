@@ -54,7 +54,8 @@ def test_only_the_datas_videos_are_searched_and_none_may_be_missing(folder):
     table = videos.write_table(Path("b.csv"), [*rows, (str(videos.write(Path("new.mp4").absolute(), 5)), "new")])
     with pytest.raises(DataError, match=r"new\.mp4.*not in the index"):
         freezeframe.evaluate(folder / "index", table)
-    assert len(freezeframe.evaluate(folder / "index", table, ["eval.max_skipped=0.5"])["skipped"]) == 1
+    for section in ("eval", "data"):
+        assert len(freezeframe.evaluate(folder / "index", table, [f"{section}.max_skipped=0.5"])["skipped"]) == 1
 
 
 @pytest.mark.parametrize("setting", ["index.window=2", "eval.rescore=bank", "model.num_frames=2"])

@@ -103,7 +103,12 @@ def scoring_config(model: Any, overrides: Overrides) -> RunConfig:
         raise ConfigError(f"A model is a path, or has encode_text and encode_video; {model!r:.80} is neither.")
     if config.model.model_fields_set and (is_saved(model) or not is_named):
         raise ConfigError("model settings apply when a model is loaded. Pass them to load, or give the model's path.")
-    if config.eval.max_skipped is None and config.data.max_skipped is not None:  # Here, only a score can skip clips.
+    return _with_max_skipped(config)
+
+
+def _with_max_skipped(config: RunConfig) -> RunConfig:
+    """In `eval`, only a score can skip clips, so that is what `data.max_skipped` means."""
+    if config.eval.max_skipped is None and config.data.max_skipped is not None:
         settings = config.eval.model_copy(update={"max_skipped": config.data.max_skipped})
         return config.model_copy(update={"eval": settings})
     return config
@@ -115,7 +120,7 @@ def _config_for_index(overrides: Overrides) -> RunConfig:
     fixed = {f"{name}.{key}" for name, keys in given.items() for key in keys} - {"eval.rerank", "eval.max_skipped"}
     if fixed:
         raise ConfigError(f"An index is scored as it was made and is searched, so {min(fixed)} would have no effect.")
-    return config
+    return _with_max_skipped(config)
 
 
 def open_scored_data(data: str | os.PathLike[str], config: RunConfig, reads_files: bool) -> ScoredData:

@@ -20,6 +20,7 @@ from freezeframe.media.frames import MEDIA_SUFFIXES
 Opener = Callable[[Source, Split], Optional[Catalogue]]
 PLUGIN_GROUP = "freezeframe.datasets"
 _COMMON_OPTIONS = {"kind", "split", "subsample", "queries", "allow_urls"}
+_COLUMN_OPTIONS = frozenset({"video_column", "caption_column", "group_column"})
 # A folder of any kind may also pass for one of these, so they are tried last.
 _GENERAL_KINDS = ("table", "folder", "narrated")
 # Where one of these is not read, the data is still what the path names. All others would have chosen it.
@@ -84,8 +85,8 @@ def kind_of(source: Source) -> str:
     path = user_path(source.path)
     if not path.is_dir():
         for known, kind in _kinds.items():
-            # A file whose columns are both named is meant as a table, whichever benchmark's name it has.
-            is_meant_as_table = source.video_column and source.caption_column and "video_column" not in kind.options
+            # A file with a named column is meant as a table, whichever benchmark's name it has.
+            is_meant_as_table = any(getattr(source, name) for name in _COLUMN_OPTIONS - kind.options)
             if kind.detect_file is not None and kind.detect_file(path) and not is_meant_as_table:
                 return known
     if path.is_file():
