@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 import freezeframe
 from benchmarks.timing import Call, all_apart, in_turn, print_ratios
+from freezeframe.backends.openvino_runtime import import_openvino
 from freezeframe.core.host import cores, has_bf16, kept_heap
 from freezeframe.datasets import Source
 from freezeframe.datasets.opening import open_first
@@ -96,8 +97,8 @@ def onnx_runtime_int8(path: Path) -> Iterator[Embed]:
 @contextmanager
 def openvino_int8(path: Path, calibration: np.ndarray) -> Iterator[Embed]:
     """NNCF's post-training quantization, with its preset for transformers."""
+    openvino = import_openvino()  # That also keeps NNCF from reporting its use.
     import nncf
-    import openvino
 
     core = openvino.Core()
     frames = nncf.Dataset(list(pixels_of(calibration)[:, None]))
@@ -109,8 +110,11 @@ def openvino_int8(path: Path, calibration: np.ndarray) -> Iterator[Embed]:
 
 
 @contextmanager
-def ours(precision: str) -> Iterator[Embed]:
-    model = freezeframe.load(MODEL, {"backend": "cpu", "eval.precision": precision}).embedder
+def ours(way: str) -> Iterator[Embed]:
+    """A precision, or `PRECISION:RUNTIME`."""
+    precision, _, runtime = way.partition(":")
+    settings = {"backend": "cpu", "eval.precision": precision, "eval.runtime": runtime or None}
+    model = freezeframe.load(MODEL, settings).embedder
 
     def embed(inputs: np.ndarray | list[str]) -> np.ndarray:
         if isinstance(inputs, list):
@@ -140,7 +144,7 @@ def compare(makers: dict[str, tuple[Any, ...]], inputs: Any, rounds: int, unit: 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("table")
-    parser.add_argument("--precisions", nargs="+", default=["fp32", "int8", "fast"])
+    parser.add_argument("--precisions", nargs="+", default=["fp32", "int8", "fast"], help="Or fast:torch.")
     parser.add_argument("--peers", action="store_true", help="Also time ONNX Runtime's and OpenVINO's int8.")
     parser.add_argument("--clips", type=int, default=4)
     parser.add_argument("--rounds", type=int, default=5)

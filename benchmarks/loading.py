@@ -12,7 +12,8 @@ import argparse
 import itertools
 import os
 import tempfile
-from typing import Callable
+from functools import partial
+from typing import Any, Callable
 
 import decord
 import numpy as np
@@ -24,7 +25,9 @@ from torchvision.transforms import v2
 from benchmarks.timing import in_turn, print_ratios
 from freezeframe import load, make_stores
 from freezeframe.datasets import Catalogue, Source
+from freezeframe.datasets.catalogue import FrameSource
 from freezeframe.datasets.clips import ClipDataset, TrainingSamples
+from freezeframe.datasets.frame_cache import DiskFrames, automatic_count, frame_folder
 from freezeframe.datasets.inputs import DecodedVideo, TokenizedText, read_clip
 from freezeframe.datasets.loader import SampleKey
 from freezeframe.datasets.opening import open_first
@@ -35,7 +38,7 @@ from freezeframe.media.frames import Shortcuts, random_positions
 from freezeframe.media.reading import Reader
 from freezeframe.models.tokenizer import Tokenizer, word_tokenizer
 
-FRAMES, SIZE = 4, 224
+FRAMES, SIZE, EPOCHS = 4, 224, 10
 SCORED_CLIPS, SCORED_CAPTIONS = 100, 5
 SHORTCUTS = {
     "from the files": Shortcuts(),
@@ -47,7 +50,7 @@ SHORTCUTS = {
 }
 
 
-def with_torchcodec(catalogue: Catalogue, seek_mode: str) -> Callable[[], object]:
+def with_torchcodec(catalogue: Catalogue, seek_mode: Any) -> Callable[[], object]:
     """With torchvision's transforms on bytes, as torchcodec advises. Like ours, it leaves normalising to the device."""
     transform = v2.Compose([v2.RandomResizedCrop(SIZE, scale=(0.5, 1.0)), v2.RandomHorizontalFlip()])
     rng = np.random.default_rng(0)
@@ -80,10 +83,10 @@ def with_decord(catalogue: Catalogue) -> Callable[[], object]:
     return epoch
 
 
-def ours(catalogue: Catalogue, shortcuts: Shortcuts | None = None) -> Callable[[], object]:
+def ours(catalogue: Catalogue, files: FrameSource) -> Callable[[], object]:
     """The trainer's own samples, captions included. They stay bytes: the device normalises them."""
     tokenizer = Tokenizer(word_tokenizer(catalogue.captions.to_pylist()), 0, 36)
-    decoded = DecodedVideo(Reader(shortcuts=shortcuts), TrainTransform(SIZE, Augment()))
+    decoded = DecodedVideo(files, TrainTransform(SIZE, Augment()))
     samples = TrainingSamples(ClipDataset(catalogue, decoded, TokenizedText(tokenizer)))
     epochs = itertools.count()
 
@@ -94,6 +97,19 @@ def ours(catalogue: Catalogue, shortcuts: Shortcuts | None = None) -> Callable[[
                 raise RuntimeError(f"{catalogue.path(video)} cannot be read")
 
     return epoch
+
+
+def repeat(epoch: Callable[[], object]) -> None:
+    for _ in range(EPOCHS):
+        epoch()
+
+
+def with_frame_cache(catalogue: Catalogue) -> None:
+    """As a run does by default, from an empty cache to its removal."""
+    with frame_folder("benchmark") as folder:
+        cache = DiskFrames(Reader(), automatic_count(FRAMES), folder)
+        cache.plan(catalogue, TrainTransform(SIZE, Augment()).decode_side)
+        repeat(ours(catalogue, cache))
 
 
 def print_accuracy(catalogue: Catalogue) -> None:
@@ -130,10 +146,15 @@ def main() -> None:
             "torchcodec, approximate seeks": with_torchcodec(files, "approximate"),
             "torchcodec, exact seeks": with_torchcodec(files, "exact"),
             "decord, float transforms": with_decord(files),
-            **{name: ours(files, shortcuts) for name, shortcuts in SHORTCUTS.items()},
-            "from a store": ours(stored),
+            **{name: ours(files, Reader(shortcuts=shortcuts)) for name, shortcuts in SHORTCUTS.items()},
+            "from a store": ours(stored, Reader()),
         }
         print_ratios(in_turn(rivals, arguments.rounds, untimed=1), len(files))
+        runs = {
+            f"torchcodec, {EPOCHS} epochs": partial(repeat, with_torchcodec(files, "approximate")),
+            f"from the files through the frame cache, {EPOCHS} epochs": partial(with_frame_cache, files),
+        }
+        print_ratios(in_turn(runs, arguments.rounds, untimed=0), EPOCHS * len(files))
 
 
 if __name__ == "__main__":

@@ -21,6 +21,11 @@ from freezeframe.core.clips import ClipRef
 from freezeframe.media.reading import Reader
 
 CUE_SECONDS, MOST_CUES = 5, 3
+# Training sees both frames, and no reranker adds a gain of its own to that of the narration.
+HEADS_ALONE = {
+    **{"model.num_frames": 2, "train.frames": 2, "data.cached_frames": None, "data.captions_per_clip": 3},
+    **{"model.query_scoring": False, "train.centre_heads": 0.7},
+}
 
 
 def narrate(msrvtt: Path, folder: Path) -> set[tuple[str, str]]:
@@ -49,7 +54,7 @@ def main() -> None:
     data = {"data.train": str(arguments.work / "videos"), "data.test": str(arguments.msrvtt / "val.csv")}
     for name, changes in {"all": {"data.relatedness": 0}, "filtered": {}}.items():
         output = arguments.work / name
-        settings = {**data, **changes, "data.holdout": 0, "model.num_frames": 2, "output": str(output)}
+        settings = {**data, **changes, **HEADS_ALONE, "data.holdout": 0, "output": str(output)}
         results = freezeframe.train("finetune-fast", settings)
         rows = [row for row in pq.read_table(output / "splits.parquet").to_pylist() if row["split"] == "train"]
         share = mean((Path(ClipRef.from_key(row["video"]).path).name, row["caption"]) in related for row in rows)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import csv
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 import torch
@@ -14,30 +16,44 @@ from torch import Tensor
 from torchcodec.decoders import VideoDecoder
 from torchvision.transforms import v2
 
+from benchmarks.tuning_step import with_adapters
+
 MODEL, FRAMES, SIZE, TOKENS = "google/siglip2-base-patch16-224", 4, 224, 64
-BATCH, LEARNING_RATE, TEMPERATURE = 8, 3e-6, 0.02
+BATCH, LEARNING_RATE, LORA_LEARNING_RATE, TEMPERATURE = 8, 3e-6, 1e-4, 0.02
 
 
 def captions_by_video(table: Path) -> dict[Path, list[str]]:
+    """The videos are in `videos`, beside the table."""
     captions = defaultdict(list)
+    folder = table.parent / "videos"
     with table.open(newline="") as file:
         for row in csv.DictReader(file):
-            captions[table.parent / row["video"]].append(row["caption"].lower())
+            captions[folder / Path(row["video"]).name].append(row["caption"].lower())
     return captions
 
 
 class PlainTrainer:
-    def __init__(self, train: Path, val: Path) -> None:
+    def __init__(self, train: Path, val: Path, lora: bool = False, bf16: bool = False) -> None:
+        """It trains every weight, or with `lora` the adapters that `own-clips-fast` does."""
         torch.manual_seed(0)
+        self._arithmetic = partial(torch.autocast, "cpu", torch.bfloat16, enabled=bf16)
         self._train, self._val = captions_by_video(train), captions_by_video(val)
         self._model = transformers.AutoModel.from_pretrained(MODEL)
         self._tokenize = transformers.AutoTokenizer.from_pretrained(MODEL)
-        self._optimizer = torch.optim.AdamW(self._model.parameters(), lr=LEARNING_RATE)
+        if lora:
+            self._model = with_adapters(self._model, blocks=2)
+        weights = [weight for weight in self._model.parameters() if weight.requires_grad]
+        self._optimizer = torch.optim.AdamW(
+            weights, lr=LORA_LEARNING_RATE if lora else LEARNING_RATE, fused=bf16 or None
+        )
+        self.steps_per_epoch = len(self._train) // BATCH
+        self.val_clips = len(self._val)
 
-    def train_epoch(self) -> None:
+    def train(self, steps: int) -> None:
+        """An epoch's at most."""
         self._model.train()
         videos = list(self._train)
-        for indices in torch.randperm(len(videos)).split(BATCH)[: len(videos) // BATCH]:
+        for indices in torch.randperm(len(videos)).split(BATCH)[:steps]:
             batch = [videos[index] for index in indices]
             captions = [self._train[video][torch.randint(len(self._train[video]), ())] for video in batch]
             logits = self._encode_text(captions) @ self._encode_video(batch).T / TEMPERATURE
@@ -47,24 +63,27 @@ class PlainTrainer:
             self._optimizer.zero_grad()
 
     @torch.no_grad()
-    def validate(self) -> float:
-        """Text-to-video R@1."""
+    def validate(self, clips: int) -> tuple[float, float]:
+        """Text-to-video R@1 and R@10, among the first so many clips."""
         self._model.eval()
-        videos = list(self._val)
+        videos = list(self._val)[:clips]
         gallery = torch.cat([self._encode_video(videos[at : at + BATCH]) for at in range(0, len(videos), BATCH)])
-        found = [
-            (self._encode_text(captions) @ gallery.T).argmax(dim=1) == number
-            for number, captions in enumerate(self._val.values())
-        ]
-        return 100 * torch.cat(found).float().mean().item()
+        ranks = []
+        for number, video in enumerate(videos):
+            scores = self._encode_text(self._val[video]) @ gallery.T
+            ranks += (scores > scores[:, number, None]).sum(dim=1).tolist()
+        return 100 * mean(rank < 1 for rank in ranks), 100 * mean(rank < 10 for rank in ranks)
 
     def _encode_text(self, captions: list[str]) -> Tensor:
         tokens = self._tokenize(captions, padding="max_length", max_length=TOKENS, truncation=True, return_tensors="pt")
-        return F.normalize(self._model.text_model(tokens.input_ids).pooler_output)
+        with self._arithmetic():
+            vectors = self._model.text_model(tokens.input_ids).pooler_output
+        return F.normalize(vectors.float())
 
     def _encode_video(self, videos: list[Path]) -> Tensor:
         pixels = torch.cat([self._frames(video) for video in videos]) / 127.5 - 1
-        vectors = F.normalize(self._model.vision_model(pixels).pooler_output)
+        with self._arithmetic():
+            vectors = F.normalize(self._model.vision_model(pixels).pooler_output.float())
         return F.normalize(vectors.unflatten(0, (-1, FRAMES)).mean(dim=1))
 
     def _frames(self, video: Path) -> Tensor:

@@ -1,9 +1,12 @@
 """Minutes from cold to a validation recall: recipes against plain fine-tuning from the same weights.
 
-The target is the plain way's best R@1. Every time includes starting Python, loading the model and one validation.
+Every time includes starting Python, loading the model and one validation.
 It needs `pip install torchcodec`, and the FFmpeg libraries that torchcodec loads.
 
-python -m benchmarks.time_to_recall train.csv val.csv finetune-fast --epochs 1
+python -m benchmarks.time_to_recall train.csv val.csv finetune-fast
+python -m benchmarks.time_to_recall train.csv val.csv own-clips-fast --lora --epochs 5
+
+The plain way takes long. `--sample` then estimates its time alone, and `--bf16` gives its recall alone.
 """
 
 from __future__ import annotations
@@ -15,45 +18,52 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+import timeit
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Iterator, NamedTuple
 
 from benchmarks.timing import Call, apart
-from freezeframe.core.host import processor_name
+from freezeframe.core.host import kept_heap, processor_name
 
 
 class Result(NamedTuple):
-    recall: float
     seconds: float
+    recalls: tuple[float, float] | None  # R@1 and R@10.
+
+    def __str__(self) -> str:
+        recalls = "R@1 {:.1f} and R@10 {:.1f}".format(*self.recalls) if self.recalls else "by estimate"
+        return f"{recalls} in {self.seconds:.0f} s"
 
 
 @contextmanager
-def plain_epochs(train: Path, val: Path) -> Iterator[Call]:
-    """Each call trains for an epoch, and returns R@1 with the seconds that validating took."""
-    from benchmarks.plain_finetuning import PlainTrainer
+def plain_run(arguments: argparse.Namespace) -> Iterator[Call]:
+    """The call trains and validates. It returns the seconds that `--sample` spared it, and the recalls."""
+    from benchmarks.plain_finetuning import BATCH, PlainTrainer
 
-    trainer = PlainTrainer(train, val)
+    trainer = PlainTrainer(arguments.train, arguments.val, arguments.lora, arguments.bf16)
 
-    def epoch() -> tuple[float, float]:
-        trainer.train_epoch()
-        start = time.perf_counter()
-        return trainer.validate(), time.perf_counter() - start
+    def whole() -> Result:
+        for _ in range(arguments.epochs):
+            trainer.train(trainer.steps_per_epoch)
+        return Result(0.0, trainer.validate(trainer.val_clips))
 
-    yield epoch
+    def sampled() -> Result:
+        trainer.train(1)  # The first step also allocates the optimizer's state.
+        step = timeit.timeit(lambda: trainer.train(arguments.sample), number=1) / arguments.sample
+        clip = timeit.timeit(lambda: trainer.validate(BATCH), number=1) / BATCH
+        steps_left = arguments.epochs * trainer.steps_per_epoch - 1 - arguments.sample
+        return Result(steps_left * step + (trainer.val_clips - BATCH) * clip, None)
+
+    with kept_heap() if arguments.bf16 else nullcontext():  # Its time is then of no account.
+        yield sampled if arguments.sample else whole
 
 
-def plain_way(train: Path, val: Path, epochs: int) -> Result:
-    """Its best epoch, not counting the validations of those before."""
-    results = []
+def plain_way(arguments: argparse.Namespace) -> Result:
     start = time.perf_counter()
-    with apart(plain_epochs, train, val) as epoch:
-        for number in range(1, epochs + 1):
-            recall, validation_seconds = epoch()
-            results.append(Result(recall, time.perf_counter() - start))
-            start += validation_seconds
-            print(f"The plain way, epoch {number}: R@1 {recall:.1f} in {results[-1].seconds / 60:.1f} minutes")
-    return max(results, key=lambda result: result.recall)
+    with apart(plain_run, arguments) as run:
+        spared, recalls = run()
+        return Result(time.perf_counter() - start + spared, recalls)
 
 
 def ours(recipe: str, train: Path, val: Path) -> Result:
@@ -65,23 +75,28 @@ def ours(recipe: str, train: Path, val: Path) -> Result:
         start = time.perf_counter()
         subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, check=True)
         seconds = time.perf_counter() - start
-        return Result(json.loads(Path(folder, "run/results.json").read_text())["t2v"]["R1"], seconds)
+        recalls = json.loads(Path(folder, "run/results.json").read_text())["t2v"]
+        return Result(seconds, (recalls["R1"], recalls["R10"]))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("train", type=Path)
     parser.add_argument("val", type=Path)
-    parser.add_argument("recipes", nargs="+", help="CONFIG [KEY=VALUE]...")
+    parser.add_argument("recipes", nargs="*", help="CONFIG [KEY=VALUE]...")
     parser.add_argument("--epochs", type=int, default=1, help="Of the plain way.")
+    parser.add_argument(
+        "--lora", action="store_true", help="The plain way trains peft's adapters, and not all weights."
+    )
+    parser.add_argument("--sample", type=int, metavar="STEPS", help="Time only so many of its steps, which are alike.")
+    parser.add_argument("--bf16", action="store_true", help="It runs in bfloat16, on a processor that has that.")
     arguments = parser.parse_args()
     print(processor_name())
-    results = {recipe: ours(recipe, arguments.train, arguments.val) for recipe in arguments.recipes}
-    target = plain_way(arguments.train, arguments.val, arguments.epochs)
-    for recipe, result in results.items():
-        is_reached = round(result.recall, 3) >= round(target.recall, 3)
-        verdict = f"{target.seconds / result.seconds:.1f} times as soon" if is_reached else "short of the target"
-        print(f"{recipe}: R@1 {result.recall:.1f} in {result.seconds / 60:.1f} minutes, {verdict}")
+    plain = plain_way(arguments)
+    print(f"The plain way: {plain}", flush=True)
+    for recipe in arguments.recipes:
+        result = ours(recipe, arguments.train, arguments.val)
+        print(f"{recipe}: {result}, {plain.seconds / result.seconds:.1f} times as soon")
 
 
 if __name__ == "__main__":

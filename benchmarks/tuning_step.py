@@ -20,16 +20,20 @@ MODEL, DEPTH, RANK = "google/siglip2-base-patch16-224", 12, 8
 FRAMES, SIZE, TOKENS = 4, 224, 64
 
 
-@contextmanager
-def with_peft(blocks: int, batch: int) -> Iterator[Call]:
+def with_adapters(model: Any, blocks: int) -> Any:
+    """transformers' SigLIP 2, with peft's adapters on the top so many blocks of each tower."""
     import peft
-    import transformers
 
     top = "|".join(map(str, range(DEPTH - blocks, DEPTH)))
     layers = rf".*encoder\.layers\.({top})\..*(_proj|fc\d)"
-    model = peft.inject_adapter_in_model(
-        peft.LoraConfig(r=RANK, target_modules=layers), transformers.AutoModel.from_pretrained(MODEL)
-    )
+    return peft.inject_adapter_in_model(peft.LoraConfig(r=RANK, target_modules=layers), model)
+
+
+@contextmanager
+def with_peft(blocks: int, batch: int) -> Iterator[Call]:
+    import transformers
+
+    model = with_adapters(transformers.AutoModel.from_pretrained(MODEL), blocks)
     optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], lr=1e-4)
     pixels, tokens = torch.randn(batch * FRAMES, 3, SIZE, SIZE), torch.randint(1000, 30_000, (batch, TOKENS))
 

@@ -16,7 +16,7 @@ from freezeframe.core import host
 from freezeframe.core.errors import ConfigError, StorageError
 from freezeframe.models.architecture import TransformerConfig
 from freezeframe.models.layers import ACTIVATIONS, Block, Kernels
-from freezeframe.models.token_merging import MergedTokens, merge_most_similar, run_with_token_merging
+from freezeframe.models.token_merging import MergedTokens, merge_counts, merge_most_similar, run_with_token_merging
 from freezeframe.runs.folder import RunFolder
 from tests import tiny, videos
 from tests.test_models import gradients
@@ -184,9 +184,10 @@ def test_merging_equal_tokens_changes_nothing(share):
     for parameter in blocks.parameters():
         parameter.normal_(std=0.3, generator=generator)
     x = torch.randn(2, 3, 16, generator=generator)[:, [0, *[1] * 6, *[2] * 13]]
-    merged = run_with_token_merging(blocks, x, share)
+    merged = run_with_token_merging(blocks, merge_counts(20, 2, share), MergedTokens(x))
     assert merged.x.shape[1] == 20 * (1 - share)
-    tiny.assert_same((merged.x * merged.sizes).sum(dim=1), blocks[1](blocks[0](x)).sum(dim=1), atol=1e-4)
+    sizes = merged.sizes if share else 1
+    tiny.assert_same((merged.x * sizes).sum(dim=1), blocks[1](blocks[0](x)).sum(dim=1), atol=1e-4)
 
 
 def test_of_two_equally_close_pairs_the_lighter_one_merges():

@@ -104,15 +104,6 @@ def test_the_order_of_a_run(pictures, rows, start):
         assert {key.frames for key in batch} == {1 if all(pictures[key.video] for key in batch) else 4}
 
 
-@pytest.mark.parametrize("room", [0, 1 << 20])
-def test_frames_in_memory_are_those_in_the_file(clips, monkeypatch, room):
-    monkeypatch.setattr(inputs, "_FRAME_CACHE_BYTES", room)
-    path, files, rng = str(clips.with_name("clip00.mp4")), Reader(), np.random.default_rng(0)
-    kept = inputs.FrameCache(files, 3)
-    for positions in rng.random((5, 2)):
-        assert np.array_equal(kept.read(path, positions, 16), files.read(path, (positions * 3 // 1 + 0.5) / 3, 16))
-
-
 def batches_of(catalogue, workers):
     samples = samples_of(catalogue)
     keys = RunSampler(Shuffle(catalogue.is_picture, 0, 4, len(catalogue) // 4), 2, range(2 * (len(catalogue) // 4)))

@@ -12,6 +12,7 @@ from threadpoolctl import threadpool_limits
 
 from freezeframe.backends.devices import Device
 from freezeframe.backends.distributed import DistributedContext, has_torchrun_peers
+from freezeframe.backends.fastest_runtime import fastest_runtime
 from freezeframe.backends.runtime import Runtime, RuntimeOptions, runtimes
 from freezeframe.backends.settings import DEFAULT_EMBEDDING_BATCH, Capabilities, MachineSettings
 from freezeframe.batch import NEGATIVE, FlatBatch
@@ -49,6 +50,8 @@ class SampleShape:
 
 class Backend:
     """That of CPUs and GPUs. The one for IPUs overrides what differs."""
+
+    own_runtime = "torch"  # The one that follows a model's weights as it trains.
 
     def __init__(self, device: Device, settings: MachineSettings, use_torchrun: bool = False, reason: str = "") -> None:
         self.settings = settings
@@ -110,7 +113,9 @@ class Backend:
 
     def runtime(self, network: DualEncoder, options: RuntimeOptions) -> Runtime:
         with self.session():  # Kernels are chosen at the number of threads that they will run with.
-            return runtimes[options.name or "torch"](network, options, self.device)
+            if options.name is None:
+                return fastest_runtime(network, options, self.device)
+            return runtimes[options.name](network, options, self.device)
 
     def eval_batches(
         self, samples: Samples, videos: Sized, batch_size: int, workers: int

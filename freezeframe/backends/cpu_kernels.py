@@ -8,7 +8,7 @@ import os
 import time
 from contextlib import suppress
 from dataclasses import replace
-from typing import Mapping, Sequence
+from typing import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -104,21 +104,28 @@ def _gelu_inplace(name: str, x: Tensor) -> Tensor:
 
 
 def fastest(candidates: Mapping[str, Kernels], training: bool, asked_for: str | None = None) -> str:
-    """The first candidate is the plain one. The choice is cached, so that runs repeat exactly.
+    about = ["training" if training else "inference"]
+    return cached_choice(about, list(candidates), lambda: time_block(candidates, training), asked_for)
+
+
+def cached_choice(
+    about: list[str], names: list[str], time_each: Callable[[], dict[str, float]], asked_for: str | None = None
+) -> str:
+    """The fastest of `names` on this machine, of which the first is the plain one. It is cached, so that runs repeat.
 
     A narrow loss of the candidate that the user `asked_for` is not cached, or one noisy timing would last for good.
     """
     limits = [os.environ[name] for name in _ISA_LIMITS if name in os.environ]
     machine = [processor_name(), *limits, f"{torch.get_num_threads()} thread(s)", f"torch {torch.__version__}"]
-    key = "; ".join([*machine, "training" if training else "inference", " or ".join(candidates)])
+    key = "; ".join([*machine, *about, " or ".join(names)])
     path = cache_folder() / _CHOICES
     try:
         known = dict(json.loads(path.read_text()))
     except (OSError, ValueError, TypeError):
         known = {}
-    if known.get(key) not in list(candidates):
-        seconds = time_block(candidates, training)
-        seconds[next(iter(candidates))] /= _MARGIN
+    if known.get(key) not in names:
+        seconds = time_each()
+        seconds[names[0]] /= _MARGIN
         known[key] = min(seconds, key=seconds.__getitem__)
         if asked_for and asked_for != known[key] and seconds[asked_for] < _CLEAR_LOSS * seconds[known[key]]:
             return known[key]

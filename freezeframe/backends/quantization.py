@@ -14,7 +14,7 @@ from freezeframe.torch_internals import int8_linear, pack_int8
 
 _ROTATED_CHANNELS = 16  # More cost time, and gain almost no accuracy.
 _WEIGHT_LEVELS = 127
-_TINY = 1e-30  # It stands for the largest of a row of zeros. Gradients can be nearly so small.
+TINY = 1e-30  # It stands for the largest of a row of zeros. Gradients can be nearly so small.
 
 
 @lru_cache(maxsize=None)
@@ -24,11 +24,16 @@ def _hadamard(size: int) -> Tensor:
     return torch.ones(1, 1) if size == 1 else torch.kron(step, _hadamard(size // 2))
 
 
+def rotation(width: int) -> Tensor:
+    """(G, G): the matrix by which each group of G channels is rotated, in rows of that width."""
+    return _hadamard(math.gcd(width, _ROTATED_CHANNELS))
+
+
 def _rotate(rows: Tensor) -> Tensor:
     """Each group of channels of (N, D), by a Hadamard matrix. A 1 x 1 convolution is faster than so thin a matmul."""
-    size = math.gcd(rows.shape[1], _ROTATED_CHANNELS)
-    groups = rows.reshape(1, len(rows), -1, size).permute(0, 3, 1, 2)
-    rotated = F.conv2d(groups, _hadamard(size).to(rows.dtype)[:, :, None, None])
+    matrix = rotation(rows.shape[1])
+    groups = rows.reshape(1, len(rows), -1, len(matrix)).permute(0, 3, 1, 2)
+    rotated = F.conv2d(groups, matrix.to(rows.dtype)[:, :, None, None])
     return rotated.permute(0, 2, 3, 1).reshape(rows.shape)
 
 
@@ -42,15 +47,20 @@ def _quantize(rows: Tensor, levels: int) -> tuple[Tensor, Tensor]:
     rows = _rotate(rows)
     largest = torch.maximum(rows.amax(dim=1, keepdim=True), -rows.amin(dim=1, keepdim=True))
     top = levels * (1 - torch.finfo(rows.dtype).eps)  # Rounding in bfloat16 must not pass the last level.
-    factor = (top / largest.float().clamp_(min=_TINY)).to(rows.dtype)
+    factor = (top / largest.float().clamp_(min=TINY)).to(rows.dtype)
     return rows.mul_(factor).round_().to(torch.int8), 1 / factor.float()
 
 
+def quantize_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """(outputs, D) -> int8 of that shape, rotated, and each output's scale (outputs, 1)."""
+    return _quantize(weight, _WEIGHT_LEVELS)
+
+
 def _quantize_columns(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """`_quantize` of its transpose. Transposing the floats first would take half as long again."""
-    size = math.gcd(len(weight), _ROTATED_CHANNELS)
-    rotated = (_hadamard(size) @ weight.unflatten(0, (-1, size))).flatten(0, 1)
-    factor = _WEIGHT_LEVELS / rotated.abs().amax(dim=0).clamp_(min=_TINY)
+    """`quantize_weight` of its transpose. Transposing the floats first would take half as long again."""
+    matrix = rotation(len(weight))
+    rotated = (matrix @ weight.unflatten(0, (-1, len(matrix)))).flatten(0, 1)
+    factor = _WEIGHT_LEVELS / rotated.abs().amax(dim=0).clamp_(min=TINY)
     return rotated.mul_(factor).round_().to(torch.int8).T.contiguous(), 1 / factor
 
 
@@ -60,12 +70,12 @@ class _PackedWeight(NamedTuple):
 
     @classmethod
     def of(cls, weight: Tensor, transposed: bool = False) -> _PackedWeight:
-        values, scales = _quantize_columns(weight) if transposed else _quantize(weight, _WEIGHT_LEVELS)
+        values, scales = _quantize_columns(weight) if transposed else quantize_weight(weight)
         return cls(pack_int8(values), scales.flatten())
 
     def linear(self, x: Tensor, bias: Tensor | None, dtype: torch.dtype = torch.float32) -> Tensor:
         """`F.linear` of x (..., D), with a scale for each token and each output, so that no token affects another."""
-        levels = _activation_levels()
+        levels = activation_levels()
         rows, row_scales = _quantize(x.flatten(0, -2), levels)
         output = self.multiply(rows, levels, dtype)
         if bias is None:
@@ -81,14 +91,14 @@ class _PackedWeight(NamedTuple):
 
 
 @lru_cache(maxsize=None)
-def _activation_levels() -> int:
+def activation_levels() -> int:
     """Without VNNI, x86 adds pairs of products in 16 bits, which overflow unless the activations have only 7."""
     full = torch.full((64, 64), _WEIGHT_LEVELS, dtype=torch.int8)
     product = _PackedWeight(pack_int8(full), torch.ones(64)).multiply(full.clone(), 127)
     return 127 if bool((product == 64 * 127 * _WEIGHT_LEVELS).all()) else 63
 
 
-def _is_pooled(x: Tensor) -> bool:
+def is_pooled(x: Tensor) -> bool:
     """Pooled tokens and their projections cost little and matter much, so they stay in floating point."""
     return x.ndim < 3 or x.shape[1] == 1
 
@@ -105,7 +115,7 @@ class Int8Linear:
         self._weights.clear()
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return F.linear(x, weight, bias) if _is_pooled(x) else self.packed(weight).linear(x, bias, self._output_dtype)
+        return F.linear(x, weight, bias) if is_pooled(x) else self.packed(weight).linear(x, bias, self._output_dtype)
 
     def packed(self, weight: Tensor, transposed: bool = False) -> _PackedWeight:
         key = (weight.data_ptr(), weight.shape, transposed)
@@ -121,7 +131,7 @@ class Int8TrainingLinear(Int8Linear):
     """
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if _is_pooled(x):
+        if is_pooled(x):
             return F.linear(x, weight, bias)
         return _Int8Function.apply(x, weight, bias, self).view(*x.shape[:-1], -1)
 

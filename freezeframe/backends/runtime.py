@@ -55,6 +55,11 @@ class Runtime(ABC):
         self.texts_per_call = 8 * options.batch_size
 
     @property
+    def arithmetic(self) -> str:
+        """As a store records it. Runtimes that differ only by rounding have the same."""
+        return f"{self.precision} on {self.name}"
+
+    @property
     def sees_frames_alone(self) -> bool:
         """Whether a frame that several clips share needs to be seen only once."""
         return self.network.video.per_frame and not self.network.video.mixes_frames
@@ -114,7 +119,8 @@ class _Clips(NamedTuple):
 
 Kind = TypeVar("Kind", bound=Type[Runtime])
 
-runtimes: Registry[type[Runtime]] = Registry("runtime", "freezeframe.runtimes", ["freezeframe.backends.torch_runtime"])
+_BUILT_IN = ["freezeframe.backends.torch_runtime", "freezeframe.backends.openvino_runtime"]
+runtimes: Registry[type[Runtime]] = Registry("runtime", "freezeframe.runtimes", _BUILT_IN)
 
 
 def register_runtime(name: str) -> Callable[[Kind], Kind]:

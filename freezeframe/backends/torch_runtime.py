@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Iterator
+from typing import ClassVar, Iterator
 
 from torch import Tensor
 
@@ -19,7 +19,8 @@ from freezeframe.models.dual_encoder import DualEncoder
 
 @register_runtime("torch")
 class TorchRuntime(Runtime):
-    precisions = ("auto", "fp32", "bf16", "fp16", "int8", "fast")  # The device refuses those that it lacks.
+    # The device refuses those that it lacks.
+    precisions: ClassVar[tuple[str, ...]] = ("auto", "fp32", "bf16", "fp16", "int8", "fast")
 
     def __init__(self, network: DualEncoder, options: RuntimeOptions, device: Device) -> None:
         super().__init__(network, options, device)
@@ -33,6 +34,10 @@ class TorchRuntime(Runtime):
         self._kernels = replace(kernels, merged_tokens=options.merged_tokens, reuses_patches=device.reuses_patches)
         self.precision = "fast" if is_fast else precision
         self.matmul_library = cpu_kernels.describe(kernels)
+
+    @property
+    def arithmetic(self) -> str:
+        return self.precision
 
     def text_features(self, text: Text | Processed, with_tokens: bool) -> Features:
         return self._run(self.network.text.features, text, with_tokens)

@@ -55,7 +55,7 @@ class Feed(NamedTuple):
         if self.source != "features" and self.can_store_features:
             advice.append("A store of features would spare decoding and the frozen backbone: set data.store=auto.")
         elif self.source == "files":
-            advice.append("A store of frames would spare decoding: set data.store=auto.")
+            advice.append("A store of frames would spare decoding from the first epoch: set data.store=auto.")
             if not self.takes_shortcuts:
                 advice.append("Or see data.keyframe_seconds.")
         return " ".join(advice)

@@ -95,11 +95,13 @@ def workload(config: TrainConfig, with_data: bool = False) -> Iterator[Workload]
         if with_data:
             run_data = open_run_data(config, backend.distributed)
             calls_per_epoch(config.train, layout, len(run_data.splits.train))  # It refuses before a store is filled.
-            catalogue = from_stores(config, run_data, backend.distributed).splits.train
+            catalogue = run_data.splits.train
         else:
             catalogue = synthetic_catalogue(steps * layout.samples_per_step)
         task = build_task(config, layout, catalogue)
         require_fit(task, backend)
+        if with_data:
+            catalogue = from_stores(task, run_data, backend.distributed).splits.train
         has_extras = with_data and config.loss.distill is None  # A teacher's embeddings are no part of a step.
         data = TrainingData(task, backend, catalogue, with_extras=has_extras)
         with closing(Embedder(task.model, backend, config.eval, config.data)) as embedder:

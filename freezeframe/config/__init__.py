@@ -31,7 +31,7 @@ _DATASET = _keys_in("data", [*SourceOptions.model_fields, "split_seed"])
 _SCHEDULE = {
     *("epochs", "max_steps", "max_minutes", "samples_per_epoch", "curriculum", "warmup_steps", "decay", "monitor"),
     *("validate_every", "validate_first", "patience", "bank_size", "checkpoint_every", "keep_checkpoints"),
-    "zero_shot",
+    *("zero_shot", "frozen_cache_gb"),
 }
 _TRAINING_STEP = ["loss", *_keys_in("train", TrainSettings.model_fields.keys() - _SCHEDULE)]
 

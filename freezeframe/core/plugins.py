@@ -15,7 +15,7 @@ from freezeframe.core.paths import expand
 
 Entry = TypeVar("Entry")
 HOW_TO_REGISTER = "If it is your own, pass --import FILE.py, or install its plugin."
-_EXTRAS_FOR_CURRENT_PYTHON = ("mteb", "ocr", "speech", "timeline")  # On an older one, they install nothing.
+_EXTRAS_FOR_CURRENT_PYTHON = ("mteb", "ocr", "openvino", "speech", "timeline")  # On an older one, they are empty.
 
 
 def lazy_names(package: str, homes: Mapping[str, Sequence[str]]) -> Callable[[str], Any]:

@@ -19,13 +19,13 @@ from freezeframe.core.errors import MediaError
 from freezeframe.core.remote.clips import fetch_ahead
 from freezeframe.core.remote.urls import is_url
 from freezeframe.datasets.catalogue import Catalogue, FrameSource
+from freezeframe.datasets.frame_cache import DiskFrames
 from freezeframe.datasets.store import Store, store_of
 from freezeframe.datasets.transforms import EvalTransform, TrainTransform
-from freezeframe.media.frames import segments_of, uniform_positions
+from freezeframe.media.frames import segments_of
 from freezeframe.media.reading import Reader
 
 Sample = Dict[str, Any]
-_FRAME_CACHE_BYTES = 1 << 30
 
 
 class TextProcessor(Protocol):
@@ -66,7 +66,9 @@ class DecodedVideo:
         return {"frames": self.transform(clip)}
 
     def fetch(self, catalogue: Catalogue, video: int) -> None:
-        fetch_frames(catalogue, video)
+        files = self.files
+        if not (isinstance(files, DiskFrames) and files.holds(catalogue.path(video), self.transform.decode_side)):
+            fetch_frames(catalogue, video)
 
     def blank(self, frames: int) -> Sample:
         return {"frames": torch.zeros(frames, 3, self.transform.size, self.transform.size, dtype=torch.uint8)}
@@ -196,23 +198,3 @@ def _pad_arrays(arrays: list[np.ndarray]) -> tuple[Tensor, Tensor]:
     """(B, longest, ...) with zeros after the shorter arrays, and their lengths (B,)."""
     padded = pad_sequence([torch.tensor(array) for array in arrays], batch_first=True)
     return padded, torch.tensor([len(array) for array in arrays])
-
-
-class FrameCache:
-    """For `data.memory_frames`: answers from `count` evenly spaced frames of each clip, which are decoded once."""
-
-    def __init__(self, files: FrameSource, count: int) -> None:
-        self._files = files
-        self._positions = uniform_positions(count)[0]
-        self._cached: dict[tuple[str, int | None], np.ndarray] = {}
-        self._bytes = 0
-
-    def read(self, path: str, positions: Sequence[float], short_side: int | None = None) -> np.ndarray:
-        chosen = segments_of(positions, len(self._positions))
-        if (path, short_side) not in self._cached:
-            if self._bytes >= _FRAME_CACHE_BYTES:
-                # It reads the frames that it would have cached, so that a run does not depend on what fitted.
-                return self._files.read(path, self._positions[chosen].tolist(), short_side)
-            self._cached[path, short_side] = self._files.read(path, self._positions.tolist(), short_side)
-            self._bytes += self._cached[path, short_side].nbytes
-        return self._cached[path, short_side][chosen]

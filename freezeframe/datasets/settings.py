@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeFloat, field_validator, model_validator
 
+from freezeframe.core import limits
 from freezeframe.core.remote.urls import is_url, require_no_secret
 from freezeframe.core.settings import Settings, a_name, a_path
 from freezeframe.media.frames import Shortcuts
@@ -187,6 +188,10 @@ class DataSettings(SourceOptions):
     store: str | None = None
     """A cache of frames or features: train from [stores](stores.md) in this folder, which are first filled or
     updated. `auto` keeps them in the cache folder."""
+    cached_frames: int | Literal["auto"] | None = "auto"
+    """Train on this many evenly spaced frames of each clip, or `train.frames` if more. They are decoded once: into the
+    [frame cache](scaling.md#the-frame-cache), or with `data.store=auto` into that store. `auto` is twice
+    `train.frames` and at least 8, in a run of three epochs or more. With `null`, each epoch decodes any frames."""
     memory_frames: int | None = Field(None, gt=0, le=4096)
     """An in-memory frame cache: train on this many evenly spaced frames of each clip, decoded once. It takes
     1 GiB a worker at most."""
@@ -199,6 +204,16 @@ class DataSettings(SourceOptions):
 
     _named = field_validator("store")(a_name)
 
+    @field_validator("cached_frames", mode="plain")
+    @classmethod
+    def _count_or_auto(cls, value: Any) -> Any:
+        # Left to itself, a union reports a failure for each of its members.
+        if value in (None, "auto"):
+            return value
+        if not (str(value).isdecimal() and 1 <= int(value) <= limits.FRAMES):
+            raise ValueError(f"give auto, null, or a number of frames from 1 to {limits.FRAMES:,}")
+        return int(value)
+
     @field_validator("train", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
@@ -210,6 +225,10 @@ class DataSettings(SourceOptions):
     def _shortcuts_take_effect(self) -> DataSettings:
         if self.skip_loop_filter and self.reader == "decord":
             raise ValueError("skip_loop_filter needs reader=pyav")
+        if isinstance(self.cached_frames, int) and (self.memory_frames or self.keyframe_seconds is not None):
+            raise ValueError(
+                "cached_frames keeps its own frames, so set it to null for memory_frames or keyframe_seconds"
+            )
         if self.keyframe_seconds is not None and self.memory_frames:
             raise ValueError("memory_frames keeps evenly spaced frames, so set it to null to use keyframe_seconds")
         return self

@@ -36,6 +36,7 @@ from freezeframe.datasets.catalogue import Catalogue, require_caption
 from freezeframe.datasets.clips import ClipDataset, EvalSamples, EvalView, errors_in
 from freezeframe.datasets.inputs import StoredText, StoredVideo
 from freezeframe.datasets.settings import DataSettings
+from freezeframe.datasets.store import Store
 from freezeframe.inference import query_scoring
 from freezeframe.inference.inputs import InputPlanner
 from freezeframe.inference.rescoring import DEFAULT_SHORTLIST
@@ -86,6 +87,12 @@ class Embedder:
             other.spec, other.runtime = resolve(model, self.backend, self.settings, self.frames)
         other.spec = replace(other.spec, frames=frames)
         return other
+
+    def for_training_clips(self, catalogue: Catalogue) -> Embedder:
+        """The same, at no more frames than their stores hold, since `data.cached_frames` may have left few."""
+        stores = [source for source in catalogue.sources if isinstance(source, Store)]
+        tables = [store.signatures.get("vision") or store.signatures["frames"] for store in stores]
+        return self.with_frames(min([self.frames, *(table["count"] for table in tables)]))
 
     def for_windows(self) -> Embedder:
         """The same, with the shortcuts that suit sliding windows."""

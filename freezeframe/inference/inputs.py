@@ -13,7 +13,8 @@ from freezeframe.batch import Processed, VideoProcessor
 from freezeframe.core.errors import ConfigError, DataError
 from freezeframe.datasets.catalogue import Catalogue, FrameSource
 from freezeframe.datasets.clips import ClipDataset
-from freezeframe.datasets.inputs import AudioInput, DecodedVideo, FrameCache, StoredText, StoredVideo, TokenizedText
+from freezeframe.datasets.frame_cache import MemoryFrames
+from freezeframe.datasets.inputs import AudioInput, DecodedVideo, StoredText, StoredVideo, TokenizedText
 from freezeframe.datasets.settings import Augment, DataSettings, MixupSettings
 from freezeframe.datasets.store import Store
 from freezeframe.datasets.transforms import EvalTransform, TrainTransform
@@ -77,7 +78,7 @@ class InputPlanner:
     ) -> ClipDataset:
         """Likewise, with augmentation and captions. Audio is read from files only to be mixed."""
         reader = Reader(data.reader, data.deadline, data.shortcuts)
-        files = FrameCache(reader, data.memory_frames) if data.memory_frames else reader
+        files = MemoryFrames(reader, data.memory_frames) if data.memory_frames else reader
         transform = train_transform(self.model, data.augment)
         video = self._plan_video(catalogue, shape.frames, transform, files, bool(mixup and mixup.mixes_pixels))
         waveforms = Reader(data.reader, data.deadline) if mixup and mixup.mixes_waveforms else None

@@ -27,8 +27,8 @@ class EmbedSettings(Settings):
     """Mixed precision or quantization. Fewer bits are faster, but move scores slightly. `int8` is for CPUs.
     [`fast`](scaling.md#fast-embedding) adds token merging, and frame reuse when indexing."""
     runtime: str | None = None
-    """What runs the backbones: [a plugin's](extending.md#a-runtime). Default: the back end's own, which is also what
-    a run validates with."""
+    """What runs the backbones: `torch`, [`openvino`](scaling.md#openvino) or [a plugin's](extending.md#a-runtime).
+    Default: the back end's own, or for int8 the faster of the first two. A run validates with the back end's own."""
 
     @field_validator("frames", "sizes", mode="plain")
     @classmethod

@@ -44,6 +44,7 @@ class EmbeddingSpec(Signatures):
     backend: str
     runtime: str
     precision: str  # The one that runs, and so never `auto`.
+    arithmetic: str  # `Runtime.arithmetic`
     matmul_library: str
     # The shortcuts of `fast`.
     merged_tokens: float
@@ -51,8 +52,7 @@ class EmbeddingSpec(Signatures):
 
     def for_store(self, table: str) -> dict[str, Any]:
         """What the features of `vision` or `text` depend on. A store's rows keep to one arithmetic."""
-        arithmetic = self.precision if self.runtime == "torch" else f"{self.precision} on {self.runtime}"
-        return {**getattr(self, table), "precision": arithmetic}
+        return {**getattr(self, table), "precision": self.arithmetic}
 
     def for_index(self, known_weights: str | None = None) -> dict[str, Any]:
         """What an index's windows and its queries must agree in. They may differ by rounding, so not in `ran_with`."""
@@ -96,5 +96,5 @@ def resolve(
     options = RuntimeOptions(batch_size, settings.precision, settings.runtime, merged_tokens, backend.settings.products)
     runtime = backend.runtime(model.network, options)
     reuses_frames = for_windows and runtime.precision == "fast" and runtime.sees_frames_alone
-    arithmetic = runtime.name, runtime.precision, runtime.matmul_library, runtime.options.merged_tokens
-    return EmbeddingSpec(model, frames, backend.name, *arithmetic, reuses_frames), runtime
+    how = runtime.name, runtime.precision, runtime.arithmetic, runtime.matmul_library, runtime.options.merged_tokens
+    return EmbeddingSpec(model, frames, backend.name, *how, reuses_frames), runtime

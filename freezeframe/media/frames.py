@@ -16,6 +16,7 @@ from freezeframe.core.archives import Member, open_file, status_of
 from freezeframe.core.suffixes import MAYBE_ANIMATED_SUFFIXES, MEDIA_SUFFIXES, PICTURE_SUFFIXES, VIDEO_SUFFIXES  # noqa: F401
 
 _WEBP_ANIMATION_FLAG = 2
+_JPEG_DOWNSCALES = (1, 2, 4, 8)
 
 ShortSides = Sequence[Optional[int]]  # Short sides in pixels to downscale a frame to. None keeps its full size.
 
@@ -100,23 +101,25 @@ class FrameTimes:
         return (np.searchsorted(self.starts, times, side="right") - 1).tolist()
 
 
-def encode_jpeg(frame: np.ndarray, quality: int) -> bytes:
-    """From uint8 (H, W, 3)."""
+def encode_jpeg(frame: np.ndarray, quality: int, smallest: bool = True) -> bytes:
+    """From uint8 (H, W, 3). The `smallest` file has the same pixels, and takes twice as long to make."""
     from PIL import Image
 
     file = io.BytesIO()
-    Image.fromarray(frame).save(file, "JPEG", quality=quality, optimize=True)
+    Image.fromarray(frame).save(file, "JPEG", quality=quality, optimize=smallest)
     return file.getvalue()
 
 
 def decode_jpegs(jpegs: Sequence[Any], short_side: int | None = None) -> np.ndarray:
     """uint8 (len(jpegs), H, W, 3), from JPEGs of one size, downscaled by a power of two to at least `short_side`."""
-    from PIL import Image
+    import simplejpeg  # Unlike Pillow, it decodes straight into an array.
 
-    frames = []
-    for jpeg in jpegs:
-        with Image.open(io.BytesIO(jpeg), formats=["JPEG"]) as image:
-            if short_side:
-                image.draft("RGB", (short_side, short_side))
-            frames.append(np.asarray(image))
-    return np.stack(frames)
+    jpegs = [memoryview(jpeg).cast("B") for jpeg in jpegs]  # Arrow's buffers are of signed bytes.
+    height, width, *_ = simplejpeg.decode_jpeg_header(jpegs[0])
+    factor = max(one for one in _JPEG_DOWNSCALES if one == 1 or (short_side and one * short_side <= min(height, width)))
+    size = {"min_height": -(-height // factor), "min_width": -(-width // factor)}
+    height, width, *_ = simplejpeg.decode_jpeg_header(jpegs[0], **size)
+    frames = np.empty((len(jpegs), height, width, 3), np.uint8)
+    for jpeg, frame in zip(jpegs, frames):
+        simplejpeg.decode_jpeg(jpeg, buffer=frame, **size)
+    return frames

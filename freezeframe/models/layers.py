@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Callable, Iterator
 
 import torch
@@ -52,6 +53,9 @@ class Kernels:
     merged_tokens: float = 0.0  # The share that token merging takes away, in the backbones that have it.
     reuses_patches: bool = False  # In place of that, for clips that hardly change.
     run_block: Callable[..., Tensor] = _call  # Activation checkpointing replaces this.
+    # It takes a method that treats each sample alone, and the method's inputs. A runtime may compile the method, and
+    # run it in the background. What it returns waits for the outputs.
+    start_graph: Callable[..., Callable[[], tuple[Tensor, ...]]] = partial
 
     def install(self, model: nn.Module) -> None:
         """Sets them for good, on a copy that the caller owns."""

@@ -58,6 +58,7 @@ class Context:
     embedding: EmbedSettings = field(default_factory=EmbedSettings)
     files: Reader = field(default_factory=Reader)
     commits: Commits = field(default_factory=Commits)
+    built: ModelBundle | None = None  # The model of `settings`, if the caller has it already.
 
     @cached_property
     def backend(self) -> Backend:
@@ -67,7 +68,7 @@ class Context:
     def model(self) -> ModelBundle:
         if not self.settings.init:
             raise ConfigError("Features come from a whole model. Set model.init, to SigLIP for one.")
-        return build_model(self.settings.pinned(self.commits.pin))
+        return self.built or build_model(self.settings.pinned(self.commits.pin))
 
     @property
     def _frames(self) -> int:
@@ -229,7 +230,7 @@ class VisionExtractor(_BackboneExtractor):
 
     def __init__(self, config: VisionOptions, context: Context) -> None:
         if config.focus and not context.settings.focus:
-            context = replace(context, settings=context.settings.model_copy(update={"focus": True}))
+            context = replace(context, settings=context.settings.model_copy(update={"focus": True}), built=None)
         super().__init__(config, context)
 
     @property

@@ -34,6 +34,9 @@ class TrainSettings(Settings):
     """Activation (gradient) checkpointing: keep only each block's input, and run it again in the backward pass."""
     frozen_batch: PositiveInt = 32
     """Samples that a wholly frozen backbone encodes at once, without gradients. On IPUs it takes the micro-batch."""
+    frozen_cache_gb: float = Field(2.0, ge=0, le=100_000)
+    """On a CPU, each process's memory for [the output of frozen blocks](scaling.md#keeping-frozen-blocks-output), so
+    that an input which comes again skips them."""
     fsdp: bool = False
     """[Fully sharded data parallelism](scaling.md#fsdp): under torchrun, each process holds only its part of the
     backbones' weights, gradients and optimizer state."""

@@ -53,7 +53,8 @@ def without_impossible_focus(config: TrainConfig, train: Catalogue) -> TrainConf
     else:
         is_stored = config.data.store is not None and "vision" in (config.preprocess.extractors or ["vision"])
     scoring, count = config.eval, config.preprocess.extractors.get("vision", {}).get("count")
-    has_own_frames = {scoring.unswept_frames, count} <= {None, config.model.num_frames} and scoring.offsets == 1
+    cached = config.data.cached_frames if isinstance(config.data.cached_frames, int) else None
+    has_own_frames = {scoring.unswept_frames, count, cached} <= {None, config.model.num_frames} and scoring.offsets == 1
     is_plain = not (scoring.is_sweep or config.train.curriculum or config.train.drop_patches or config.train.mixup)
     is_frozen = config.train.freeze_video == config.train.freeze_text == "all"
     is_possible = is_stored and has_own_frames and is_plain and is_frozen

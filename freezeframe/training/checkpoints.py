@@ -41,6 +41,7 @@ FORMAT_VERSION = 3
 _FREE_ON_RESUME = (
     *("output", "imports", "backend", "threads", "tf32", "products", "log"),
     *("train.precision", "train.compile", "train.recompute", "train.fsdp", "ipu.layout", "ipu.profile"),
+    "train.frozen_cache_gb",
     *("eval.batch_size", "eval.time_order", "train.bank_size", "train.zero_shot", "index", "model.accept_edits"),
     *("train.epochs", "train.max_steps", "train.max_minutes", "train.patience", "train.validate_every"),
     *("train.checkpoint_every", "train.keep_checkpoints", "train.self_check", "ipu.loss_scaling", "ipu.snapshot_every"),
@@ -183,6 +184,8 @@ class Checkpoint:
             if "flip" not in augment.model_fields_set:
                 augment = augment.model_copy(update={"flip": self.settings["data.augment.flip"]})
         data = config.data.model_copy(update={"augment": augment})
+        if "cached_frames" not in config.data.model_fields_set:  # A run that recorded none decoded in every epoch.
+            data = data.model_copy(update={"cached_frames": self.settings.get("data.cached_frames")})
         train = config.train.model_copy(update=self._implied_freezing)
         return config.model_copy(update={"model": model, "data": data, "train": train})
 

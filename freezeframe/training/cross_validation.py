@@ -187,8 +187,9 @@ class _Trials:
         self.has_focus = network.video.focuses
         self.had_focus = self.has_focus and "focus" not in task.model.added
         self.tried: dict[Candidate, _Scores] = {}
-        settings = self._config.eval.for_one_score().model_copy(update={"runtime": None, "rescore": "none"})
-        self._embedder = Embedder(task.model, backend, settings, self._config.data, planner)
+        plain = {"runtime": backend.own_runtime, "rescore": "none"}
+        settings = self._config.eval.for_one_score().model_copy(update=plain)
+        self._embedder = Embedder(task.model, backend, settings, self._config.data, planner).for_training_clips(train)
         self._settings = settings
 
     def scores(self, candidate: Candidate) -> _Scores:

@@ -10,7 +10,7 @@ import numpy as np
 from freezeframe.backends.base import Backend
 from freezeframe.batch import FlatBatch
 from freezeframe.datasets.catalogue import Catalogue
-from freezeframe.datasets.clips import TrainingSamples
+from freezeframe.datasets.clips import ClipDataset, TrainingSamples
 from freezeframe.datasets.extras import Extras
 from freezeframe.datasets.mixup import Mixup
 from freezeframe.inference.inputs import InputPlanner
@@ -38,15 +38,23 @@ class TrainingData:
         self.schedule = Schedule(task.config.train, task.layout, len(catalogue))
         mixup, audio = task.config.train.mixup, task.model.architecture.audio
         self.planner = planner or InputPlanner(task.model, backend.capabilities, training=True)
-        self.clips = self.planner.for_training(catalogue, task.shape, task.config.data, mixup)
+        clips = self.planner.for_training(catalogue, task.shape, task.config.data, mixup)
         self.neighbours: np.ndarray | None = None  # (V, K), once hard negatives have been mined.
         micro_batch = task.layout.micro_batch
         given = teacher.by_row(catalogue) if teacher else {}
         extras = Extras(task.objective.needs, catalogue, given=given) if with_extras else None
-        self._samples = TrainingSamples(self.clips, Mixup(mixup, micro_batch) if mixup else None, micro_batch, extras)
+        self._samples = TrainingSamples(clips, Mixup(mixup, micro_batch) if mixup else None, micro_batch, extras)
         self._speech = None
         if audio and mixup and mixup.mixes_waveforms:
             self._speech = SpeechModel(audio, list(task.model.speech_files)).to(backend.device.torch_device)
+
+    @property
+    def clips(self) -> ClipDataset:
+        return self._samples.clips
+
+    @clips.setter
+    def clips(self, clips: ClipDataset) -> None:
+        self._samples.clips = clips
 
     @contextmanager
     def batches(self, phase: Phase, workers: int | None) -> Iterator[Iterator[FlatBatch]]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Callable, Mapping
 
@@ -16,13 +18,13 @@ from freezeframe.core.paths import cache_folder, expand
 from freezeframe.core.remote.paths import user_path
 from freezeframe.datasets.loader import own_cores
 from freezeframe.datasets.registry import kind_of
-from freezeframe.datasets.splits import DataSets, Splits, open_data_sets
+from freezeframe.datasets.splits import DataSets, Splits, TrainingSet, open_data_sets
 from freezeframe.datasets.store import Store
 from freezeframe.inference.commits import Commits
 from freezeframe.inference.inputs import require_frames
 from freezeframe.media.reading import Reader
 from freezeframe.models.building import require_no_backbone_names
-from freezeframe.models.dual_encoder import DualEncoder
+from freezeframe.models.dual_encoder import DualEncoder, ModelBundle
 from freezeframe.models.folder import has_audio
 from freezeframe.preprocess.extractors import Context, Extractor, ModelAudioExtractor, extractor_options
 from freezeframe.preprocess.extractors import extractors as registry
@@ -31,13 +33,15 @@ from freezeframe.preprocess.table_builder import UpdatePolicy
 from freezeframe.runs.settings import TrainConfig
 from freezeframe.storage.manifest import is_store, read_splits, write_splits
 from freezeframe.training.splitting import RunData
+from freezeframe.training.task import Task
 
 
 def preprocess(
     config: TrainConfig, root: Path, distributed: DistributedContext, policy: UpdatePolicy
 ) -> dict[str, Any]:
     """Fills stores under `root`, and reports what was kept, read, written and rejected."""
-    filled = _fill_stores(config, open_data_sets(config.data, config.split_seed), root, distributed, policy)
+    sets = open_data_sets(config.data, config.split_seed)
+    filled = _fill_stores(config, _context(config, root), sets, root, distributed, policy)
     stores = {split: {"path": str(one.store.folder), "tables": one.tables} for split, one in filled.items()}
     tables = [table for one in filled.values() for table in one.tables.values()]
     totals = {key: sum(table[key] for table in tables) for key in ("kept", "read", "written")}
@@ -55,11 +59,12 @@ def with_commits(config: TrainConfig) -> TrainConfig:
     return config.model_copy(update={"model": config.model.pinned(commits.pin)})
 
 
-def from_stores(config: TrainConfig, data: RunData, distributed: DistributedContext) -> RunData:
+def from_stores(task: Task, data: RunData, distributed: DistributedContext, is_resumed: bool = False) -> RunData:
     """With `data.store`, a run's data over stores that are first brought up to date.
 
     The videos, captions and splits stay the run's own, since other runs may fill the same store with theirs.
     """
+    config = task.config
     store = "auto" if data.is_from_record and config.data.store else config.data.store
     if store is None:
         return data
@@ -67,26 +72,47 @@ def from_stores(config: TrainConfig, data: RunData, distributed: DistributedCont
     if is_stored and not config.data.uncaptioned:
         logger.warning("train does not read data.store, because data.train names a store already.")
         return data
-    filled = _fill_stores(config, data.sets, None if store == "auto" else expand(store), distributed, UpdatePolicy())
+    network = task.model.network
+    is_start = not (is_resumed or config.train.fsdp) and network.video.is_frozen() and network.text.is_frozen()
+    root = None if store == "auto" else expand(store)
+    context = _context(config, root, task.model if is_start else None)
+    if config.data.store == "auto" and isinstance(config.data.cached_frames, int):
+        # Fewer frames of the training clips are encoded than are scored, so the hold-out has a store of its own.
+        sets = DataSets([TrainingSet(data.splits.train, None)], data.splits.val, data.splits.test)
+        frames = max(config.data.cached_frames, task.shape.frames)
+        filled = _fill_stores(config, context, sets, None, distributed, UpdatePolicy(), frames)
+        return replace(data, splits=sets.map(lambda split, clips: clips.reading_from(filled[split].store)).whole)
+    filled = _fill_stores(config, context, data.sets, root, distributed, UpdatePolicy())
     return data.reading(lambda split, catalogue: catalogue.reading_from(filled[split].store))
 
 
+def _context(config: TrainConfig, root: Path | None, model: ModelBundle | None = None) -> Context:
+    """A run's own `model` spares loading it again."""
+    reader = Reader(config.data.reader, config.data.deadline)
+    return Context(config, config.model, config.eval, reader, Commits.of_stores([root] if root else []), model)
+
+
 def _fill_stores(
-    config: TrainConfig, sets: DataSets, root: Path | None, distributed: DistributedContext, policy: UpdatePolicy
+    config: TrainConfig,
+    context: Context,
+    sets: DataSets,
+    root: Path | None,
+    distributed: DistributedContext,
+    policy: UpdatePolicy,
+    training_frames: int | None = None,
 ) -> dict[str, BuiltStore]:
     """Fills `train`, and `val` and `test` if the data has them, under `root` or else in the cache.
 
-    Nothing is held out, so that one store serves every seed.
+    It holds nothing out, so that one store serves every seed.
     """
     if isinstance(distributed, Instances) and distributed.world_size > 1:
         raise ConfigError("poprun's instances cannot share this work. Run `freezeframe preprocess` first.")
     if root is not None and is_store(root):
         raise StorageError(f"{root} is a store itself. Name the folder that holds it.")
     splits = sets.whole
-    commits = Commits.of_stores([root] if root else [])
-    context = Context(config, config.model, config.eval, Reader(config.data.reader, config.data.deadline), commits)
-    extractors = _extractors(config, context)
-    _require_enough_frames(splits, extractors)
+    for_scoring = _extractors(config, context)
+    for_training = _with_count(for_scoring, training_frames) if training_frames else for_scoring
+    _require_enough_frames(splits, for_scoring)
     workers = _store_workers(config.data.workers, context.backend)
     names = [split for split, _ in splits.items()]
     filled: dict[str, BuiltStore] = {}
@@ -94,6 +120,7 @@ def _fill_stores(
         if root is not None and distributed.is_main and not read_splits(root):
             write_splits(root, names)  # So that a first run that is killed is known for an unfinished one.
         for split, catalogue in splits.items():
+            extractors = for_training if split == "train" else for_scoring
             folder = root / split if root else _cached_folder(config, split, extractors)
             logger.info(f"Store: {folder}, for {catalogue.name}")
             builder = StoreBuilder(
@@ -140,6 +167,16 @@ def _extractors(config: TrainConfig, context: Context) -> dict[str, Extractor]:
     if "audio" not in made and config.model.init and has_audio(expand(config.model.init)):
         made["audio"] = ModelAudioExtractor(None, context)
     return made
+
+
+def _with_count(extractors: dict[str, Extractor], frames: int) -> dict[str, Extractor]:
+    """The same, for so many frames of each clip. Features that depend on a clip's other frames need them all."""
+    if "vision" in extractors and extractors["vision"].context.model.network.video.mixes_frames:
+        return extractors
+    changed = {name: copy.copy(extractors[name]) for name in extractors.keys() & {"frames", "vision"}}
+    for extractor in changed.values():
+        extractor.config = extractor.config.model_copy(update={"count": frames})
+    return {**extractors, **changed}
 
 
 def _cached_folder(config: TrainConfig, split: str, extractors: Mapping[str, Extractor]) -> Path:

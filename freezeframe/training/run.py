@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from typing import Any, Mapping, Sequence
 
 from freezeframe.backends.base import Backend
@@ -49,6 +49,7 @@ from freezeframe.training.learners import (
 )
 from freezeframe.training.precomputing import from_stores, with_commits
 from freezeframe.training.preparation import mine_neighbours, read_neighbours, start_heads, write_neighbours
+from freezeframe.training.reuse import FrozenCache, caching_frames
 from freezeframe.training.schedule import BatchLayout, Schedule, calls_per_epoch
 from freezeframe.training.splitting import open_run_data
 from freezeframe.training.task import Task, build_task, catalogue_for_shapes
@@ -105,9 +106,9 @@ def compile_programs(config: TrainConfig, backend: Backend) -> dict[str, Any]:
 
 
 def _evaluator(task: Task, backend: Backend, planner: InputPlanner) -> Evaluator:
-    """It has the back end's own runtime, since a plugin's may keep the weights that it first saw."""
+    """It has the back end's own runtime, since another may keep the weights that it first saw."""
     config = task.config
-    settings = config.eval.model_copy(update={"runtime": None})
+    settings = config.eval.model_copy(update={"runtime": backend.own_runtime})
     return Evaluator(Embedder(task.model, backend, settings, config.data, planner), settings, config.model.grow_frames)
 
 
@@ -164,7 +165,7 @@ def _run(
         open_bank(config.eval.bank, run_data.splits.test or run_data.splits.val)
     # A teacher and stores may take hours, so they come after all that can be refused without them.
     teacher = _teacher(task, backend, run_data.splits, earlier)
-    run_data = from_stores(config, run_data, distributed)
+    run_data = from_stores(task, run_data, distributed, is_resumed=saved is not None)
     splits = run_data.splits
     data = TrainingData(task, backend, splits.train, teacher=teacher)
     _check_inputs(task, data.clips, is_resumed=saved is not None)
@@ -181,8 +182,10 @@ def _run(
             evaluator.require_readable(catalogue)
         _log_setup(task, backend, splits, data.schedule)
         evaluator.compile()  # What cannot compile should fail now, not after an epoch.
+        frozen = FrozenCache(data)
         if not earlier:
-            score_start(start, evaluator.embedder, config, splits)
+            with nullcontext() if splits.test else frozen.in_use():  # A test set's outputs would only take up room.
+                score_start(start, evaluator.embedder, config, splits)
         _prepare(data, evaluator.embedder, config, folder, is_resumed=saved is not None)
         with ExitStack() as stack:
             phases = data.schedule.phases(state.step, task.shape.frames)
@@ -208,6 +211,9 @@ def _run(
                 callbacks = [*open_loggers(config, folder, state.step, stack), *callbacks]
                 folder.publish()
             checkpointer = stack.enter_context(closing(Checkpointer(config, folder, task.model, identity, weights)))
+            stack.enter_context(caching_frames(data))
+            stack.callback(frozen.clear)
+            stack.enter_context(frozen.in_use())
             Trainer(data, learner, evaluator, splits.val, checkpointer, state, callbacks).fit(deadline)
         summary = {
             "output": folder.name,
@@ -274,6 +280,7 @@ def _prepare(data: TrainingData, embedder: Embedder, config: TrainConfig, folder
     if is_resumed:
         data.neighbours = read_neighbours(folder.neighbours) if train.mine_negatives else None
         return
+    embedder = embedder.for_training_clips(catalogue)
     start_heads(embedder, catalogue, config)
     if train.mine_negatives:
         data.neighbours = mine_neighbours(embedder, catalogue, train.mine_negatives)

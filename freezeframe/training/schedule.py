@@ -95,9 +95,9 @@ class Schedule:
         self.steps_per_epoch = calls_per_epoch(settings, layout, videos) * per_call
         max_steps = math.ceil((settings.max_steps or 0) / per_call) * per_call
         # The learning rate reaches zero here, even if `max_steps` stops the run sooner.
-        self._total_steps = settings.epochs * self.steps_per_epoch if settings.epochs else max_steps
-        self._warmup_steps = min(settings.warmup_steps, self._total_steps // 10)
-        self.last_step = min(self._total_steps, max_steps or self._total_steps)
+        self.total_steps = settings.epochs * self.steps_per_epoch if settings.epochs else max_steps
+        self._warmup_steps = min(settings.warmup_steps, self.total_steps // 10)
+        self.last_step = min(self.total_steps, max_steps or self.total_steps)
 
     def phases(self, start: int, frames: int) -> list[Phase]:
         """What is left after `start` steps. The last phase has `frames` frames."""
@@ -105,7 +105,7 @@ class Schedule:
         share = 0.0
         for phase in self._settings.curriculum:
             share += phase.share
-            end = round(share * self._total_steps / self._steps_per_call) * self._steps_per_call
+            end = round(share * self.total_steps / self._steps_per_call) * self._steps_per_call
             phases.append(Phase(phase.frames, range(start, min(end, self.last_step))))
             start = max(start, end)
         phases.append(Phase(frames, range(start, self.last_step)))
@@ -115,7 +115,7 @@ class Schedule:
         """The fraction of the peak learning rate for the update that follows `step` earlier ones."""
         if step < self._warmup_steps:
             return (step + 1) / (self._warmup_steps + 1)
-        progress = (step - self._warmup_steps) / (self._total_steps - self._warmup_steps)
+        progress = (step - self._warmup_steps) / (self.total_steps - self._warmup_steps)
         factors = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "constant": 1.0}
         return factors[self._settings.decay]
 

@@ -21,6 +21,8 @@ from freezeframe.models.dual_encoder import DualEncoder
 
 
 class IpuBackend(Backend):
+    own_runtime = IpuRuntime.name
+
     def __init__(self, target: sdk.Target, reason: str = "") -> None:
         ipu, instances = target.ipu, target.instances
         super().__init__(Device(), MachineSettings(ipu=ipu), reason=reason)

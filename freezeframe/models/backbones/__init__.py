@@ -83,6 +83,11 @@ class Backbone(UsesKernels):
     def parameters_without_heads(self) -> Iterator[nn.Parameter]:
         return (value for name, value in self.named_parameters() if name.partition(".")[0] not in HEAD_NAMES)
 
+    @property
+    def is_built_in(self) -> bool:
+        """Whether it is made of our own layers, whose operators do not depend on the input's values."""
+        return self.has_static_shapes and type(self).__module__ in _FAMILIES
+
     def is_frozen(self) -> bool:
         """Whether its features stay the same during training."""
         return not any(parameter.requires_grad for parameter in self.parameters_without_heads())
@@ -125,6 +130,7 @@ class VideoBackbone(Backbone):
     per_frame: ClassVar[bool] = False
     mixes_frames = False  # Whether each frame's vector depends on the clip's other frames after all.
     can_focus: ClassVar[bool] = False
+    starts_graphs: ClassVar[bool] = False  # Whether it divides itself into graphs. If not, all of it is one.
     focuses = False  # Whether it fills `Features.focused`. `DualEncoder` sets it, if it can.
     processor: VideoProcessor | None = None  # It runs in the loader. Without one, clips are resized and stacked.
 

@@ -69,15 +69,24 @@ class ClipVision(VisionTransformer):
     def forward(self, frames: Tensor, with_tokens: bool = False, patch_dropout: float = 0.0) -> Features:
         """The tokens are the last block's output, with the class token first."""
         clips = frames.shape[:2]
-        x = self.embed(frames)
         if patch_dropout:
+            depth, x = 0, self.embed(frames)
             patches = drop_patches(x[:, 1:].unflatten(0, clips), patch_dropout).flatten(0, 1)
             x = torch.cat([x[:, :1], patches], dim=1)
+        else:
+            depth, (x,) = self.run_lowest(self._lowest, frames.flatten(0, 1))
         trim = self.kernels.trim_last_block and not with_tokens
-        for block in self.blocks:
+        for block in list(self.blocks)[depth:]:
             query = x[:, :1] if trim and block is self.blocks[-1] else None
             x = self.kernels.run_block(partial(block, query=query), x)
         return Features(self.head(x[:, 0]).reshape(*clips, -1), x.reshape(*clips, *x.shape[1:]))
+
+    def _lowest(self, depth: int, frames: Tensor) -> tuple[Tensor]:
+        """(F, 3, S, S) -> (F, 1 + N, D)."""
+        x = self.embed(frames[None])
+        for block in list(self.blocks)[:depth]:
+            x = block(x)
+        return (x,)
 
     @classmethod
     def from_pretrained(cls, repository: Repository) -> Pretrained:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, Callable, Hashable
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from freezeframe.batch import Features, Text
 from freezeframe.core.errors import ConfigError
 from freezeframe.models.architecture import Architecture, TextConfig, VideoConfig
-from freezeframe.models.backbones import TextBackbone, VideoBackbone
+from freezeframe.models.backbones import Backbone, TextBackbone, VideoBackbone
+from freezeframe.models.frozen_outputs import FrozenOutputs, Outputs
 from freezeframe.models.layers import (
     MASKED,
     Attention,
@@ -76,24 +77,50 @@ class ProjectionHead(nn.Module):
         return self.projection(self.norm(x))
 
 
-class TextTransformer(TextBackbone):
-    """Families differ in what a token may attend to, and in which token stands for the caption."""
-
+class Transformer(Backbone):
     has_tokens = True
-    embed: TokenEmbedding
+    embed: nn.Module
     blocks: nn.ModuleList
     head: nn.Module
+    frozen_outputs: FrozenOutputs | None = None  # A run sets it.
+
+    def run_lowest(
+        self, function: Callable[..., Outputs], *inputs: Tensor, variant: Hashable = None
+    ) -> tuple[int, Any]:
+        """Returns a depth, and `function(depth, *inputs)`: the embedding's output after so many blocks.
+
+        The depth is 0 unless that output is kept. `variant` is anything else that `function` depends on.
+        """
+        kept = self.frozen_outputs
+        if kept is None or (self.training and not kept.serves_training):
+            return 0, function(0, *inputs)
+        return kept.depth, kept(partial(function, kept.depth), inputs, (self.training, self.kernels, variant))
+
+
+class TextTransformer(Transformer, TextBackbone):
+    """Families differ in what a token may attend to, and in which token stands for the caption."""
+
+    embed: TokenEmbedding
 
     def forward(self, text: Text, with_tokens: bool = False) -> Features:
-        x = self.embed(text.input_ids)
+        depth, (x,) = self.run_lowest(self._lowest, *text)
         # The pooled token may attend to every real token in all families, so it needs no causal mask.
-        padding = None if self.always_pad else ((1 - text.attention_mask.to(x.dtype)) * MASKED)[:, None, None]
+        padding = self._padding(x, text.attention_mask)
         bias = self.attention_bias(x, padding)
-        for block in self.blocks:
+        for block in list(self.blocks)[depth:]:
             if block is self.blocks[-1] and self.kernels.trim_last_block and not with_tokens:
                 return Features(self.head(block(x, padding, self.pooled_token(x, text))[:, 0]))
             x = self.kernels.run_block(partial(block, bias=bias), x)
         return Features(self.head(self.pooled_token(x, text)[:, 0]), x)
+
+    def _lowest(self, depth: int, input_ids: Tensor, attention_mask: Tensor) -> tuple[Tensor]:
+        x = self.embed(input_ids)
+        for block in list(self.blocks)[:depth]:
+            x = block(x, self.attention_bias(x, self._padding(x, attention_mask)))
+        return (x,)
+
+    def _padding(self, x: Tensor, attention_mask: Tensor) -> Tensor | None:
+        return None if self.always_pad else ((1 - attention_mask.to(x.dtype)) * MASKED)[:, None, None]
 
     def attention_bias(self, x: Tensor, padding: Tensor | None) -> Tensor | None:
         return padding
@@ -113,12 +140,7 @@ class TextTransformer(TextBackbone):
         return self.embed.words
 
 
-class VisionTransformer(VideoBackbone):
-    has_tokens = True
-    embed: nn.Module
-    blocks: nn.ModuleList
-    head: nn.Module
-
+class VisionTransformer(Transformer, VideoBackbone):
     def init_weights(self, settings: ScratchVideo, initializer: Initializer) -> None:
         for embedding in self.embed.parameters(recurse=False):
             initializer.normal_(embedding, settings.position_std)
