@@ -108,7 +108,7 @@ def with_frame_cache(catalogue: Catalogue) -> None:
     """As a run does by default, from an empty cache to its removal."""
     with frame_folder("benchmark") as folder:
         cache = DiskFrames(Reader(), automatic_count(FRAMES), folder)
-        cache.plan(catalogue, TrainTransform(SIZE, Augment()).decode_side)
+        cache.describe(catalogue, TrainTransform(SIZE, Augment()).decode_side)
         repeat(ours(catalogue, cache))
 
 

@@ -6,7 +6,6 @@ data:
 model:
   num_frames: 4
   focus: false
-  query_scoring: true
 train:
   frames: 1
   centre_heads: 0.8

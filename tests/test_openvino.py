@@ -3,6 +3,7 @@
 import math
 import subprocess
 import sys
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -94,6 +95,18 @@ def test_a_runtime_that_is_inaccurate_or_fails_is_not_timed(siglip, int8_wins, m
         monkeypatch.setattr(candidates["openvino"], "video_features", faulty)
     seconds = fastest_runtime.time_runtimes(candidates["torch"].network, candidates)
     assert [math.isfinite(one) for one in seconds.values()] == [True, fault is None]
+
+
+@needs_openvino
+def test_its_failure_stops_only_a_user_who_asked_for_it(siglip, int8_wins, monkeypatch, capsys):
+    monkeypatch.setattr(fastest_runtime, "time_runtimes", lambda *_: {"torch": 1.0, "openvino": 0.5})
+    monkeypatch.setattr(openvino_runtime, "import_openvino", lambda: import_module("a_broken_install"))
+    clips = mixed_footage()[..., :16, :16]
+    chosen, plain = (embedder(siglip, name, "int8").encode_clips(clips) for name in (None, "torch"))
+    tiny.assert_same(chosen, plain)
+    assert "so torch does" in capsys.readouterr().err
+    with pytest.raises(ModelError, match=r"a_broken_install.*eval\.runtime=torch"):
+        embedder(siglip, "openvino", "int8").encode_clips(clips)
 
 
 WATCHED = """

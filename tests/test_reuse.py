@@ -2,6 +2,7 @@
 
 import errno
 import io
+import math
 import os
 import subprocess
 import sys
@@ -20,6 +21,8 @@ from freezeframe.core.errors import ConfigError
 from freezeframe.core.paths import cache_folder
 from freezeframe.datasets import frame_cache
 from freezeframe.datasets.frame_cache import DiskFrames, MemoryFrames, frame_folder
+from freezeframe.datasets.settings import Augment
+from freezeframe.datasets.transforms import EvalTransform, TrainTransform
 from freezeframe.media.frames import decode_jpegs, encode_jpeg
 from freezeframe.media.reading import Reader
 from freezeframe.models.backbones.transformer import PatchEmbed, TokenEmbedding
@@ -59,7 +62,7 @@ def test_frames_on_disk_are_the_files_as_jpegs_whatever_became_of_their_entry(cl
     assert np.array_equal(DiskFrames(Reader(), 3, None).read(path, positions), expected)
     cache = DiskFrames(Reader(), 3, tmp_path)
     cache.read(path, positions)
-    (entry,) = tmp_path.iterdir()
+    (entry,) = tmp_path.glob("[!.]*")
     whole = entry.read_bytes()
     for content, reads in [(whole, 0), (b"", 1), (whole[:20], 1), (whole[:-9], 1), (bytes(len(whole)), 1)]:
         entry.write_bytes(content)
@@ -93,6 +96,27 @@ def test_weights_depend_on_no_room_worker_or_break(clips, monkeypatch, training_
     assert "of the clips are kept" in capsys.readouterr().err
     assert len(training_reads) > len(set(training_reads))
     tiny.assert_same(weights_of("broken"), weights_of("whole"))
+
+
+def test_it_stops_growing_at_its_limit(clips, monkeypatch, tmp_path):
+    monkeypatch.setenv("FREEZEFRAME_CACHE_GB", "0.00002")
+    cache = DiskFrames(Reader(), 2, tmp_path)
+    for path in clips.parent.glob("*.mp4"):
+        cache.read(str(path), [0.5])
+    assert 1 < len(list(tmp_path.glob("[!.]*"))) <= math.ceil(20_000 / 4096)
+
+
+def test_files_that_a_store_stands_in_for_need_none(clips):
+    freezeframe.make_stores(tiny.config(clips, "run"), "store")
+    results = tiny.train(clips, "run", {**CACHED, "data.train": [str(clips), "store"], "train.max_steps": 1})
+    assert results["run"]["steps"] == 1
+
+
+@pytest.mark.parametrize("crop", [None, 16])
+def test_without_random_crops_training_sees_what_evaluation_does(crop):
+    clip = torch.randint(256, (2, 3, 16, 28), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    transform = TrainTransform(16, Augment(crop_scale=(1, 1)), squash=crop is None)
+    assert torch.equal(transform(clip, np.random.default_rng(0)), EvalTransform(16, 16, crop)(clip))
 
 
 @pytest.mark.parametrize("fault", ["full", "no folder"])
@@ -149,7 +173,7 @@ def test_it_is_the_default_where_it_pays(clips, monkeypatch, training_reads, set
 
 def test_a_run_that_began_without_it_resumes_without_it(clips, monkeypatch, training_reads):
     monkeypatch.setattr(reuse, "_SMALLEST_SIDE", 16)
-    tiny.train(clips, "run", {"train.epochs": 3, "train.max_steps": 1, "data.cached_frames": None})
+    tiny.train(clips, "run", {"train.epochs": 2, "train.max_steps": 1})
     tiny.train(clips, "run", {"train.epochs": 3, "train.max_steps": 2}, resume=True)
     assert training_reads == []
 
@@ -170,11 +194,16 @@ def test_bad_settings_are_refused(clips, settings, cause):
 def test_a_cached_store_has_few_frames_to_train_on_and_all_to_score(siglip, clips, monkeypatch):
     monkeypatch.setenv("FREEZEFRAME_CACHE", "cache")
     settings = {"model.init": siglip, "data.train": str(clips), "data.holdout": 8, "train.batch_size": 4}
-    settings.update({"eval.precision": "fp32", "train.epochs": 2, "train.mine_negatives": 2, "output": "run"})
+    settings.update(
+        {"eval.precision": "fp32", "train.epochs": 2, "train.mine_negatives": 2, "eval.offsets": 2, "output": "run"}
+    )
     results = freezeframe.train("finetune-fast", settings)
     stores = [freezeframe.datasets.store.Store(folder) for folder in Path("cache/stores").iterdir()]
-    assert {store.signatures["vision"]["count"]: len(store.catalogue()) for store in stores} == {1: 16, 4: 8}
-    assert freezeframe.evaluate("run", "run/splits.parquet", {"data.split": "val"})["t2v"] == results["t2v"]
+    assert {store.signatures["vision"]["count"]: len(store.catalogue()) for store in stores} == {1: 16, 8: 8}
+    assert (
+        freezeframe.evaluate("run", "run/splits.parquet", {"data.split": "val", "eval.offsets": 2})["t2v"]
+        == results["t2v"]
+    )
 
 
 @given(batches=st.lists(st.lists(st.integers(0, 5), min_size=1, max_size=4), max_size=6), room=st.integers(0, 7))

@@ -295,6 +295,12 @@ def test_a_store_keeps_to_its_commit_when_the_hubs_main_moves(moving_hub):
     assert freezeframe.evaluate("acme/model", OUT)["videos"] == 2
 
 
+def test_a_store_that_a_run_fills_records_its_commit(moving_hub, clips):
+    settings = {"model.init": "acme/model", "data.train": str(clips), "data.store": str(OUT), "data.holdout": 0}
+    freezeframe.train("finetune-cached", {**settings, "train.batch_size": 4, "train.max_steps": 1, "output": "run"})
+    assert json.loads((OUT / "train/store.json").read_text())["models"] == [f"acme/model@{moving_hub[0]}"]
+
+
 NAMES, CONTENTS = st.sampled_from("abcde"), st.sampled_from(["1", "2", "3", "4", "5", ""])
 
 

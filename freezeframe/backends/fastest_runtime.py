@@ -30,13 +30,14 @@ def fastest_runtime(network: DualEncoder, options: RuntimeOptions, device: Devic
     openvino = _installed_version("openvino")
     if own.matmul_library != "int8" or not (openvino and network.video.is_built_in):
         return own
-    candidates = {"torch": own, "openvino": runtimes["openvino"](network, options, device)}
+    candidates = {"torch": own, "openvino": runtimes["openvino"](network, options._replace(name="openvino"), device)}
     video = network.architecture.video
     model = f"{video.family} of width {video.width} and depth {video.depth}, {video.grid} patches a side"
-    about = [f"openvino {openvino}", model, f"{own.precision}, merging {options.merged_tokens}"]
+    about = [f"openvino {openvino}", model, own.precision]
     chosen = cpu_kernels.cached_choice(about, list(candidates), partial(time_runtimes, network, candidates))
     for name in candidates.keys() - {chosen}:
         candidates[name].pause()
+    candidates[chosen].options = options  # It was named only so that a failure in the trial would show.
     return candidates[chosen]
 
 

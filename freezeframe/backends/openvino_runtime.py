@@ -9,6 +9,7 @@ from __future__ import annotations
 import sys
 import warnings
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from typing import Any, Callable, Hashable, Tuple
 
@@ -21,6 +22,7 @@ from freezeframe.backends.devices import Device
 from freezeframe.backends.runtime import RuntimeOptions, register_runtime
 from freezeframe.backends.torch_runtime import TorchRuntime
 from freezeframe.batch import Features, Processed
+from freezeframe.core.console import logger
 from freezeframe.core.errors import ConfigError, ModelError, first_line
 from freezeframe.core.plugins import require
 from freezeframe.models.dual_encoder import DualEncoder
@@ -51,13 +53,13 @@ class OpenVinoRuntime(TorchRuntime):
         super().__init__(network, options, device)
         self._kernels = replace(self._kernels, start_graph=self._start_graph)
         self._threads = torch.get_num_threads()
-        self._graphs: dict[Hashable, _Graph] = {}
+        self._graphs: dict[Hashable, _Graph | None] = {}
 
     def video_features(self, frames: Tensor | Processed, with_tokens: bool) -> Features:
         if self.network.video.starts_graphs:
             return super().video_features(frames, with_tokens)
-        wait = self._run(self._start_graph, self._with_tokens if with_tokens else self._pooled, frames)
-        return Features(*wait())
+        function = self._with_tokens if with_tokens else self._pooled
+        return self._run(lambda frames: Features(*self._start_graph(function, frames)()), frames)
 
     def _pooled(self, frames: Tensor) -> tuple[Tensor, ...]:
         return (self.network.video.features(frames).pooled,)
@@ -70,8 +72,20 @@ class OpenVinoRuntime(TorchRuntime):
     def _start_graph(self, function: _SampleFunction, *inputs: Tensor) -> _Wait:
         key = (function, *((tensor.shape[1:], tensor.dtype) for tensor in inputs))
         if key not in self._graphs:
-            self._graphs[key] = self._compile(function, tuple(tensor[:1] for tensor in inputs))
-        return self._graphs[key].start(inputs)
+            self._graphs[key] = self._compile_if_possible(function, tuple(tensor[:1] for tensor in inputs))
+        graph = self._graphs[key]
+        return partial(function, *inputs) if graph is None else graph.start(inputs)
+
+    def _compile_if_possible(self, function: _SampleFunction, example: tuple[Tensor, ...]) -> _Graph | None:
+        """A user who did not ask for this runtime is not stopped by its failure."""
+        try:
+            return self._compile(function, example)
+        except Exception as error:  # Its import, the converter and the compiler each have many errors of their own.
+            problem = f"OpenVINO cannot run this model ({first_line(error)})"
+        if self.options.name is not None:
+            raise ModelError(f"{problem}. Set eval.runtime=torch.")
+        logger.warning(f"{problem}, so torch does.")
+        return None
 
     def _compile(self, function: _SampleFunction, example: tuple[Tensor, ...]) -> _Graph:
         backbone = self.network.video
@@ -140,11 +154,8 @@ class _Graph:
 
     def __init__(self, traced: Any, example: tuple[Tensor, ...], options: dict[str, Any]) -> None:
         openvino = import_openvino()
-        try:
-            model = openvino.convert_model(traced, example_input=example, input=[list(one.shape) for one in example])
-            compiled = openvino.Core().compile_model(model, "CPU", options)
-        except Exception as error:  # The converter and the compiler each have many errors of their own.
-            raise ModelError(f"OpenVINO cannot run this model ({first_line(error)}). Set eval.runtime=torch.") from None
+        model = openvino.convert_model(traced, example_input=example, input=[list(one.shape) for one in example])
+        compiled = openvino.Core().compile_model(model, "CPU", options)
         self._requests = openvino.AsyncInferQueue(compiled, options["NUM_STREAMS"])
         self._requests.set_callback(_collect)
 

@@ -37,7 +37,7 @@ class TorchRuntime(Runtime):
 
     @property
     def arithmetic(self) -> str:
-        return self.precision
+        return self.precision if self.name in ("torch", "openvino") else super().arithmetic
 
     def text_features(self, text: Text | Processed, with_tokens: bool) -> Features:
         return self._run(self.network.text.features, text, with_tokens)

@@ -331,6 +331,11 @@ class Catalogue:
         firsts = {role: cells.take(order[starts[:-1]]) for role, cells in self.optional.items() if role != "negative"}
         return replace(joined, queries="paragraph").with_optional(firsts)
 
+    @property
+    def in_files(self) -> np.ndarray:
+        """(V,) bool: whether each clip is decoded from a file, and not taken from a store or from memory."""
+        return np.array([source is None for source in self.sources])[self.source_of_video]
+
     def reading_from(self, source: FrameSource) -> Catalogue:
         """The same videos and captions, with all frames from `source`."""
         return replace(self, sources=(source,), source_of_video=np.zeros(len(self), np.int16))

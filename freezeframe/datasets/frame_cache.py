@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import fcntl
 import hashlib
+import math
 import os
 import re
 import shutil
@@ -21,6 +22,7 @@ from freezeframe.core.console import logger
 from freezeframe.core.errors import MediaError, StorageError
 from freezeframe.core.paths import cache_folder
 from freezeframe.core.remote import cache
+from freezeframe.core.seeding import rng_for
 from freezeframe.datasets.catalogue import Catalogue, FrameSource
 from freezeframe.media.frames import decode_jpegs, encode_jpeg, segments_of, uniform_positions
 
@@ -29,6 +31,8 @@ _JPEG_QUALITY = 90
 _SAMPLED_CLIPS = 8
 _SPARE_DISK_BYTES = 2e9  # The run's checkpoints may need the same disk.
 _ENTRY_ROW = np.dtype([("start", "<u4"), ("size", "<u4"), ("checksum", "<u4")])
+# A file that grows by a byte for each block that is written. Appending needs no lock between the writers.
+_TALLY, _DISK_BLOCK = ".tally", 4096
 _FOLDER_NAME = re.compile(r"[0-9a-f]{32}")
 
 
@@ -66,33 +70,36 @@ class DiskFrames:
         self._files = files
         self._positions = uniform_positions(count)[0]
         self._folder = folder
-        self._share = 1.0 if folder else 0.0  # Of the clips, those that there is room for.
+        free = shutil.disk_usage(folder).free if folder else 0
+        self._room = max(0, min(cache.limit(), (free - _SPARE_DISK_BYTES) / 2))
 
-    def plan(self, catalogue: Catalogue, short_side: int) -> str:
-        """Estimates the size from a few clips, limits it to the room that there is, and says so for the log."""
+    def describe(self, catalogue: Catalogue, short_side: int) -> str:
+        """For the log: its size, as estimated from a few clips, and whether there is room for that."""
         about = f"{len(self._positions)} of each clip"
         if self._folder is None:
             return f"{about}, decoded in every epoch"
-        in_files = [video for video in range(len(catalogue)) if catalogue.source(video) is None]
-        sizes = []
-        for video in in_files[:: -(-len(in_files) // _SAMPLED_CLIPS)]:
-            with suppress(MediaError):  # It is named when it is drawn.
-                sizes.append(sum(map(len, set(self._fill(catalogue.path(video), short_side)))))
-        needed = len(in_files) * sum(sizes) / max(1, len(sizes))
-        room = max(0, min(cache.limit(), (shutil.disk_usage(self._folder).free - _SPARE_DISK_BYTES) / 2))
-        self._share = min(1.0, room / max(1, needed))
+        kinds = (catalogue.in_files & (catalogue.is_picture == is_picture) for is_picture in (False, True))
+        needed = sum(self._estimate(catalogue, np.flatnonzero(kind), short_side) for kind in kinds)
         where = f"in {self._folder.parent} until the run ends"
-        if self._share == 1:
+        if needed <= self._room:
             return f"{about}, decoded once: about {_in_units(needed)} {where}"
         return (
-            f"{about} would take about {_in_units(needed)}, so only {self._share:.0%} of the clips are kept {where}. "
-            "For more, raise FREEZEFRAME_CACHE_GB, or set FREEZEFRAME_CACHE to a larger disk."
+            f"{about} would take about {_in_units(needed)}, so only {self._room / needed:.0%} of the clips are kept "
+            f"{where}. For more, raise FREEZEFRAME_CACHE_GB, or set FREEZEFRAME_CACHE to a larger disk."
         )
+
+    def _estimate(self, catalogue: Catalogue, videos: np.ndarray, short_side: int) -> float:
+        """The bytes that those clips would take."""
+        sizes = []
+        for video in rng_for("frame cache").permutation(videos)[:_SAMPLED_CLIPS].tolist():
+            with suppress(MediaError):  # It is named when it is drawn.
+                sizes.append(sum(map(len, set(self._fill(catalogue.path(video), short_side)))))
+        return len(videos) * sum(sizes) / max(1, len(sizes))
 
     def read(self, path: str, positions: Sequence[float], short_side: int | None = None) -> np.ndarray:
         chosen = segments_of(positions, len(self._positions))
         jpegs = self._stored(path, chosen, short_side)
-        if jpegs is None and _hash_as_fraction(path) < self._share:
+        if jpegs is None and self._has_room():
             every_jpeg = self._fill(path, short_side)
             jpegs = [every_jpeg[number] for number in chosen]
         return decode_jpegs(jpegs or self._encode(path, self._positions[chosen], short_side))
@@ -127,20 +134,27 @@ class DiskFrames:
         for jpeg in dict.fromkeys(jpegs):  # A picture's frames are all one.
             starts[jpeg], end = end, end + len(jpeg)
         rows = np.array([(starts[jpeg], len(jpeg), zlib.crc32(jpeg)) for jpeg in jpegs], _ENTRY_ROW)
-        entry = self._entry(path, short_side)
+        content, entry = b"".join([rows.tobytes(), *starts]), self._entry(path, short_side)
         # The checksums tell a reader of an entry that is half written, so it needs no draft.
         with suppress(OSError):
-            if shutil.disk_usage(entry.parent).free > _SPARE_DISK_BYTES:
-                entry.write_bytes(b"".join([rows.tobytes(), *starts]))
+            if self._has_room() and not (entry.exists() and entry.read_bytes() == content):
+                entry.write_bytes(content)
+                with entry.with_name(_TALLY).open("ab") as tally:
+                    tally.write(bytes(math.ceil(len(content) / _DISK_BLOCK)))
         return jpegs
+
+    def _has_room(self) -> bool:
+        if self._folder is None:
+            return False
+        with suppress(OSError):
+            tally = self._folder / _TALLY
+            used = _DISK_BLOCK * tally.stat().st_size if tally.exists() else 0
+            return used < self._room and shutil.disk_usage(self._folder).free > _SPARE_DISK_BYTES
+        return False
 
 
 def _name_for(text: str) -> str:
     return hashlib.blake2b(text.encode(errors="surrogateescape"), digest_size=16).hexdigest()
-
-
-def _hash_as_fraction(path: str) -> float:
-    return int(_name_for(path)[:8], 16) / 16**8
 
 
 def _in_units(size: float) -> str:

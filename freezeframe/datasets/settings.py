@@ -188,7 +188,7 @@ class DataSettings(SourceOptions):
     store: str | None = None
     """A cache of frames or features: train from [stores](stores.md) in this folder, which are first filled or
     updated. `auto` keeps them in the cache folder."""
-    cached_frames: int | Literal["auto"] | None = "auto"
+    cached_frames: int | str | None = "auto"
     """Train on this many evenly spaced frames of each clip, or `train.frames` if more. They are decoded once: into the
     [frame cache](scaling.md#the-frame-cache), or with `data.store=auto` into that store. `auto` is twice
     `train.frames` and at least 8, in a run of three epochs or more. With `null`, each epoch decodes any frames."""

@@ -89,8 +89,9 @@ class TrainTransform:
 
     def _crop_box(self, height: int, width: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
         """Top, left, height and width: a random box if ten tries find one that fits, or else a central one."""
-        if self.squash and self.augment.crop_scale[0] == 1:  # Rounding would now and then cut off a pixel.
-            return 0, 0, height, width
+        if self.augment.crop_scale[0] == 1:  # Without cropping at random, training sees what evaluation will.
+            side = min(height, width)
+            return (0, 0, height, width) if self.squash else ((height - side) // 2, (width - side) // 2, side, side)
         base = width / height if self.squash else 1.0
         for _ in range(10):
             area = height * width * rng.uniform(*self.augment.crop_scale)

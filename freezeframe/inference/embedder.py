@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from contextlib import closing
 from dataclasses import replace
 from itertools import groupby
@@ -92,7 +93,12 @@ class Embedder:
         """The same, at no more frames than their stores hold, since `data.cached_frames` may have left few."""
         stores = [source for source in catalogue.sources if isinstance(source, Store)]
         tables = [store.signatures.get("vision") or store.signatures["frames"] for store in stores]
-        return self.with_frames(min([self.frames, *(table["count"] for table in tables)]))
+        held = min((table["count"] for table in tables), default=math.inf)
+        if held >= self.frames * self.settings.offsets:
+            return self
+        other = self.with_frames(min(self.frames, int(held)))
+        other.settings = self.settings.model_copy(update={"offsets": 1})
+        return other
 
     def for_windows(self) -> Embedder:
         """The same, with the shortcuts that suit sliding windows."""

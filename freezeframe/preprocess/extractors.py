@@ -68,7 +68,8 @@ class Context:
     def model(self) -> ModelBundle:
         if not self.settings.init:
             raise ConfigError("Features come from a whole model. Set model.init, to SigLIP for one.")
-        return self.built or build_model(self.settings.pinned(self.commits.pin))
+        settings = self.settings.pinned(self.commits.pin)  # A store records the commits that were asked for.
+        return self.built or build_model(settings)
 
     @property
     def _frames(self) -> int:

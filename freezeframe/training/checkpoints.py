@@ -184,7 +184,7 @@ class Checkpoint:
             if "flip" not in augment.model_fields_set:
                 augment = augment.model_copy(update={"flip": self.settings["data.augment.flip"]})
         data = config.data.model_copy(update={"augment": augment})
-        if "cached_frames" not in config.data.model_fields_set:  # A run that recorded none decoded in every epoch.
+        if config.data.cached_frames == "auto":  # A run that recorded none decoded in every epoch.
             data = data.model_copy(update={"cached_frames": self.settings.get("data.cached_frames")})
         train = config.train.model_copy(update=self._implied_freezing)
         return config.model_copy(update={"model": model, "data": data, "train": train})

@@ -190,7 +190,7 @@ class _Trials:
         plain = {"runtime": backend.own_runtime, "rescore": "none"}
         settings = self._config.eval.for_one_score().model_copy(update=plain)
         self._embedder = Embedder(task.model, backend, settings, self._config.data, planner).for_training_clips(train)
-        self._settings = settings
+        self._settings = settings.model_copy(update={"offsets": self._embedder.settings.offsets})
 
     def scores(self, candidate: Candidate) -> _Scores:
         if candidate not in self.tried:

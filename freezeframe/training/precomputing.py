@@ -39,7 +39,10 @@ from freezeframe.training.task import Task
 def preprocess(
     config: TrainConfig, root: Path, distributed: DistributedContext, policy: UpdatePolicy
 ) -> dict[str, Any]:
-    """Fills stores under `root`, and reports what was kept, read, written and rejected."""
+    """Fills stores under `root`, and reports what was kept, read, written and rejected.
+
+    Nothing is held out, so that one store serves every seed.
+    """
     sets = open_data_sets(config.data, config.split_seed)
     filled = _fill_stores(config, _context(config, root), sets, root, distributed, policy)
     stores = {split: {"path": str(one.store.folder), "tables": one.tables} for split, one in filled.items()}
@@ -79,7 +82,7 @@ def from_stores(task: Task, data: RunData, distributed: DistributedContext, is_r
     if config.data.store == "auto" and isinstance(config.data.cached_frames, int):
         # Fewer frames of the training clips are encoded than are scored, so the hold-out has a store of its own.
         sets = DataSets([TrainingSet(data.splits.train, None)], data.splits.val, data.splits.test)
-        frames = max(config.data.cached_frames, task.shape.frames)
+        frames = max(config.data.cached_frames, task.most_frames)
         filled = _fill_stores(config, context, sets, None, distributed, UpdatePolicy(), frames)
         return replace(data, splits=sets.map(lambda split, clips: clips.reading_from(filled[split].store)).whole)
     filled = _fill_stores(config, context, data.sets, root, distributed, UpdatePolicy())
@@ -103,7 +106,7 @@ def _fill_stores(
 ) -> dict[str, BuiltStore]:
     """Fills `train`, and `val` and `test` if the data has them, under `root` or else in the cache.
 
-    It holds nothing out, so that one store serves every seed.
+    `training_frames` replaces the extractors' own count in `train`.
     """
     if isinstance(distributed, Instances) and distributed.world_size > 1:
         raise ConfigError("poprun's instances cannot share this work. Run `freezeframe preprocess` first.")

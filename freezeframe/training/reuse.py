@@ -26,16 +26,18 @@ def cached_frame_count(data: TrainingData) -> int | None:
     """What `data.cached_frames` means for this run. It never depends on the disk, so nor do the run's weights."""
     task, catalogue = data.task, data.clips.catalogue
     settings = task.config.data
-    if not isinstance(data.clips.video, DecodedVideo) or None not in catalogue.sources:
+    if not isinstance(data.clips.video, DecodedVideo) or not catalogue.in_files.any():
+        return None
+    if settings.cached_frames is None:
         return None
     if settings.cached_frames != "auto":
-        return settings.cached_frames and max(settings.cached_frames, task.shape.frames)
+        return max(int(settings.cached_frames), task.most_frames)
     draws_per_clip = data.schedule.total_steps * task.layout.samples_per_step / len(catalogue)
     pays = (
         round(draws_per_clip) >= _FEWEST_EPOCHS and len(catalogue) <= _MOST_CLIPS and task.shape.side >= _SMALLEST_SIDE
     )
     has_another_way = settings.memory_frames or settings.keyframe_seconds is not None
-    return automatic_count(task.shape.frames) if pays and not has_another_way else None
+    return automatic_count(task.most_frames) if pays and not has_another_way else None
 
 
 @contextmanager
@@ -48,7 +50,7 @@ def caching_frames(data: TrainingData) -> Iterator[None]:
     assert isinstance(video, DecodedVideo)
     with frame_folder(data.task.config.output) as folder:
         cache = DiskFrames(video.files, count, folder)
-        logger.info(f"Frames: {cache.plan(clips.catalogue, video.transform.decode_side)}")
+        logger.info(f"Frames: {cache.describe(clips.catalogue, video.transform.decode_side)}")
         data.clips = replace(clips, video=replace(video, files=cache))
         try:
             yield
@@ -91,7 +93,7 @@ def _repeats_frames(data: TrainingData) -> bool:
     """Whether the video backbone will meet the very same pixels in later epochs."""
     config = data.task.config
     augment, mixup = config.data.augment, config.train.mixup
-    is_fixed = cached_frame_count(data) or config.data.memory_frames or None not in data.clips.catalogue.sources
+    is_fixed = cached_frame_count(data) or config.data.memory_frames or not data.clips.catalogue.in_files.any()
     changes_pixels = augment.crop_scale[0] < 1 or any(augment.color_jitter) or bool(mixup and mixup.mixes_pixels)
     return bool(is_fixed) and not changes_pixels
 

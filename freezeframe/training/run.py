@@ -31,7 +31,14 @@ from freezeframe.models.losses import needs_of
 from freezeframe.runs.folder import RunFolder
 from freezeframe.runs.remote import run_folder
 from freezeframe.runs.settings import TrainConfig
-from freezeframe.training.automatic import as_decided_in, has_auto, with_choice, with_sizes, without_impossible_focus
+from freezeframe.training.automatic import (
+    as_decided_in,
+    changed,
+    has_auto,
+    with_choice,
+    with_sizes,
+    without_impossible_focus,
+)
 from freezeframe.training.baseline import Start, score_start
 from freezeframe.training.callbacks import Callback, open_loggers
 from freezeframe.training.checkpoints import Checkpointer, RunIdentity, TrainState, checkpoint_to_resume
@@ -49,7 +56,7 @@ from freezeframe.training.learners import (
 )
 from freezeframe.training.precomputing import from_stores, with_commits
 from freezeframe.training.preparation import mine_neighbours, read_neighbours, start_heads, write_neighbours
-from freezeframe.training.reuse import FrozenCache, caching_frames
+from freezeframe.training.reuse import FrozenCache, cached_frame_count, caching_frames
 from freezeframe.training.schedule import BatchLayout, Schedule, calls_per_epoch
 from freezeframe.training.splitting import open_run_data
 from freezeframe.training.task import Task, build_task, catalogue_for_shapes
@@ -173,6 +180,8 @@ def _run(
     if not earlier:
         data, start.cross_validation = _with_choices_made(data, teacher)
         task, config = data.task, data.task.config
+    if config.data.cached_frames == "auto":  # It is recorded, since a resumed run may have other epochs.
+        config = changed(config, data={"cached_frames": cached_frame_count(data)})
     weights = place_weights(task, backend)
 
     with closing(_evaluator(task, backend, data.planner)) as evaluator:
@@ -295,7 +304,9 @@ def _check_inputs(task: Task, clips: ClipDataset, is_resumed: bool) -> None:
         logger.warning("train.drop_patches has no effect on stored features.")
     if isinstance(clips.video, StoredVideo) and config.data.augment != Augment() and not is_resumed:
         logger.warning("train does not read data.augment, because stored features cannot be cropped or flipped.")
-    if None not in clips.catalogue.sources:
+    if not clips.catalogue.in_files.any():
+        if isinstance(config.data.cached_frames, int) and config.data.store != "auto" and not is_resumed:
+            logger.warning("train does not read data.cached_frames, because it draws from all that its store holds.")
         for key in config.data.decoding_shortcuts():
             logger.warning(f"train does not read data.{key}, because it decodes no files for its training clips.")
 

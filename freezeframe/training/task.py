@@ -38,11 +38,9 @@ class Task:
         return self.layout.samples_per_loss - 1 + self.config.loss.queue
 
     @property
-    def runs_linear_heads_alone(self) -> bool:
-        """Whether a step has no transformer block, since a store holds what both backbones give."""
-        config, architecture = self.config, self.model.architecture
-        is_stored = config.data.store is not None and config.train.freeze_video == config.train.freeze_text == "all"
-        return is_stored and not (config.preprocess.extractors or architecture.reranker or architecture.video.temporal_layers)
+    def most_frames(self) -> int:
+        """Of a sample, in any phase of the curriculum."""
+        return max([self.shape.frames, *(phase.frames for phase in self.config.train.curriculum)])
 
     def describe_model(self) -> str:
         parameters = list(self.model.network.parameters())

@@ -113,10 +113,9 @@ class TorchLearner(Learner[Backend]):
     def _choose_kernels(self, task: Task, backend: Backend) -> Kernels:
         if task.config.train.compile:  # The compiler chooses its own matmuls.
             return Kernels()
-        architecture, libraries = task.model.architecture, backend.settings.products
-        if task.runs_linear_heads_alone and libraries is None:  # Timing would take longer than all their steps.
-            return Kernels()
-        return backend.device.kernels(self.precision, architecture.video.width, libraries, training=True)
+        return backend.device.kernels(
+            self.precision, task.model.architecture.video.width, backend.settings.products, True
+        )
 
     def _parallelize(self, encode: nn.Module, compiles: bool) -> ParallelModel:
         return parallelize(encode, self._distributed, compiles)
