@@ -110,18 +110,24 @@ def test_its_failure_stops_only_a_user_who_asked_for_it(siglip, int8_wins, monke
 
 
 WATCHED = """
-import sys, torch, freezeframe
+import gc, os, signal, sys, torch, freezeframe
 sys.addaudithook(lambda event, _: event in ("socket.getaddrinfo", "socket.connect", "os.fork") and sys.exit(event))
-model = freezeframe.load(sys.argv[1], {"backend": "cpu", "eval.runtime": "openvino"}).embedder
-model.encode_clips(torch.zeros(1, 1, 3, 16, 16, dtype=torch.uint8))
+models = [freezeframe.load(sys.argv[1], {"backend": "cpu", "eval.runtime": "openvino"}).embedder for _ in range(2)]
+for model in models:
+    model.encode_clips(torch.zeros(1, 1, 3, 16, 16, dtype=torch.uint8))
+for model in models:
+    model.close()
+    gc.collect()
+signal.signal(signal.SIGUSR1, lambda *_: print("signalled"))
+os.kill(os.getpid(), signal.SIGUSR1)
 print(sys.modules["openvino_telemetry"], "openvino.tools.ovc" in sys.modules)
 """
 
 
 @needs_openvino
-def test_it_reports_nothing_to_its_makers(siglip):
+def test_it_reports_nothing_to_its_makers_and_leaves_signals_working(siglip):
     printed = subprocess.run([sys.executable, "-c", WATCHED, siglip], check=True, capture_output=True, text=True)
-    assert printed.stdout.split() == ["None", "True"]
+    assert printed.stdout.split() == ["signalled", "None", "True"]
 
 
 def test_without_the_extra_it_says_what_to_install(siglip, monkeypatch):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 import warnings
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from importlib import import_module
 from typing import Any, Callable, Hashable, Tuple
 
@@ -36,6 +36,15 @@ def import_openvino() -> Any:
     """Its converter reports each import and conversion to an analytics service, unless that package is absent."""
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
     return import_module("openvino")
+
+
+@lru_cache(maxsize=None)
+def _core() -> Any:
+    """One for the whole process. Each swaps the stack that signals are handled on, and frees its own as it ends.
+
+    If several ended out of order, the next signal would land on freed memory.
+    """
+    return import_openvino().Core()
 
 
 @register_runtime("openvino")
@@ -155,7 +164,7 @@ class _Graph:
     def __init__(self, traced: Any, example: tuple[Tensor, ...], options: dict[str, Any]) -> None:
         openvino = import_openvino()
         model = openvino.convert_model(traced, example_input=example, input=[list(one.shape) for one in example])
-        compiled = openvino.Core().compile_model(model, "CPU", options)
+        compiled = _core().compile_model(model, "CPU", options)
         self._requests = openvino.AsyncInferQueue(compiled, options["NUM_STREAMS"])
         self._requests.set_callback(_collect)
 
