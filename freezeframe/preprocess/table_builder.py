@@ -389,8 +389,8 @@ def _unsettled_entries(
     by_shard = _ids_by_shard(folder, damaged)
     every_id = [row_id for own in by_shard.values() for row_id in own]
     digest_of = {key: file.digest for key, file in (listing or {}).items() if file.state and key in keys}
-    settled = {key for key, digest in every_id if digest and digest_of.get(key) == digest}
-    settled -= {key for key, count in Counter(key for key, _ in every_id).items() if count > 1}
+    counts = Counter(key for key, _ in every_id)
+    settled = {key for key, digest in every_id if digest and digest_of.get(key) == digest and counts[key] == 1}
     wanted = {digest for key, digest in digest_of.items() if key not in settled}
     unsettled = [row_id for row_id in every_id if row_id.key not in settled]
     spare = {row_id.digest for row_id in unsettled}
@@ -399,5 +399,5 @@ def _unsettled_entries(
         file.fingerprint in spare for file in (listing or {}).values() if file.fingerprint != file.digest
     )
     related = wanted | spare
-    settled -= settled if is_earlier else {key for key, digest in digest_of.items() if digest in related}
+    settled = set() if is_earlier else {key for key in settled if digest_of[key] not in related}
     return [Entry(shard, one) for shard, own in by_shard.items() for one in own if one.key not in settled], settled

@@ -161,10 +161,8 @@ def _is_current(row_id: RowId, listing: Listing | None) -> bool:
     file = listing.get(row_id.key)
     if file is None or not file.state:
         return False
-    if row_id.digest == file.best_hash:
-        return True
     # A file that cannot be opened at the moment has no fingerprint, and is assumed to be unchanged.
-    return row_id.digest in (file.fingerprint, file.size_and_time) or not file.fingerprint
+    return row_id.digest in (file.best_hash, file.fingerprint, file.size_and_time) or not file.fingerprint
 
 
 def _read_shards(index: Path, listing: Listing | None, files: dict[str, int]) -> Iterator[list[np.ndarray]]:
