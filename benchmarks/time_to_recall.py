@@ -79,6 +79,15 @@ def ours(recipe: str, train: Path, val: Path) -> Result:
         return Result(seconds, (recalls["R1"], recalls["R10"]))
 
 
+def verdict(result: Result, plain: Result) -> str:
+    """The target is the plain way's R@1."""
+    speed_up = plain.seconds / result.seconds
+    if not (result.recalls and plain.recalls):
+        return f"{speed_up:.1f} times as fast, with no recall to compare"
+    is_reached = round(result.recalls[0], 3) >= round(plain.recalls[0], 3)
+    return f"{speed_up:.1f} times as soon" if is_reached else "short of the target"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("train", type=Path)
@@ -96,7 +105,7 @@ def main() -> None:
     print(f"The plain way: {plain}", flush=True)
     for recipe in arguments.recipes:
         result = ours(recipe, arguments.train, arguments.val)
-        print(f"{recipe}: {result}, {plain.seconds / result.seconds:.1f} times as soon")
+        print(f"{recipe}: {result}, {verdict(result, plain)}")
 
 
 if __name__ == "__main__":
