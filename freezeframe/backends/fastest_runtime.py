@@ -27,8 +27,10 @@ _ROUNDS = 2
 def fastest_runtime(network: DualEncoder, options: RuntimeOptions, device: Device) -> Runtime:
     """Only int8 has rivals: float32 gains too little to repay compiling. The choice is cached for each architecture."""
     own = runtimes["torch"](network, options, device)
+    if own.matmul_library != "int8" or not network.video.is_built_in:
+        return own
     openvino = _installed_version("openvino")
-    if own.matmul_library != "int8" or not (openvino and network.video.is_built_in):
+    if openvino is None:
         return own
     candidates = {"torch": own, "openvino": runtimes["openvino"](network, options._replace(name="openvino"), device)}
     video = network.architecture.video

@@ -26,7 +26,7 @@ from freezeframe.core.console import logger
 from freezeframe.core.errors import ConfigError, ModelError, first_line
 from freezeframe.core.plugins import require
 from freezeframe.models.dual_encoder import DualEncoder
-from freezeframe.models.layers import Kernels, Linear
+from freezeframe.models.layers import Kernels, Linear, Traceable
 
 _SampleFunction = Callable[..., Tuple[Tensor, ...]]
 _Wait = Callable[[], Tuple[Tensor, ...]]
@@ -104,7 +104,7 @@ class OpenVinoRuntime(TorchRuntime):
             linear = _TracedInt8Linear(backbone) if is_int8 else F.linear
             Kernels(linear=linear, merged_tokens=self._kernels.merged_tokens).install(backbone)
             try:
-                traced = torch.jit.trace(_Method(backbone, function), example, check_trace=False)
+                traced = torch.jit.trace(Traceable(backbone, function), example, check_trace=False)
             finally:
                 self._kernels.install(backbone)
             return _Graph(traced, example, self._compiler_options())
@@ -123,18 +123,6 @@ class OpenVinoRuntime(TorchRuntime):
 
     def close(self) -> None:
         self._graphs.clear()
-
-
-class _Method(nn.Module):
-    """Tracing takes weights only from a module that holds them."""
-
-    def __init__(self, backbone: nn.Module, function: _SampleFunction) -> None:
-        super().__init__()
-        self.backbone = backbone
-        self.function = function
-
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return self.function(*inputs)
 
 
 class _TracedInt8Linear:

@@ -6,7 +6,6 @@ A cache that has no room reads the frames that it would have held, so a run neve
 from __future__ import annotations
 
 import fcntl
-import hashlib
 import math
 import os
 import re
@@ -109,7 +108,7 @@ class DiskFrames:
 
     def _entry(self, path: str, short_side: int | None) -> Path:
         assert self._folder is not None
-        return self._folder / _name_for(f"{len(self._positions)} {short_side} {path}")
+        return self._folder / cache.name_for(f"{len(self._positions)} {short_side} {path}")
 
     def _encode(self, path: str, positions: np.ndarray, short_side: int | None) -> list[bytes]:
         frames = self._files.read(path, positions.tolist(), short_side)
@@ -153,10 +152,6 @@ class DiskFrames:
         return False
 
 
-def _name_for(text: str) -> str:
-    return hashlib.blake2b(text.encode(errors="surrogateescape"), digest_size=16).hexdigest()
-
-
 def _in_units(size: float) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 
@@ -168,7 +163,7 @@ def frame_folder(run: str) -> Iterator[Path | None]:
     Each holds a shared lock in it. A folder that nobody holds is removed, by the last to leave or else by the next run.
     """
     root = cache_folder().absolute() / "frames"
-    folder = root / _name_for(f"{Path.cwd()} {run}")
+    folder = root / cache.name_for(f"{Path.cwd()} {run}")
     with ExitStack() as stack:
         stack.callback(_remove_unheld, root)
         try:

@@ -8,11 +8,11 @@ import json
 import warnings
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Mapping, Sequence
 
 import tokenizers
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from freezeframe.backends.costs import UNFUSED_KERNELS
 from freezeframe.batch import Audio, Text
@@ -22,20 +22,11 @@ from freezeframe.core.plugins import require
 from freezeframe.exporting import checks
 from freezeframe.inference.inputs import eval_transform
 from freezeframe.models.dual_encoder import ModelBundle
+from freezeframe.models.layers import Traceable
 from freezeframe.models.speech import SpeechModel
 
 _OPSET = 17
 Inputs = Mapping[str, Tensor]
-
-
-class _Graph(nn.Module):
-    def __init__(self, weights: nn.Module, function: Callable[..., Tensor]) -> None:
-        super().__init__()
-        self.weights = weights
-        self.function = function
-
-    def forward(self, *inputs: Tensor) -> Tensor:
-        return self.function(*inputs)
 
 
 def require_packages() -> None:
@@ -76,7 +67,7 @@ def _write_text(model: ModelBundle, folder: Path) -> None:
             "attention_mask": torch.tensor([encoding.attention_mask for encoding in encodings]),
         }
 
-    graph = _Graph(model.network, lambda *text: model.network.encode_text(Text(*text)).vector)
+    graph = Traceable(model.network, lambda *text: model.network.encode_text(Text(*text)).vector)
     axes = dict.fromkeys(("input_ids", "attention_mask"), ("batch", "tokens"))
     _export(graph, inputs_of(checks.CAPTIONS[1:]), axes, folder / "text.onnx", [inputs_of(checks.CAPTIONS)])
 
@@ -103,7 +94,7 @@ def _write_video(model: ModelBundle, folder: Path) -> None:
     if model.architecture.video.focus:  # Which frames are early and which late is fixed by tracing.
         axes["frames"], lengths = ("batch",), [model.architecture.video.frames] * 3
     example, *others = map(inputs_of, [2, 3, 1], lengths)
-    _export(_Graph(model.network, encode), example, axes, folder / "video.onnx", others)
+    _export(Traceable(model.network, encode), example, axes, folder / "video.onnx", others)
 
 
 def _write_audio(model: ModelBundle, folder: Path) -> None:
@@ -111,13 +102,13 @@ def _write_audio(model: ModelBundle, folder: Path) -> None:
     assert model.architecture.audio is not None
     speech = SpeechModel(model.architecture.audio, list(model.speech_files))
     waveform = torch.randn(16_000, generator=torch.Generator().manual_seed(0))
-    graph = _Graph(speech, lambda samples: speech.mean_features(samples)[None])
+    graph = Traceable(speech, lambda samples: speech.mean_features(samples)[None])
     examples = [{"waveform": waveform[:length]} for length in (8_000, 16_000, 12_345)]
     _export(graph, examples[0], {"waveform": ("samples",)}, folder / "audio.onnx", examples[1:])
 
 
 def _export(
-    graph: _Graph, example: Inputs, axes: Mapping[str, tuple[str, ...]], path: Path, others: Sequence[Inputs]
+    graph: Traceable, example: Inputs, axes: Mapping[str, tuple[str, ...]], path: Path, others: Sequence[Inputs]
 ) -> None:
     """`others` have other shapes than the `example` that is traced, and show whether the graph really is dynamic."""
     import onnxruntime

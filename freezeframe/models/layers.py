@@ -76,6 +76,18 @@ class UsesKernels(nn.Module):
     kernels = Kernels()
 
 
+class Traceable(nn.Module):
+    """A function as a module, since tracing takes weights only from a module that holds them."""
+
+    def __init__(self, weights: nn.Module, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.weights = weights
+        self.function = function
+
+    def forward(self, *inputs: Tensor) -> Any:
+        return self.function(*inputs)
+
+
 def lazy_normal_(parameter: nn.Parameter, std: float) -> nn.Parameter:
     """Marks a parameter for `Initializer`. Drawing values that a checkpoint then replaces would take seconds."""
     vars(parameter)["init_std"] = std

@@ -37,10 +37,14 @@ def fits(sizes: Iterable[int]) -> bool:
     return sum(sizes) <= limit() / 2
 
 
+def name_for(key: str) -> str:
+    """32 hexadecimal digits."""
+    return hashlib.blake2b(key.encode(errors="surrogateescape"), digest_size=16).hexdigest()
+
+
 def path_of(key: str, size: int, suffix: str = "") -> Path:
-    name = hashlib.blake2b(key.encode(errors="surrogateescape"), digest_size=16).hexdigest()
     suffix = suffix if re.fullmatch(r"\.\w{1,9}", suffix) else ""  # Readers tell pictures and shards by it.
-    return cache_folder().absolute() / "objects" / f"{name}-{size}{suffix}"
+    return cache_folder().absolute() / "objects" / f"{name_for(key)}-{size}{suffix}"
 
 
 def is_whole(entry: Path) -> bool:
